@@ -1,0 +1,91 @@
+// Attention as one call, or as its stages: plan, prepare, attend, finish.
+//
+// Planning runs on the host and checks everything. The other functions queue work on the caller's
+// stream: they never allocate device memory, synchronise or change their inputs, and equal inputs
+// give equal bits. Bad data that only the device can see (a length outside [0, Sk], a prepared
+// buffer of another format) turns the rows that it affects into NaN; with FOVEA_CHECK=1 in the
+// environment the call synchronises and throws ValueError instead.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+
+#include "fovea/kv_format.hpp"
+#include "fovea/options.hpp"
+#include "fovea/tensor.hpp"
+
+namespace fovea {
+
+struct Inputs {
+  /// In `Options::layout`, with any strides; bf16 or fp16, and fp32 on the CPU. K and V may have
+  /// another length than Q, and fewer heads.
+  Tensor q{}, k{}, v{};
+  /// Boolean (true keeps) or additive (bf16, fp16, fp32), broadcastable to [B,H,Sq,Sk].
+  std::optional<Tensor> mask{};
+  /// int32 [B]: how many leading keys count. What lies past them never affects the result.
+  std::optional<Tensor> kv_lengths{};
+};
+
+struct Outputs {
+  /// Shaped like Q, in its type or in fp32. A row with no keys gives zeros.
+  Tensor out{};
+  /// fp32 [B,H,Sq], the natural log of each row's softmax denominator; -inf for a row with no keys.
+  std::optional<Tensor> lse{};
+};
+
+namespace detail {
+struct PlanData;
+}
+
+/// The checked description of a call, and the kernel chosen for it. It holds no addresses, and
+/// serves any tensors of the same shapes, strides, types, alignment and device.
+class Plan {
+ public:
+  explicit Plan(std::shared_ptr<const detail::PlanData> data) : data_(std::move(data)) {}
+
+  [[nodiscard]] Backend backend() const;
+  [[nodiscard]] std::string kernel() const;
+  /// Why this kernel, in a sentence or two.
+  [[nodiscard]] std::string reason() const;
+  [[nodiscard]] std::size_t workspace_bytes() const;
+  [[nodiscard]] const detail::PlanData& data() const { return *data_; }
+
+ private:
+  std::shared_ptr<const detail::PlanData> data_;
+};
+
+/// Plans `attention`.
+Plan plan(const Inputs& inputs, const Options& options = {});
+
+/// Runs every stage.
+void attention(const Plan& plan, const Inputs& inputs, const Outputs& outputs, Buffer workspace,
+               Stream stream = {});
+
+/// Plans `prepare`. It ignores `inputs.q`, `options.scale` and `options.causal`, and takes only a
+/// mask that broadcasts from [B,1,1,Sk].
+KvFormat plan_prepare(const Inputs& inputs, const Options& options = {});
+
+/// Writes K and V, with their mask and lengths, into `format.bytes` bytes of `prepared`, in the
+/// form that the kernel reads. It ignores `inputs.q`.
+void prepare(const KvFormat& format, const Inputs& inputs, Layout layout, Buffer prepared,
+             Stream stream = {});
+
+/// Plans `attend`. It reads `inputs.q` and `inputs.mask`, and takes the recipe from `format`.
+Plan plan_attend(const KvFormat& format, const Inputs& inputs, const Options& options = {});
+
+/// Attends from `inputs.q` to prepared keys and values. An fp32 `outputs.out` with its LSE is a
+/// partial result for `finish`.
+void attend(const Plan& plan, const Inputs& inputs, Buffer prepared, const Outputs& outputs,
+            Buffer workspace, Stream stream = {});
+
+constexpr std::size_t kMaxParts = 256;
+
+/// Merges 1 to `kMaxParts` results over disjoint key sets, each with its LSE, into the result over
+/// their union. Parts and output may each be bf16, fp16 or fp32.
+void finish(std::span<const Outputs> parts, const Outputs& outputs, Layout layout = Layout::kNHD,
+            Stream stream = {});
+
+}  // namespace fovea

@@ -1,0 +1,9 @@
+// The whole C++ API.
+#pragma once
+
+#include "fovea/attention.hpp"
+#include "fovea/errors.hpp"
+#include "fovea/info.hpp"
+#include "fovea/kv_format.hpp"
+#include "fovea/options.hpp"
+#include "fovea/tensor.hpp"

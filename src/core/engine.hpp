@@ -1,0 +1,130 @@
+// The seam between the core, which checks and plans, and the backends, which compute.
+// An engine gets only checked arguments, and is never run when the output is empty; Sk may be 0.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "core/views.hpp"
+#include "fovea/kv_format.hpp"
+
+namespace fovea::detail {
+
+constexpr std::int64_t kMaxHeadDim = 256;
+/// With these limits a token, or a block of any batch entry and head, has a 32-bit index.
+constexpr std::int64_t kMaxTokens = std::int64_t{1} << 30;
+constexpr std::int64_t kMaxBlocks = std::int64_t{1} << 29;
+
+/// Hands out the aligned parts of a buffer, as offsets, and adds up its size.
+class Arena {
+ public:
+  explicit Arena(std::size_t reserved = 0) { take(reserved); }
+
+  std::size_t take(std::size_t bytes) {
+    constexpr std::size_t kCacheLine = 128;
+    const std::size_t offset = size_;
+    size_ += (bytes + kCacheLine - 1) / kCacheLine * kCacheLine;
+    return offset;
+  }
+  [[nodiscard]] std::size_t size() const { return size_; }
+
+ private:
+  std::size_t size_ = 0;
+};
+
+/// Where work runs.
+struct Queue {
+  Device device;
+  Stream stream;
+};
+
+/// Everything about an attend stage but its addresses.
+struct Problem {
+  KvFormat kv;
+  Shape q;
+  float scale = 1;
+  bool causal = false;
+  /// There is a mask that was not folded into the prepared keys.
+  bool dense_mask = false;
+  /// `Engine::reads_in_place` holds for Q.
+  bool q_in_place = false;
+};
+
+struct KernelChoice {
+  std::string name;
+  std::string reason;
+  /// What attend needs besides the prepared keys and values.
+  std::size_t scratch_bytes = 0;
+  /// For the engine's own use: a row of its kernel table, or its thread count.
+  int token = 0;
+};
+
+struct PrepareArgs {
+  View k, v;
+  /// Present when the format has a key mask; only its batch and key strides count.
+  MaskView key_mask;
+  LengthsView lengths;
+  void* prepared = nullptr;
+  /// Write the format into the buffer's first bytes. They are reserved either way.
+  bool write_header = false;
+};
+
+struct AttendArgs {
+  View q;
+  /// Read only when the format is `in_place`.
+  View k, v;
+  MaskView dense_mask;
+  const void* prepared = nullptr;
+  /// Compare the buffer's header with `Problem::kv`, and give NaN rows if they differ.
+  bool check_header = false;
+  void* scratch = nullptr;
+  Result result;
+};
+
+class Engine {
+ public:
+  virtual ~Engine() = default;
+
+  [[nodiscard]] virtual Backend backend() const = 0;
+  /// Whether the exact kernel can read this tensor where it lies.
+  [[nodiscard]] virtual bool reads_in_place(const View& view, const Shape& shape) const = 0;
+  /// Resolves `pv` and sets `packing` and `bytes`, or throws NotImplementedError or TypeError.
+  /// A completed format comes back unchanged if this engine can read it.
+  [[nodiscard]] virtual KvFormat complete(KvFormat format) const = 0;
+  [[nodiscard]] virtual KernelChoice choose(const Problem& problem) const = 0;
+
+  virtual void prepare(const KvFormat& format, const PrepareArgs& args, Queue queue) const = 0;
+  virtual void attend(const Problem& problem, const KernelChoice& kernel, const AttendArgs& args,
+                      Queue queue) const = 0;
+  /// A part whose LSE is -inf adds nothing, whatever its output holds.
+  virtual void finish(std::span<const Result> parts, const Shape& shape, const Result& merged,
+                      Queue queue) const = 0;
+  /// Waits for the queue and copies device memory to the host, for FOVEA_CHECK. Returns false,
+  /// and copies nothing, while the stream is being captured into a graph.
+  virtual bool read(void* host, const void* source, std::size_t bytes, Queue queue) const = 0;
+};
+
+}  // namespace fovea::detail
+
+namespace fovea::cpu {
+
+const detail::Engine& engine();
+/// The kernels that this processor can run, fastest first, and the one in use.
+std::vector<std::string> available_kernels();
+std::string active_kernel();
+
+}  // namespace fovea::cpu
+
+namespace fovea::cuda {
+
+/// The engine for a GPU. Throws NotImplementedError, naming the GPU and the architectures of this
+/// build, if it has none or `backend` does not run there.
+const detail::Engine& engine(Device device, Backend backend);
+/// Both are empty in a CPU-only build.
+std::string toolkit_version();
+std::vector<std::string> built_architectures();
+
+}  // namespace fovea::cuda
