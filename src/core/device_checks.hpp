@@ -1,0 +1,14 @@
+// The checks of FOVEA_CHECK=1, which wait for the device in order to look at its data. Without that
+// variable, or while a stream is being captured, they do nothing.
+#pragma once
+
+#include "core/engine.hpp"
+
+namespace fovea::detail {
+
+void check_device_lengths(const Engine& engine, const KvFormat& format, LengthsView lengths,
+                          Queue queue);
+void check_device_header(const Engine& engine, const KvFormat& format, const void* prepared,
+                         Queue queue);
+
+}  // namespace fovea::detail

@@ -1,0 +1,22 @@
+// Which formats of prepared keys and values exist, and which engine reads each.
+#pragma once
+
+#include "core/engine.hpp"
+#include "fovea/kv_format.hpp"
+
+namespace fovea::detail {
+
+/// Whether some recipe shares a scale among `k_block` keys of this number format.
+bool has_k_block(QkFormat qk, int k_block);
+
+constexpr Shape shape_of(const KvFormat& format) {
+  return {.batch = format.batch,
+          .tokens = format.tokens,
+          .heads = format.heads,
+          .head_dim = format.head_dim};
+}
+
+/// The engine on `device` that reads and writes `format`, which may be any bytes at all.
+const Engine& engine_for(const KvFormat& format, Device device);
+
+}  // namespace fovea::detail

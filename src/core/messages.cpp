@@ -1,0 +1,46 @@
+#include "core/messages.hpp"
+
+#include <cstddef>
+#include <initializer_list>
+
+namespace fovea::detail {
+namespace {
+
+// A caller can cast any byte to an enumeration, and the refusal has to print it.
+template <class Enum>
+std::ostream& spell(std::ostream& os, Enum value, std::initializer_list<const char*> names) {
+  const auto index = static_cast<std::size_t>(value);
+  return index < names.size() ? os << names.begin()[index] : os << "unknown (" << index << ')';
+}
+
+}  // namespace
+
+std::ostream& operator<<(std::ostream& os, Name name) {
+  if (name.part >= 0) os << "parts[" << name.part << "].";
+  return os << name.text;
+}
+
+std::ostream& operator<<(std::ostream& os, Dims dims) {
+  os << '[';
+  for (std::size_t i = 0; i < dims.size(); ++i) os << (i == 0 ? "" : ", ") << dims[i];
+  return os << ']';
+}
+
+std::ostream& operator<<(std::ostream& os, DType dtype) {
+  return spell(os, dtype, {"bfloat16", "float16", "float32", "bool", "int32"});
+}
+
+std::ostream& operator<<(std::ostream& os, Device device) {
+  spell(os, device.type, {"cpu", "cuda"});
+  return device == Device{} ? os : os << ':' << device.index;
+}
+
+std::ostream& operator<<(std::ostream& os, Layout layout) {
+  return spell(os, layout, {"NHD", "HND"});
+}
+
+std::ostream& operator<<(std::ostream& os, Backend backend) {
+  return spell(os, backend, {"auto", "cpu", "sm90", "sm80"});
+}
+
+}  // namespace fovea::detail

@@ -1,0 +1,223 @@
+#include "core/plan.hpp"
+
+#include <cmath>
+#include <limits>
+#include <memory>
+#include <utility>
+
+#include "core/backends.hpp"
+#include "core/format.hpp"
+#include "core/messages.hpp"
+#include "core/tensors.hpp"
+
+namespace fovea {
+namespace detail {
+namespace {
+
+Shape check_input(Name name, const Tensor& tensor, Layout layout, const Place& place) {
+  const Shape shape = check_activation(name, tensor, layout, place);
+  if (tensor.dtype == DType::kFloat32 && tensor.device.type != DeviceType::kCpu) {
+    fail<TypeError>(name, " has dtype float32 on ", tensor.device,
+                    "; a GPU takes bfloat16 or float16");
+  }
+  return shape;
+}
+
+/// Checks K, V and their lengths, and starts their format.
+KvFormat check_keys(const Inputs& inputs, Layout layout, const Place& place) {
+  const Shape k = check_input({"k"}, inputs.k, layout, place);
+  const Shape v = check_input({"v"}, inputs.v, layout, place);
+  if (inputs.v.dtype != inputs.k.dtype) {
+    fail<TypeError>("v has dtype ", inputs.v.dtype, " but k has ", inputs.k.dtype,
+                    "; q, k and v need the same dtype");
+  }
+  if (v.batch != k.batch || v.tokens != k.tokens || v.heads != k.heads) {
+    fail("v has shape ", shape_of(inputs.v), " but k has ", shape_of(inputs.k),
+         "; they need the same batch size, tokens and heads");
+  }
+  if (inputs.kv_lengths) check_lengths(*inputs.kv_lengths, k.batch, place);
+  return {.batch = k.batch,
+          .tokens = k.tokens,
+          .heads = k.heads,
+          .head_dim = k.head_dim,
+          .dtype = inputs.k.dtype,
+          .has_lengths = inputs.kv_lengths.has_value()};
+}
+
+void check_value_size(const Inputs& inputs) {
+  if (inputs.v.shape[3] != inputs.k.shape[3]) {
+    fail<NotImplementedError>("v has head size ", inputs.v.shape[3], " but k has ",
+                              inputs.k.shape[3],
+                              "; the kernels need them equal, so pad the smaller with zeros");
+  }
+}
+
+void check_query(const Shape& q, DType dtype, Name keys, const KvFormat& kv, Layout layout) {
+  if (dtype != kv.dtype) {
+    fail<TypeError>("q has dtype ", dtype, " but ", keys, " has ", kv.dtype,
+                    "; q, k and v need the same dtype");
+  }
+  if (q.batch != kv.batch) {
+    fail("q has batch size ", q.batch, " but ", keys, " has ", kv.batch, "; they must be equal");
+  }
+  if (q.head_dim != kv.head_dim) {
+    fail("q has head size ", q.head_dim, " but ", keys, " has ", kv.head_dim,
+         "; they must be equal");
+  }
+  if (kv.heads == 0 ? q.heads != 0 : q.heads % kv.heads != 0) {
+    fail("q has ", q.heads, " heads and ", keys, " has ", kv.heads, " in layout ", layout,
+         "; the query heads must be a multiple of the key heads");
+  }
+}
+
+float resolve_scale(std::optional<double> scale, std::int64_t head_dim) {
+  if (!scale) return static_cast<float>(1 / std::sqrt(static_cast<double>(head_dim)));
+  if (std::isnan(*scale) || std::abs(*scale) > std::numeric_limits<float>::max()) {
+    fail("scale is ", *scale, "; it must be finite as a float32");
+  }
+  return static_cast<float>(*scale);
+}
+
+/// A mask with no elements has no address to read, and nothing to say.
+bool has_mask(const Inputs& inputs) { return inputs.mask && !is_empty(*inputs.mask); }
+
+KeyMask key_mask_of(const Inputs& inputs) {
+  if (!inputs.mask || is_empty(*inputs.mask) || !is_key_mask(*inputs.mask)) return KeyMask::kNone;
+  return inputs.mask->dtype == DType::kBool ? KeyMask::kBoolean : KeyMask::kAdditive;
+}
+
+void apply_recipe(const std::optional<Sage>& quant, KvFormat& format) {
+  if (!quant) return;
+  const Sage recipe = resolve(*quant);
+  format.quantized = true;
+  format.qk = recipe.qk;
+  format.pv = recipe.pv;
+  format.k_block = static_cast<std::uint8_t>(recipe.k_block.value_or(0));
+  format.smooth_k = format.smooth_v = recipe.smooth;
+  format.rotate = recipe.rotate;
+}
+
+Inputs without_addresses(Inputs inputs) {
+  inputs.q.data = inputs.k.data = inputs.v.data = nullptr;
+  if (inputs.mask) inputs.mask->data = nullptr;
+  if (inputs.kv_lengths) inputs.kv_lengths->data = nullptr;
+  return inputs;
+}
+
+/// Chooses the kernel and lays out the workspace. `problem` has its shapes and its mask.
+Plan make_plan(const Engine& engine, Problem problem, const Inputs& inputs, const Options& options,
+               bool whole_call) {
+  problem.scale = resolve_scale(options.scale, problem.q.head_dim);
+  problem.causal = options.causal;
+  auto plan = std::make_shared<PlanData>(PlanData{.whole_call = whole_call,
+                                                  .inputs = without_addresses(inputs),
+                                                  .layout = options.layout,
+                                                  .requested = options.backend,
+                                                  .engine = &engine,
+                                                  .problem = problem,
+                                                  .kernel = {}});
+  if (has_rows(problem.q)) {
+    plan->problem.q_in_place = engine.reads_in_place(view_of(inputs.q, options.layout), problem.q);
+    plan->kernel = engine.choose(plan->problem);
+    Arena workspace(whole_call ? problem.kv.bytes : 0);
+    plan->scratch_offset = workspace.take(plan->kernel.scratch_bytes);
+    plan->workspace_bytes = workspace.size();
+  } else {
+    plan->kernel.name = "none";
+  }
+  return Plan(std::move(plan));
+}
+
+}  // namespace
+
+KvFormat check_prepare_inputs(const Inputs& inputs, Layout layout) {
+  const Place place{inputs.k.device, {"k"}};
+  KvFormat format = check_keys(inputs, layout, place);
+  check_value_size(inputs);
+  if (inputs.mask) check_key_mask(*inputs.mask, shape_of(format), place);
+  format.key_mask = key_mask_of(inputs);
+  return format;
+}
+
+}  // namespace detail
+
+using namespace detail;
+
+Plan plan(const Inputs& inputs, const Options& options) {
+  const Layout layout = options.layout;
+  const Place place{inputs.q.device, {"q"}};
+  const Shape q = check_input({"q"}, inputs.q, layout, place);
+  KvFormat kv = check_keys(inputs, layout, place);
+  check_query(q, inputs.q.dtype, {"k"}, kv, layout);
+  check_value_size(inputs);
+  if (inputs.mask) check_mask(*inputs.mask, q, kv.tokens, place);
+  apply_recipe(options.quant, kv);
+
+  kv.key_mask = key_mask_of(inputs);
+  const bool dense_mask = has_mask(inputs) && kv.key_mask == KeyMask::kNone;
+  // V's mean would take in values that such a mask hides, and round the visible ones coarsely.
+  if (dense_mask) kv.smooth_v = false;
+
+  const Engine& engine = engine_for(options.backend, place.device);
+  kv.backend = engine.backend();
+  kv.in_place = !kv.quantized && has_rows(q) &&
+                engine.reads_in_place(view_of(inputs.k, layout), shape_of(kv)) &&
+                engine.reads_in_place(view_of(inputs.v, layout), shape_of(kv));
+  return make_plan(engine, {.kv = engine.complete(kv), .q = q, .dense_mask = dense_mask}, inputs,
+                   options, true);
+}
+
+KvFormat plan_prepare(const Inputs& inputs, const Options& options) {
+  KvFormat format = check_prepare_inputs(inputs, options.layout);
+  apply_recipe(options.quant, format);
+  const Engine& engine = engine_for(options.backend, inputs.k.device);
+  format.backend = engine.backend();
+  return engine.complete(format);
+}
+
+Plan plan_attend(const KvFormat& format, const Inputs& inputs, const Options& options) {
+  const Place place{inputs.q.device, {"q"}};
+  const Shape q = check_input({"q"}, inputs.q, options.layout, place);
+  const Engine& engine = engine_for(format, place.device);
+  if (options.backend != Backend::kAuto && options.backend != format.backend) {
+    fail("backend is ", options.backend, " but prepared is in the format of backend ",
+         format.backend, "; use backend auto");
+  }
+  check_query(q, inputs.q.dtype, {"prepared"}, format, options.layout);
+  if (inputs.kv_lengths && !format.has_lengths) {
+    fail("kv_lengths is given but the keys were prepared without it; pass it to prepare");
+  }
+  if (inputs.mask) check_mask(*inputs.mask, q, format.tokens, place);
+  const bool dense_mask = has_mask(inputs);
+  if (dense_mask && format.smooth_v) {
+    fail("mask is given but the prepared values were smoothed over all keys; pass a ",
+         "[batch, 1, 1, keys] mask to prepare instead, or prepare with smooth turned off");
+  }
+  return make_plan(engine, {.kv = format, .q = q, .dense_mask = dense_mask}, inputs, options,
+                   false);
+}
+
+Backend Plan::backend() const { return data_->problem.kv.backend; }
+
+std::string Plan::kernel() const { return data_->kernel.name; }
+
+std::size_t Plan::workspace_bytes() const { return data_->workspace_bytes; }
+
+std::string Plan::reason() const {
+  const Problem& problem = data_->problem;
+  if (!has_rows(problem.q)) return "The output is empty, so nothing runs.";
+  std::string text =
+      data_->requested == Backend::kAuto
+          ? concat("Tensors on ", data_->inputs.q.device, " use backend ", backend(), ". ")
+          : concat("Backend ", backend(), " was asked for. ");
+  text += data_->kernel.reason;
+  if (problem.kv.key_mask != KeyMask::kNone) {
+    text += " The mask varies only by key, so it is folded into the prepared keys.";
+  }
+  if (problem.kv.smooth_k && !problem.kv.smooth_v) {
+    text += " The mask varies by head or query, so V is not smoothed.";
+  }
+  return text;
+}
+
+}  // namespace fovea

@@ -1,0 +1,49 @@
+// From the caller's tensors to the backends' views. A check looks at a tensor's description, never
+// at its address (see memory.hpp); a view takes a tensor that has passed its check.
+#pragma once
+
+#include <optional>
+
+#include "core/messages.hpp"
+#include "core/views.hpp"
+
+namespace fovea::detail {
+
+constexpr bool is_float(DType dtype) {
+  return dtype == DType::kBFloat16 || dtype == DType::kFloat16 || dtype == DType::kFloat32;
+}
+
+/// The device that a call runs on, and the argument that decided it.
+struct Place {
+  Device device;
+  Name owner;
+};
+
+/// Checks the limits of engine.hpp.
+void check_limits(Name name, const Shape& shape);
+
+/// Checks Q, K, V or an output, and returns its shape.
+Shape check_activation(Name name, const Tensor& tensor, Layout layout, const Place& place);
+
+/// Checks that `mask` broadcasts to [B,H,Sq,Sk].
+void check_mask(const Tensor& mask, const Shape& q, std::int64_t keys, const Place& place);
+/// Checks that `mask` is a key mask for `k`.
+void check_key_mask(const Tensor& mask, const Shape& k, const Place& place);
+void check_lengths(const Tensor& lengths, std::int64_t batch, const Place& place);
+void check_lse(Name name, const Tensor& lse, const Shape& q, const Place& place);
+
+/// Checks that two tensors are both absent, or differ in nothing but their addresses.
+void check_as_planned(Name name, const Tensor& given, const Tensor& planned);
+void check_as_planned(Name name, const std::optional<Tensor>& given,
+                      const std::optional<Tensor>& planned);
+
+bool is_empty(const Tensor& tensor);
+/// Whether a mask is the same for every head and query.
+bool is_key_mask(const Tensor& mask);
+
+View view_of(const Tensor& tensor, Layout layout);
+MaskView mask_view(const std::optional<Tensor>& mask);
+LengthsView lengths_view(const std::optional<Tensor>& lengths);
+LseView lse_view(const std::optional<Tensor>& lse);
+
+}  // namespace fovea::detail
