@@ -1,0 +1,16 @@
+# fovea._core. It links no part of PyTorch and uses Python's stable ABI, so one build serves every
+# PyTorch version and every Python from 3.12.
+find_package(Python 3.12 REQUIRED COMPONENTS Interpreter Development.Module Development.SABIModule)
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
+  OUTPUT_VARIABLE nanobind_ROOT
+  OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(_core STABLE_ABI NB_DOMAIN fovea NB_SUPPRESS_WARNINGS convert.cpp module.cpp)
+target_link_libraries(_core PRIVATE fovea::fovea)
+target_compile_definitions(_core PRIVATE FOVEA_PACKAGE_VERSION="${PROJECT_VERSION}")
+# Keeps the static CUDA runtime's symbols apart from those of the runtime that PyTorch loads.
+target_link_options(_core PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs,ALL>)
+
+install(TARGETS _core LIBRARY DESTINATION fovea COMPONENT python)

@@ -1,0 +1,63 @@
+#include "convert.hpp"
+
+#include <cstdint>
+
+namespace fovea::python {
+namespace {
+
+namespace nb = nanobind;
+
+DType to_dtype(std::string_view name, nb::dlpack::dtype type) {
+  using Code = nb::dlpack::dtype_code;
+  const auto is = [type](Code code, int bits) {
+    return type.code == static_cast<std::uint8_t>(code) && type.bits == bits && type.lanes == 1;
+  };
+  if (is(Code::Bfloat, 16)) return DType::kBFloat16;
+  if (is(Code::Float, 16)) return DType::kFloat16;
+  if (is(Code::Float, 32)) return DType::kFloat32;
+  if (is(Code::Bool, 8)) return DType::kBool;
+  if (is(Code::Int, 32)) return DType::kInt32;
+  throw TypeError(std::string(name) + " has " + std::to_string(type.bits) +
+                  "-bit elements of DLPack type " + std::to_string(type.code) +
+                  "; fovea reads bfloat16, float16, float32, bool and int32");
+}
+
+Device to_device(std::string_view name, const Array& array) {
+  if (array.device_type() == nb::device::cpu::value) return {};
+  if (array.device_type() == nb::device::cuda::value) return {DeviceType::kCuda, array.device_id()};
+  throw ValueError(std::string(name) + " is on a device of DLPack type " +
+                   std::to_string(array.device_type()) + "; use the CPU or an NVIDIA GPU");
+}
+
+}  // namespace
+
+Tensor to_tensor(std::string_view name, const Array& array) {
+  if (array.ndim() > Tensor::kMaxRank) {
+    throw ValueError(std::string(name) + " has " + std::to_string(array.ndim()) +
+                     " dimensions; fovea takes at most " + std::to_string(Tensor::kMaxRank));
+  }
+  Tensor tensor{.data = array.data(),
+                .dtype = to_dtype(name, array.dtype()),
+                .device = to_device(name, array),
+                .rank = static_cast<int>(array.ndim())};
+  for (std::size_t axis = 0; axis < array.ndim(); ++axis) {
+    tensor.shape[axis] = static_cast<std::int64_t>(array.shape(axis));
+    tensor.strides[axis] = array.stride(axis);
+  }
+  return tensor;
+}
+
+std::optional<Tensor> to_tensor(std::string_view name, const std::optional<Array>& array) {
+  if (!array) return std::nullopt;
+  return to_tensor(name, *array);
+}
+
+Buffer to_buffer(std::string_view name, const std::optional<Array>& array) {
+  if (!array) return {};
+  if (array->ndim() != 1 || (array->size() > 1 && array->stride(0) != 1)) {
+    throw ValueError(std::string(name) + " must be a contiguous tensor of one dimension");
+  }
+  return {array->data(), array->nbytes()};
+}
+
+}  // namespace fovea::python

@@ -1,0 +1,52 @@
+// From what Python passes, DLPack tensors and names, to the types of the C++ API.
+#pragma once
+
+#include <nanobind/ndarray.h>
+
+#include <array>
+#include <cstddef>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "fovea/fovea.hpp"
+
+namespace fovea::python {
+
+using Array = nanobind::ndarray<>;
+
+/// The views are valid while the array lives. `name` is the argument's, for messages.
+Tensor to_tensor(std::string_view name, const Array& array);
+std::optional<Tensor> to_tensor(std::string_view name, const std::optional<Array>& array);
+Buffer to_buffer(std::string_view name, const std::optional<Array>& array);
+
+/// The Python spellings of an enumeration, in the order of its values.
+template <class Enum, std::size_t N>
+struct Names {
+  std::string_view argument;
+  std::array<std::string_view, N> names;
+
+  [[nodiscard]] std::string_view name(Enum value) const {
+    return names.at(static_cast<std::size_t>(value));
+  }
+
+  [[nodiscard]] Enum parse(std::string_view text) const {
+    for (std::size_t i = 0; i < N; ++i) {
+      if (names[i] == text) return static_cast<Enum>(i);
+    }
+    std::string message = std::string(argument) + " is '" + std::string(text) + "'; use";
+    for (std::size_t i = 0; i < N; ++i) {
+      message += i + 1 == N ? " or '" : (i == 0 ? " '" : ", '");
+      message += std::string(names[i]) + "'";
+    }
+    throw ValueError(message);
+  }
+};
+
+constexpr Names<Layout, 2> kLayouts{"layout", {"NHD", "HND"}};
+constexpr Names<Backend, 4> kBackends{"backend", {"auto", "cpu", "sm90", "sm80"}};
+constexpr Names<QkFormat, 2> kQkFormats{"qk", {"int8", "fp8"}};
+constexpr Names<PvFormat, 3> kPvFormats{"pv", {"auto", "fp8", "16bit"}};
+constexpr Names<DType, 5> kDTypes{"dtype", {"bfloat16", "float16", "float32", "bool", "int32"}};
+
+}  // namespace fovea::python

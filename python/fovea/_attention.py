@@ -1,0 +1,140 @@
+"""Attention as one call, and the explanation of how it would run."""
+
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fovea import _launch, _ops
+from fovea._checks import check_keys, check_tensor, check_type, to_scale
+from fovea._options import Sage, core_options, to_recipe
+
+_UNSUPPORTED = ("sparse", "window", "softcap", "sinks", "grid", "gate", "fine_gate")
+
+
+def _check_options(layout: str, causal: bool, backend: str, *unsupported: object) -> None:
+    check_type("layout", layout, str)
+    check_type("causal", causal, bool)
+    check_type("backend", backend, str)
+    for name, value in zip(_UNSUPPORTED, unsupported, strict=True):
+        if value is not None:
+            raise NotImplementedError(
+                f"{name} is not supported by this version of fovea; leave it as None"
+            )
+
+
+def _check_copy(out: Tensor, q: Tensor) -> None:
+    """C++ never sees an `out` that is filled by `copy_`, which would broadcast and convert."""
+    if out.shape != q.shape or out.device != q.device:
+        raise ValueError(
+            f"out is {list(out.shape)} on {out.device}; "
+            f"it must be like q, {list(q.shape)} on {q.device}"
+        )
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    quant: Sage | None = None,
+    sparse: None = None,
+    layout: str = "NHD",
+    scale: float | None = None,
+    causal: bool = False,
+    window: None = None,
+    mask: Tensor | None = None,
+    kv_lengths: Tensor | None = None,
+    softcap: None = None,
+    sinks: None = None,
+    grid: None = None,
+    gate: None = None,
+    fine_gate: None = None,
+    return_lse: bool = False,
+    out: Tensor | None = None,
+    backend: str = "auto",
+) -> Any:
+    """Computes softmax(scale * q kᵀ + mask) v, for inference.
+
+    Args:
+        q, k, v: [B,S,H,D] or [B,H,S,D], with any strides; bf16 or fp16, and fp32 on the CPU. K
+            and V may have another length than Q, and fewer heads.
+        quant: None for exact attention, or a `Sage` for 8-bit.
+        layout: "NHD" or "HND".
+        scale: Multiplies the scores. The default is 1 / sqrt(D).
+        causal: Query i sees keys j <= i + Sk - Sq, with `kv_lengths` in place of Sk if given.
+        mask: Boolean (true keeps) or additive, broadcastable to [B,H,Sq,Sk].
+        kv_lengths: int32 [B] on the tensors' device: how many leading keys count.
+        return_lse: Also return fp32 [B,H,Sq], the natural log of each softmax denominator.
+        out: Where to write the output: shaped like `q`, in its dtype or fp32.
+        backend: "auto", "cpu" or "sm90".
+        sparse, window, softcap, sinks, grid, gate, fine_gate: Reserved; they must be None.
+
+    Returns:
+        The output, shaped like `q`, or (output, lse). A row with no keys gives zeros and -inf.
+    """
+    check_tensor("q", q)
+    check_keys(k, v, mask, kv_lengths)
+    _check_options(layout, causal, backend, sparse, window, softcap, sinks, grid, gate, fine_gate)
+    check_type("return_lse", return_lse, bool)
+    if out is not None:
+        check_tensor("out", out)
+    recipe, scale = to_recipe(quant), to_scale(scale)
+
+    if _ops.can_bypass(q, k, v, mask, kv_lengths, out):
+        options = core_options(recipe, layout, scale, causal, backend)
+        result = _launch.empty_output(q, None) if out is None else out
+        lse = _launch.empty_lse(q, layout) if return_lse else None
+        _launch.attention(q, k, v, mask, kv_lengths, options, result, lse)
+        if out is not None:
+            torch.autograd.graph.increment_version(out)
+    else:
+        dtype = None if out is None else out.dtype
+        result, lse = _ops.attention(
+            q, k, v, mask, kv_lengths, recipe, scale, causal, backend, layout, dtype, return_lse
+        )
+        if out is not None:
+            _check_copy(out, q)
+            result = out.copy_(result)
+    return (result, lse) if return_lse else result
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The result of `explain`."""
+
+    backend: str
+    kernel: str
+    #: What the call takes from PyTorch's allocator besides its results.
+    workspace_bytes: int
+    reason: str
+
+    def __str__(self) -> str:
+        return (
+            f"backend:   {self.backend}\n"
+            f"kernel:    {self.kernel}\n"
+            f"workspace: {self.workspace_bytes:,} bytes\n"
+            f"reason:    {self.reason}"
+        )
+
+
+def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Plan:
+    """Says how `attention` would run with these arguments, or raises what it would raise.
+
+    It reads no tensor's data and runs no kernel. `out` and `return_lse` have no effect on the plan.
+    """
+    bound = inspect.signature(attention).bind(q, k, v, **options)
+    bound.apply_defaults()
+    given = bound.arguments
+    mask, kv_lengths = given["mask"], given["kv_lengths"]
+    layout, causal, backend = given["layout"], given["causal"], given["backend"]
+    check_tensor("q", q)
+    check_keys(k, v, mask, kv_lengths)
+    _check_options(layout, causal, backend, *(given[name] for name in _UNSUPPORTED))
+    settings = core_options(
+        to_recipe(given["quant"]), layout, to_scale(given["scale"]), causal, backend
+    )
+    plan, _ = _launch.plan(q, k, v, mask, kv_lengths, settings)
+    return Plan(plan.backend, plan.kernel, plan.workspace_bytes, plan.reason)

@@ -1,0 +1,58 @@
+"""The checks that only Python can make: of types. Shapes and values are checked in C++."""
+
+import numbers
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+MASKS = (torch.bool, *FLOATS)
+
+
+def wrong_type(name: str, value: object, expected: str) -> TypeError:
+    shown = repr(value) if isinstance(value, (str, int, float)) else type(value).__name__
+    return TypeError(f"{name} must be {expected}, not {shown}")
+
+
+def check_type(name: str, value: object, kind: type) -> None:
+    if not isinstance(value, kind):
+        raise wrong_type(name, value, f"a {kind.__name__}")
+
+
+def check_dtype(name: str, dtype: object, allowed: tuple[torch.dtype, ...]) -> None:
+    if dtype not in allowed:
+        raise TypeError(f"{name} is {dtype}; use {' or '.join(map(str, allowed))}")
+
+
+def check_tensor(name: str, value: object, dtypes: tuple[torch.dtype, ...] = FLOATS) -> None:
+    """Refuses what cannot be described to C++ as a strided view."""
+    if not isinstance(value, Tensor):
+        raise wrong_type(name, value, "a torch.Tensor")
+    if value.dtype not in dtypes:
+        check_dtype(f"{name}'s dtype", value.dtype, dtypes)
+    if value.is_nested or value.layout != torch.strided:
+        kind = "nested" if value.is_nested else value.layout
+        raise TypeError(f"{name} is a {kind} tensor; use a dense one")
+    if not (value.is_cuda or value.is_cpu):
+        raise ValueError(f"{name} is on the {value.device} device; use cpu or cuda")
+    # PyTorch would drop the tangent without a word.
+    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(value).tangent is not None:
+        raise NotImplementedError(f"{name} has a forward gradient; fovea is for inference only")
+
+
+def check_keys(k: object, v: object, mask: object, kv_lengths: object) -> None:
+    check_tensor("k", k)
+    check_tensor("v", v)
+    if mask is not None:
+        check_tensor("mask", mask, MASKS)
+    if kv_lengths is not None:
+        check_tensor("kv_lengths", kv_lengths, (torch.int32,))
+
+
+def to_scale(scale: object) -> float | None:
+    if scale is None or isinstance(scale, float):
+        return scale
+    if isinstance(scale, bool) or not isinstance(scale, (int, numbers.Real)):
+        raise wrong_type("scale", scale, "a number or None")
+    return float(scale)

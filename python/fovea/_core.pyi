@@ -1,0 +1,93 @@
+from collections.abc import Sequence
+
+# A DLPack capsule, which the call consumes.
+type _Array = object
+
+__version__: str
+HEADER_BYTES: int
+
+class Sage:
+    def __init__(
+        self,
+        qk: str,
+        pv: str,
+        q_block: int,
+        k_block: int | None,
+        v_block: int,
+        smooth: bool,
+        rotate: bool,
+    ) -> None: ...
+
+class Options:
+    def __init__(
+        self, quant: Sage | None, layout: str, scale: float | None, causal: bool, backend: str
+    ) -> None: ...
+
+class Inputs:
+    def __init__(
+        self,
+        q: _Array | None,
+        k: _Array | None,
+        v: _Array | None,
+        mask: _Array | None,
+        kv_lengths: _Array | None,
+    ) -> None: ...
+
+class Plan:
+    backend: str
+    kernel: str
+    reason: str
+    workspace_bytes: int
+
+class KvFormat:
+    nbytes: int
+    batch: int
+    tokens: int
+    heads: int
+    head_dim: int
+    dtype: str
+    backend: str
+    quantized: bool
+    qk: str
+    pv: str
+    k_block: int
+    smooth: bool
+    rotate: bool
+    def __init__(self, header: bytes, /) -> None: ...
+    def header(self) -> bytes: ...
+
+class BuildInfo:
+    version: str
+    compiler: str
+    cuda_version: str
+    gpu_architectures: list[str]
+    cpu_kernels: list[str]
+    cpu_kernel: str
+
+def build_info() -> BuildInfo: ...
+def plan(inputs: Inputs, options: Options, /) -> Plan: ...
+def plan_prepare(inputs: Inputs, options: Options, /) -> KvFormat: ...
+def plan_attend(format: KvFormat, inputs: Inputs, options: Options, /) -> Plan: ...
+def attention(
+    plan: Plan,
+    inputs: Inputs,
+    out: _Array,
+    lse: _Array | None,
+    workspace: _Array | None,
+    stream: int,
+) -> None: ...
+def prepare(
+    format: KvFormat, inputs: Inputs, layout: str, prepared: _Array, stream: int, /
+) -> None: ...
+def attend(
+    plan: Plan,
+    inputs: Inputs,
+    prepared: _Array,
+    out: _Array,
+    lse: _Array,
+    workspace: _Array | None,
+    stream: int,
+) -> None: ...
+def finish(
+    parts: Sequence[tuple[_Array, _Array]], out: _Array, lse: _Array, layout: str, stream: int, /
+) -> None: ...

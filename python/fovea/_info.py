@@ -1,0 +1,34 @@
+"""What this build holds."""
+
+from dataclasses import dataclass
+
+from fovea import _core
+
+
+@dataclass(frozen=True)
+class BuildInfo:
+    """The result of `build_info`."""
+
+    version: str
+    compiler: str
+    #: The toolkit that compiled the GPU kernels, such as "13.0"; empty in a CPU-only build.
+    cuda_version: str
+    #: Such as "sm_90a".
+    gpu_architectures: tuple[str, ...]
+    #: The CPU kernels that this processor can run, fastest first.
+    cpu_kernels: tuple[str, ...]
+    #: The one in use: the fastest, or the one that FOVEA_CPU_KERNEL names.
+    cpu_kernel: str
+
+
+def build_info() -> BuildInfo:
+    """Describes this build and the CPU kernels that it can run here."""
+    info = _core.build_info()
+    return BuildInfo(
+        info.version,
+        info.compiler,
+        info.cuda_version,
+        tuple(info.gpu_architectures),
+        tuple(info.cpu_kernels),
+        info.cpu_kernel,
+    )

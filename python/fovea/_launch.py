@@ -1,0 +1,142 @@
+"""Runs the C++ stages on real tensors: allocates with torch, and passes its current stream."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Concatenate
+
+import torch
+from torch import Tensor
+from torch.utils.dlpack import to_dlpack
+
+from fovea import _core
+from fovea._options import core_options
+
+
+def empty_output(q: Tensor, dtype: torch.dtype | None) -> Tensor:
+    return torch.empty_like(q, dtype=dtype, memory_format=torch.contiguous_format)
+
+
+def empty_lse(q: Tensor, layout: str) -> Tensor:
+    # Slices, so that a wrong rank gets as far as the check in C++.
+    size = q.shape
+    rows = size[:3] if layout == "HND" else (*size[:1], *size[2:3], *size[1:2])
+    return q.new_empty(rows, dtype=torch.float32)
+
+
+def read_header(header: str) -> _core.KvFormat:
+    return _core.KvFormat(bytes.fromhex(header))
+
+
+def _inputs(*tensors: Tensor | None) -> _core.Inputs:
+    return _core.Inputs(*[None if tensor is None else to_dlpack(tensor) for tensor in tensors])
+
+
+def _workspace(plan: _core.Plan, q: Tensor) -> object:
+    # The caching allocator reuses it only for later work on the same stream.
+    size = plan.workspace_bytes
+    return to_dlpack(q.new_empty(size, dtype=torch.uint8)) if size else None
+
+
+def _stream(tensor: Tensor) -> int:
+    # torch.cuda.current_stream builds an object, which takes several microseconds.
+    return torch._C._cuda_getCurrentRawStream(tensor.get_device()) if tensor.is_cuda else 0
+
+
+def _names_the_gpu[**P, R](
+    function: Callable[Concatenate[Tensor, P], R],
+) -> Callable[Concatenate[Tensor, P], R]:
+    """Adds the GPU's name to a refusal, since a build without CUDA cannot ask for it."""
+
+    @functools.wraps(function)
+    def wrapper(tensor: Tensor, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        try:
+            return function(tensor, *args, **kwargs)
+        except NotImplementedError as error:
+            name = torch.cuda.get_device_name(tensor.device) if tensor.is_cuda else ""
+            if name in str(error):
+                raise
+            raise NotImplementedError(f"{error} ({tensor.device} is {name})") from None
+
+    return wrapper
+
+
+@_names_the_gpu
+def plan(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    kv_lengths: Tensor | None,
+    options: _core.Options,
+) -> tuple[_core.Plan, _core.Inputs]:
+    inputs = _inputs(q, k, v, mask, kv_lengths)
+    return _core.plan(inputs, options), inputs
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    kv_lengths: Tensor | None,
+    options: _core.Options,
+    out: Tensor,
+    lse: Tensor | None,
+) -> None:
+    chosen, inputs = plan(q, k, v, mask, kv_lengths, options)
+    lse_array = None if lse is None else to_dlpack(lse)
+    _core.attention(chosen, inputs, to_dlpack(out), lse_array, _workspace(chosen, q), _stream(q))
+
+
+@_names_the_gpu
+def plan_prepare(
+    k: Tensor, v: Tensor, mask: Tensor | None, kv_lengths: Tensor | None, options: _core.Options
+) -> str:
+    """The header that `prepare` will write, in hexadecimal, since an operator takes no bytes."""
+    return _core.plan_prepare(_inputs(None, k, v, mask, kv_lengths), options).header().hex()
+
+
+def prepare(
+    k: Tensor, v: Tensor, mask: Tensor | None, kv_lengths: Tensor | None, header: str, layout: str
+) -> Tensor:
+    kv_format = read_header(header)
+    buffer = k.new_empty(kv_format.nbytes, dtype=torch.uint8)
+    inputs = _inputs(None, k, v, mask, kv_lengths)
+    _core.prepare(kv_format, inputs, layout, to_dlpack(buffer), _stream(k))
+    return buffer
+
+
+@_names_the_gpu
+def attend(
+    q: Tensor,
+    buffer: Tensor,
+    mask: Tensor | None,
+    header: str,
+    layout: str,
+    scale: float | None,
+    causal: bool,
+) -> tuple[Tensor, Tensor]:
+    # A C++ buffer does not say where it lies.
+    if buffer.device != q.device:
+        raise ValueError(f"prepared is on {buffer.device} and q on {q.device}; use one device")
+    inputs = _inputs(q, None, None, mask, None)
+    options = core_options(None, layout, scale, causal, "auto")
+    chosen = _core.plan_attend(read_header(header), inputs, options)
+    out, lse = empty_output(q, torch.float32), empty_lse(q, layout)
+    arrays = to_dlpack(buffer), to_dlpack(out), to_dlpack(lse)
+    _core.attend(chosen, inputs, *arrays, _workspace(chosen, q), _stream(q))
+    return out, lse
+
+
+def merge(
+    outputs: Sequence[Tensor], lses: Sequence[Tensor], layout: str, dtype: torch.dtype | None
+) -> tuple[Tensor, Tensor]:
+    out, lse = empty_output(outputs[0], dtype), empty_lse(outputs[0], layout)
+    parts = [(to_dlpack(a), to_dlpack(b)) for a, b in zip(outputs, lses, strict=True)]
+    _finish(out, lse, parts, layout)
+    return out, lse
+
+
+@_names_the_gpu
+def _finish(out: Tensor, lse: Tensor, parts: Sequence[tuple[object, object]], layout: str) -> None:
+    _core.finish(parts, to_dlpack(out), to_dlpack(lse), layout, _stream(out))

@@ -1,0 +1,134 @@
+"""The stages as torch operators, for the compiler, autograd and everything else that traces."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fovea import _launch
+from fovea._options import core_options
+
+_library = torch.library.Library("fovea", "DEF")  # type: ignore[no-untyped-call]
+
+
+def can_bypass(*tensors: Tensor | None) -> bool:
+    """Whether the dispatcher would do nothing here but cost more host time than the call itself."""
+    if (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_tracing_state()
+    ):
+        return False
+    for tensor in tensors:
+        if tensor is not None and (
+            type(tensor) is not Tensor
+            or tensor.is_neg()
+            or (tensor.requires_grad and torch.is_grad_enabled())
+        ):
+            return False
+    return True
+
+
+def _define(schema: str, real: Callable[..., object], fake: Callable[..., object]) -> Any:
+    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))  # type: ignore[no-untyped-call]
+    _library.impl(name, real, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+    torch.library.register_fake(f"fovea::{name}", fake, lib=_library)
+    operator = getattr(torch.ops.fovea, name).default
+    torch.library.register_autograd(operator, _backward, setup_context=_note_sizes, lib=_library)
+    return operator
+
+
+def _note_sizes(ctx: Any, inputs: Sequence[object], output: object) -> None:
+    def size(value: object) -> object:
+        if isinstance(value, list):
+            return [size(item) for item in value]
+        return value.shape if isinstance(value, Tensor) and value.requires_grad else None
+
+    ctx.sizes = [size(value) for value in inputs]
+
+
+def _backward(ctx: Any, *grads: Tensor | None) -> tuple[object, ...]:
+    # The compiler traces this while it compiles the forward pass, so raising here would stop that
+    # too. The operator raises only when it is run.
+    def refuse(size: object) -> object:
+        if isinstance(size, list):
+            return [refuse(item) for item in size]
+        return None if size is None else _no_backward([g for g in grads if g is not None], size)
+
+    return tuple(refuse(size) for size in ctx.sizes)
+
+
+def _refuse_backward(grads: Sequence[Tensor], size: Sequence[int]) -> Tensor:
+    raise NotImplementedError(
+        "fovea is for inference and has no backward pass; "
+        "train with torch.nn.functional.scaled_dot_product_attention"
+    )
+
+
+_no_backward = _define(
+    "no_backward(Tensor[] grads, SymInt[] size) -> Tensor",
+    _refuse_backward,
+    lambda grads, size: grads[-1].new_empty(size),
+)
+
+
+def _empty_results(
+    q: Tensor, layout: str, dtype: torch.dtype | None, return_lse: bool = True
+) -> tuple[Tensor, Tensor]:
+    lse = _launch.empty_lse(q, layout) if return_lse else q.new_empty(0, dtype=torch.float32)
+    return _launch.empty_output(q, dtype), lse
+
+
+def _attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    kv_lengths: Tensor | None,
+    recipe: str | None,
+    scale: float | None,
+    causal: bool,
+    backend: str,
+    layout: str,
+    dtype: torch.dtype | None,
+    return_lse: bool,
+) -> tuple[Tensor, Tensor]:
+    out, lse = _empty_results(q, layout, dtype, return_lse)
+    options = core_options(recipe, layout, scale, causal, backend)
+    _launch.attention(q, k, v, mask, kv_lengths, options, out, lse if return_lse else None)
+    return out, lse
+
+
+attention = _define(
+    "attention(Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? kv_lengths, str? recipe,"
+    " float? scale, bool causal, str backend, str layout, ScalarType? dtype, bool return_lse)"
+    " -> (Tensor, Tensor)",
+    _attention,
+    lambda q, *rest: _empty_results(q, *rest[-3:]),
+)
+
+merge = _define(
+    "merge(Tensor[] outputs, Tensor[] lses, str layout, ScalarType? dtype) -> (Tensor, Tensor)",
+    _launch.merge,
+    lambda outputs, lses, layout, dtype: _empty_results(outputs[0], layout, dtype),
+)
+
+# Bytes carry no gradient. The empty `link` ties attend's results to K and V for autograd.
+prepare = _define(
+    "prepare(Tensor k, Tensor v, Tensor? mask, Tensor? kv_lengths, str header, str layout)"
+    " -> (Tensor buffer, Tensor link)",
+    lambda k, *rest: (_launch.prepare(k, *rest), k.new_empty(0)),
+    lambda k, v, mask, kv_lengths, header, layout: (
+        k.new_empty(_launch.read_header(header).nbytes, dtype=torch.uint8),
+        k.new_empty(0),
+    ),
+)
+
+attend = _define(
+    "attend(Tensor? link, Tensor q, Tensor buffer, Tensor? mask, str header, str layout,"
+    " float? scale, bool causal) -> (Tensor, Tensor)",
+    lambda link, *rest: _launch.attend(*rest),
+    lambda link, q, buffer, mask, header, layout, *rest: _empty_results(q, layout, torch.float32),
+)

@@ -1,0 +1,82 @@
+"""The 8-bit recipe, and the form in which options pass through a torch operator."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+
+from fovea import _core
+from fovea._checks import check_type, wrong_type
+
+
+@dataclass(frozen=True)
+class Sage:
+    """An 8-bit recipe, after SageAttention (arXiv 2410.02367 and 2411.10958).
+
+    Attributes:
+        qk: The format of Q and K: "int8" or "fp8".
+        pv: The format of the probabilities and V: "fp8", "16bit", or "auto" for the backend's
+            fastest.
+        q_block: Consecutive queries that share a scale: 1.
+        k_block: Consecutive keys that share a scale: 1, 4 or 16 for INT8; 1 or 4 for FP8. None
+            is the largest.
+        v_block: Channels of V that share a scale: 1.
+        smooth: Subtract the means of K and V before rounding, and account for them afterwards.
+        rotate: Rotate Q and K by a Hadamard matrix, which spreads large channels over all of them.
+    """
+
+    qk: str = "int8"
+    pv: str = "auto"
+    q_block: int = 1
+    k_block: int | None = None
+    v_block: int = 1
+    smooth: bool = True
+    rotate: bool = True
+
+    def __post_init__(self) -> None:
+        check_type("qk", self.qk, str)
+        check_type("pv", self.pv, str)
+        _check_block("q_block", self.q_block)
+        if self.k_block is not None:
+            _check_block("k_block", self.k_block)
+        _check_block("v_block", self.v_block)
+        check_type("smooth", self.smooth, bool)
+        check_type("rotate", self.rotate, bool)
+        # The compiler cannot trace into C++. There the operator checks the values when it runs.
+        if not torch.compiler.is_compiling():
+            _core.Sage(
+                self.qk, self.pv, self.q_block, self.k_block, self.v_block, self.smooth, self.rotate
+            )
+
+
+def _check_block(name: str, size: object) -> None:
+    if isinstance(size, bool) or not isinstance(size, int):
+        raise wrong_type(name, size, "an int")
+    if abs(size) >= 2**31:
+        raise ValueError(f"{name} is {size}; blocks hold 1, 4 or 16")
+
+
+def to_recipe(quant: object) -> str | None:
+    """`quant` as text, since an operator takes no objects."""
+    if quant is None:
+        return None
+    if not isinstance(quant, Sage):
+        raise wrong_type("quant", quant, "None or a fovea.Sage")
+    blocks = f"{quant.q_block},{quant.k_block},{quant.v_block}"
+    return f"{quant.qk},{quant.pv},{blocks},{quant.smooth},{quant.rotate}"
+
+
+def _from_recipe(recipe: str) -> _core.Sage:
+    qk, pv, q_block, keys, v_block, smooth, rotate = recipe.split(",")
+    k_block = None if keys == "None" else int(keys)
+    return _core.Sage(
+        qk, pv, int(q_block), k_block, int(v_block), smooth == "True", rotate == "True"
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def core_options(
+    recipe: str | None, layout: str, scale: float | None, causal: bool, backend: str
+) -> _core.Options:
+    quant = None if recipe is None else _from_recipe(recipe)
+    return _core.Options(quant, layout, scale, causal, backend)

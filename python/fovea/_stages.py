@@ -1,0 +1,189 @@
+"""Attention in stages: prepare K and V once, attend to them, and merge partial results."""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self, cast
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+from fovea import _core, _launch, _ops
+from fovea._checks import (
+    FLOATS,
+    MASKS,
+    check_dtype,
+    check_keys,
+    check_tensor,
+    check_type,
+    to_scale,
+    wrong_type,
+)
+from fovea._options import Sage, core_options, to_recipe
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class PreparedKV:
+    """Keys and values in the form that a kernel reads. Made by `prepare` or `from_buffer`."""
+
+    #: One uint8 tensor that describes itself, so it can be kept, copied or sent to another rank.
+    buffer: Tensor
+    #: A host copy of the buffer's header, so that `attend` need not wait for the device.
+    _header: str
+    _autograd_link: Tensor | None = None
+
+    @classmethod
+    def from_buffer(cls, buffer: Tensor) -> Self:
+        """Wraps a copy of some `PreparedKV.buffer`. It reads the header, which synchronises."""
+        check_tensor("buffer", buffer, (torch.uint8,))
+        if buffer.dim() != 1:
+            raise ValueError(f"buffer has shape {list(buffer.shape)}; it must have one dimension")
+        header = bytes(buffer[: _core.HEADER_BYTES].tolist())
+        size = _core.KvFormat(header).nbytes
+        if len(buffer) < size:
+            raise ValueError(f"buffer has {len(buffer)} bytes, but its header describes {size}")
+        return cls(buffer, header.hex())
+
+    @property
+    def shape(self) -> torch.Size:
+        """[B,Sk,Hkv,D] of the keys, whichever layout they came in."""
+        kv = _launch.read_header(self._header)
+        return torch.Size((kv.batch, kv.tokens, kv.heads, kv.head_dim))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype that K and V had, and that Q must have."""
+        return cast(torch.dtype, getattr(torch, _launch.read_header(self._header).dtype))
+
+    @property
+    def backend(self) -> str:
+        """The backend that can read the buffer."""
+        return _launch.read_header(self._header).backend
+
+    @property
+    def quant(self) -> Sage | None:
+        """The recipe, with `pv` and `k_block` filled in; None for exact attention."""
+        kv = _launch.read_header(self._header)
+        if not kv.quantized:
+            return None
+        return Sage(kv.qk, kv.pv, k_block=kv.k_block, smooth=kv.smooth, rotate=kv.rotate)
+
+    def __repr__(self) -> str:
+        return (
+            f"PreparedKV(shape={list(self.shape)}, dtype={self.dtype}, quant={self.quant}, "
+            f"backend={self.backend!r}, {len(self.buffer):,} bytes on {self.buffer.device})"
+        )
+
+
+def _describe(tensor: Tensor | None) -> Any:
+    if tensor is None:
+        return None
+    # `index` fixes a symbolic size: the buffer's size is no formula that the compiler could follow.
+    return tuple(operator.index(size) for size in tensor.shape), tensor.dtype, tensor.device
+
+
+def _traced_header(tensors: Sequence[Any], recipe: str | None, layout: str, backend: str) -> str:
+    """Plans `prepare` for tensors that may hold no data, on stand-ins of one element."""
+
+    def stand_in(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
+        return torch.empty((), dtype=dtype, device=device).expand(shape)
+
+    with _disable_current_modes():  # type: ignore[no-untyped-call]
+        k, v, mask, kv_lengths = (tensor and stand_in(*tensor) for tensor in tensors)
+        options = core_options(recipe, layout, None, False, backend)
+        return _launch.plan_prepare(k, v, mask, kv_lengths, options)
+
+
+# What torch.compiler.assume_constant_result does, without its second-long import of the compiler.
+_traced_header._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def prepare(
+    k: Tensor,
+    v: Tensor,
+    *,
+    quant: Sage | None = None,
+    layout: str = "NHD",
+    mask: Tensor | None = None,
+    kv_lengths: Tensor | None = None,
+    backend: str = "auto",
+) -> PreparedKV:
+    """Copies or quantises K and V, with their key mask and lengths, for any number of `attend`s.
+
+    The arguments are those of `attention`, but `mask` must broadcast to [B,1,1,Sk].
+    """
+    check_keys(k, v, mask, kv_lengths)
+    check_type("layout", layout, str)
+    check_type("backend", backend, str)
+    recipe, tensors = to_recipe(quant), (k, v, mask, kv_lengths)
+    if _ops.can_bypass(*tensors):
+        header = _launch.plan_prepare(*tensors, core_options(recipe, layout, None, False, backend))
+        return PreparedKV(_launch.prepare(*tensors, header, layout), header)
+    header = _traced_header(tuple(map(_describe, tensors)), recipe, layout, backend)
+    buffer, link = _ops.prepare(*tensors, header, layout)
+    return PreparedKV(buffer, header, link)
+
+
+def attend(
+    q: Tensor,
+    prepared: PreparedKV,
+    *,
+    layout: str = "NHD",
+    scale: float | None = None,
+    causal: bool = False,
+    mask: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Attends to prepared keys and values. Returns the fp32 output and its LSE, ready for `merge`.
+
+    The arguments are those of `attention`. `mask` applies on top of the one given to `prepare`.
+    """
+    check_tensor("q", q)
+    check_type("prepared", prepared, PreparedKV)
+    check_type("layout", layout, str)
+    check_type("causal", causal, bool)
+    if mask is not None:
+        check_tensor("mask", mask, MASKS)
+    link = prepared._autograd_link
+    arguments = (q, prepared.buffer, mask, prepared._header, layout, to_scale(scale), causal)
+    if _ops.can_bypass(link, q, prepared.buffer, mask):
+        return _launch.attend(*arguments)
+    out, lse = _ops.attend(link, *arguments)
+    return out, lse
+
+
+def _check_parts(name: str, parts: object, dtypes: tuple[torch.dtype, ...]) -> None:
+    if not isinstance(parts, (list, tuple)):
+        raise wrong_type(name, parts, "a list or tuple of tensors")
+    for index, part in enumerate(parts):
+        check_tensor(f"{name}[{index}]", part, dtypes)
+
+
+def merge(
+    outputs: Sequence[Tensor],
+    lses: Sequence[Tensor],
+    *,
+    layout: str = "NHD",
+    dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Merges results over disjoint sets of keys into the (output, lse) over their union.
+
+    Args:
+        outputs: 1 to 256 outputs of one shape; bf16, fp16 or fp32.
+        lses: The fp32 [B,H,Sq] LSE of each. A row whose LSE is -inf adds nothing.
+        layout: "NHD" or "HND".
+        dtype: That of the merged output. The default is that of `outputs[0]`.
+    """
+    _check_parts("outputs", outputs, FLOATS)
+    _check_parts("lses", lses, (torch.float32,))
+    check_type("layout", layout, str)
+    if dtype is not None:
+        check_dtype("dtype", dtype, FLOATS)
+    if len(outputs) != len(lses) or not outputs:
+        raise ValueError(
+            f"outputs has {len(outputs)} tensors and lses {len(lses)}; "
+            "give at least one output, and an LSE for each"
+        )
+    run = _launch.merge if _ops.can_bypass(*outputs, *lses) else _ops.merge
+    out, lse = run(outputs, lses, layout, dtype)
+    return out, lse
