@@ -1,0 +1,36 @@
+"""The `fovea` command."""
+
+import os
+from collections.abc import Sequence
+
+import torch
+
+from fovea.cli import display
+from fovea.cli.app import app
+
+__all__ = ["main"]
+
+
+def main(args: Sequence[str] | None = None) -> int:
+    """Runs one command and returns its exit status. A failure is one line on standard error."""
+    try:
+        return app(args, prog_name="fovea", standalone_mode=False) or 0
+    except Exception as error:
+        if os.environ.get("FOVEA_TRACEBACK") == "1":
+            raise
+        # Usage errors come from click or from typer's own copy of it, by typer's version.
+        if hasattr(error, "format_message"):
+            display.note(f"error: {error.format_message()} (see --help)")
+            return 2
+        display.note(f"error: {_describe(error)}")
+        return 1
+
+
+def _describe(error: Exception) -> str:
+    text = " ".join(str(error).split())
+    # PyTorch's CPU allocator raises a plain RuntimeError.
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in text:
+        return "out of memory; use a smaller input, or another --device"
+    if isinstance(error, ValueError | TypeError | RuntimeError | OSError):
+        return text
+    return f"{type(error).__name__}: {text} (FOVEA_TRACEBACK=1 shows where)"

@@ -1,0 +1,97 @@
+"""The bar chart of a `bench` report."""
+
+from functools import partial
+from pathlib import Path
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
+from matplotlib.patches import Patch
+
+from fovea.cli import devices, paths
+from fovea.cli.display import Json, three_digits
+from fovea.cli.modes import MODES
+
+_BASELINES = {"cudnn": "PyTorch (cuDNN)", "sdpa": "PyTorch SDPA"}
+# Okabe and Ito's palette, which colour-blind readers can tell apart.
+_PALETTE = ("#0072B2", "#E69F00", "#009E73", "#56B4E9", "#CC79A7", "#D55E00", "#F0E442")
+_COLOURS = {name: _PALETTE[index % len(_PALETTE)] for index, name in enumerate(MODES)}
+_GREY, _INK, _FAINT = "#A6ABB3", "#1F2328", "#59636E"
+_INCHES_PER_BAR = 0.2
+
+
+def draw(report: Json, path: Path) -> None:
+    """One group of bars for each workload, labelled with throughput and speed-up."""
+    entries = report["workloads"]
+    bars = sum(len(entry["results"]) + 0.8 for entry in entries)
+    layout = ConstrainedLayoutEngine(w_pad=0.15, h_pad=0.12)
+    figure = Figure(figsize=(9, 1.3 + _INCHES_PER_BAR * max(bars, 5)), layout=layout)
+    axes = figure.add_subplot()
+    peak = max(result["tops"] for entry in entries for result in entry["results"])
+    unit, factor = ("TOPS", 1) if peak >= 10 else ("GOPS", 1000)
+
+    legend: dict[str, Patch] = {}
+    row = 0.0
+    for entry in entries:
+        _name_workload(axes, row + (len(entry["results"]) - 1) / 2, entry)
+        for result in entry["results"]:
+            legend.setdefault(_series(result), _bar(axes, row, result, factor))
+            row += 1
+        row += 0.8
+
+    axes.set_ylim(row - 0.9, -0.9)
+    axes.set_xlim(0, 1.18 * peak * factor)
+    axes.set_axis_off()  # Every bar carries its own figure.
+    software = report["software"]
+    figure.suptitle(
+        f"Attention on {devices.label(report['device'])}", size=13, weight="bold", color=_INK
+    )
+    figure.supxlabel(
+        f"{unit} over the whole call, and speed-up over PyTorch. Random bfloat16 inputs; "
+        f"fovea {software['fovea']['version']}, PyTorch {software['torch']}.",
+        size=8.5,
+        color=_FAINT,
+    )
+    axes.legend(
+        legend.values(),
+        legend,
+        loc="lower left",
+        bbox_to_anchor=(0, 1),
+        borderpad=0,
+        borderaxespad=0,
+        ncols=3,
+        frameon=False,
+        fontsize=9,
+    )
+    with paths.replacing(path) as draft:
+        figure.savefig(draft, dpi=160, facecolor="white")
+
+
+def _series(result: Json) -> str:
+    name = _BASELINES.get(result["mode"], f"fovea {result['mode']}")
+    return name + ", masked" * bool(result["masked"])
+
+
+def _bar(axes: Axes, row: float, result: Json, factor: float) -> Patch:
+    value = result["tops"] * factor
+    bar = axes.barh(
+        row,
+        value,
+        height=0.86,
+        color=_COLOURS.get(result["mode"], _GREY),
+        alpha=0.55 if result["masked"] else 1,
+    )
+    text = three_digits(value)
+    if not result["passed"]:
+        text += "  wrong result"
+    elif result["mode"] not in _BASELINES:
+        text += f"  ({result['speedup']:.2f}\N{MULTIPLICATION SIGN})"
+    axes.bar_label(bar, [text], padding=4, size=8.5, color=_INK if result["passed"] else "#CF222E")
+    return bar.patches[0]
+
+
+def _name_workload(axes: Axes, row: float, entry: Json) -> None:
+    tokens = f"{entry['queries']:,} \N{MULTIPLICATION SIGN} {entry['keys']:,}"
+    write = partial(axes.annotate, xy=(0, row), textcoords="offset points", ha="right")
+    write(entry["name"], xytext=(-8, 2), size=10, weight="bold", color=_INK)
+    write(f"{tokens}, {entry['heads']} heads", xytext=(-8, -9), size=8, color=_FAINT)

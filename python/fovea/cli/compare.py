@@ -1,0 +1,117 @@
+"""Measuring PyTorch and fovea's modes on one problem: time, error and memory."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import fovea
+from fovea.cli import display, timing
+from fovea.cli.display import Json
+from fovea.cli.modes import Mode
+from fovea.cli.problem import Problem
+
+
+@dataclass
+class Result:
+    mode: str
+    ms: float
+    calls: int
+    tops: float
+    #: Both are None if the output holds NaN or infinity.
+    error: float | None
+    cosine: float | None
+    #: Memory beyond the inputs and the output.
+    extra_bytes: int | None
+    speedup: float | None = None
+    kernel: str | None = None
+
+
+def check_modes(problem: Problem, modes: Sequence[Mode]) -> None:
+    """Raises fovea's own error if a mode refuses `problem`, before any time is spent on it."""
+    for mode in modes:
+        try:
+            fovea.explain(**problem.arguments, **mode.options)
+        except NotImplementedError as error:
+            raise NotImplementedError(f"mode {mode.name}: {error}") from error
+
+
+def accuracy(out: Tensor, reference: Tensor) -> tuple[float, float]:
+    """Relative L2 error and cosine. Against a reference of zeros they are 0 and 1, or 1 and 0."""
+    out = out.double()
+    size, reference_size = out.norm().item(), reference.norm().item()
+    if size == 0 or reference_size == 0:
+        return (0.0, 1.0) if size == reference_size else (1.0, 0.0)
+    error = (out - reference).norm().item() / reference_size
+    return error, min((out * reference).sum().item() / size / reference_size, 1.0)
+
+
+class Comparison:
+    """Holds a problem's float64 reference, and measures calls against it."""
+
+    def __init__(self, problem: Problem, rows: int, method: timing.Method) -> None:
+        self.problem = problem
+        self.method = method
+        self.rows = problem.sample_rows(rows)
+        self.reference = problem.reference(self.rows)
+
+    def describe(self) -> Json:
+        return {**self.problem.describe(), "checked_rows": len(self.rows)}
+
+    def sdpa(self) -> Result:
+        """PyTorch's attention, on the kernel that PyTorch picks."""
+        result = self._measure("sdpa", self.problem.sdpa())
+        result.speedup = 1.0
+        return result
+
+    def cudnn(self) -> Result:
+        """PyTorch's attention on cuDNN's kernel; where there is none, as `sdpa`."""
+        try:
+            with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+                result = self.sdpa()
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            display.note(f"cuDNN cannot run this, so PyTorch picks the baseline: {error}")
+            return self.sdpa()
+        result.mode = "cudnn"
+        return result
+
+    def mode(self, mode: Mode, baseline: Result) -> Result:
+        arguments = {**self.problem.arguments, **mode.options}
+        plan = fovea.explain(**arguments)
+        result = self._measure(mode.name, partial(fovea.attention, **arguments))
+        result.speedup = baseline.ms / result.ms
+        result.kernel = plan.kernel
+        if result.extra_bytes is None:
+            result.extra_bytes = plan.workspace_bytes
+        return result
+
+    def _measure(self, name: str, call: Callable[[], Tensor]) -> Result:
+        device = self.problem.q.device
+        start = time.perf_counter()
+        out, extra_bytes = _with_extra_bytes(call, device)
+        # A GPU's first call is mostly loading kernels, which warms nothing up.
+        warmed = time.perf_counter() - start if device.type == "cpu" else 0.0
+        finite = bool(out.isfinite().all())
+        error, cosine = accuracy(out[:, self.rows], self.reference) if finite else (None, None)
+        del out
+        seconds, calls = timing.median_time(call, device, self.method, warmed_seconds=warmed)
+        tops = self.problem.operations / seconds / 1e12
+        return Result(name, seconds * 1e3, calls, tops, error, cosine, extra_bytes)
+
+
+def _with_extra_bytes(
+    call: Callable[[], Tensor], device: torch.device
+) -> tuple[Tensor, int | None]:
+    """A call's result and, on a GPU, the most memory that it held besides."""
+    if device.type != "cuda":
+        return call(), None
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_allocated(device)
+    out = call()
+    return out, torch.cuda.max_memory_allocated(device) - before - out.nbytes

@@ -1,0 +1,85 @@
+"""Reading the user's pictures and videos as RGB."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from fovea.cli import display, paths
+
+_VIDEO_SUFFIXES = {".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".webm"}
+
+# OpenCV and FFmpeg would print their own lines about a damaged file.
+os.environ.setdefault("OPENCV_LOG_LEVEL", "OFF")
+os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")
+
+
+def find(inputs: Sequence[Path], limit: int) -> list[Path]:
+    """The files that `inputs` name, with at most `limit` pictures from each folder."""
+    files = []
+    for path in inputs:
+        files += _in_folder(path, limit) if path.is_dir() else [path]
+    for path in files:
+        paths.check_readable(path)
+    return files
+
+
+def read(files: Sequence[Path], limit: int) -> Iterator[Image.Image]:
+    """Each picture, and at most `limit` frames of each video."""
+    for path in files:
+        if path.suffix.lower() in _VIDEO_SUFFIXES:
+            yield from _frames(path, limit)
+        else:
+            yield _picture(path)
+
+
+def _spread(total: int, limit: int, what: str) -> list[int]:
+    if total > limit:
+        display.note(f"taking {limit} of the {total} {what}, evenly spaced (see --frames)")
+    return [round(index) for index in np.linspace(0, total - 1, min(total, limit))]
+
+
+def _in_folder(folder: Path, limit: int) -> list[Path]:
+    readable = {s for s, kind in Image.registered_extensions().items() if kind in Image.OPEN}
+    found = sorted(
+        path
+        for path in folder.iterdir()
+        if path.suffix.lower() in readable - _VIDEO_SUFFIXES and not path.name.startswith(".")
+    )
+    if not found:
+        raise ValueError(f"{folder} holds no pictures; name pictures, a folder of them or a video")
+    return [found[index] for index in _spread(len(found), limit, f"pictures in {folder}")]
+
+
+def _picture(path: Path) -> Image.Image:
+    try:
+        with Image.open(path) as stored:
+            picture = ImageOps.exif_transpose(stored)
+    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
+        raise ValueError(f"cannot read {path} as a picture: {error}") from error
+    if picture.mode.startswith("I;16"):  # Pillow would clip these to 255, not scale them.
+        picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
+    # What is transparent shows as white, not as whatever colour the file hides there.
+    white = Image.new("RGBA", picture.size, "white")
+    return Image.alpha_composite(white, picture.convert("RGBA")).convert("RGB")
+
+
+def _frames(path: Path, limit: int) -> Iterator[Image.Image]:
+    import cv2  # Here, since pictures do not need it.
+
+    def decoded() -> Iterator[cv2.VideoCapture]:
+        # An absolute path, so that FFmpeg cannot take the name for a URL.
+        video = cv2.VideoCapture(str(path.resolve()), cv2.CAP_FFMPEG)
+        while video.grab():
+            yield video
+
+    # Counted, since a container's own frame count is often missing or too high.
+    total = sum(1 for _ in decoded())
+    if total == 0:
+        raise ValueError(f"cannot read {path} as a video: no frames were found")
+    wanted = set(_spread(total, limit, f"frames of {path}"))
+    for index, video in enumerate(decoded()):
+        if index in wanted:
+            yield Image.fromarray(cv2.cvtColor(video.retrieve()[1], cv2.COLOR_BGR2RGB))

@@ -1,0 +1,50 @@
+"""Checking the user's paths, and writing a file whole or not at all."""
+
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+def check_readable(path: Path) -> None:
+    if not path.exists():
+        raise FileNotFoundError(f"{path} does not exist")
+    _check_regular(path)
+    if not os.access(path, os.R_OK):
+        raise PermissionError(f"cannot read {path}: permission denied")
+    if path.stat().st_size == 0:
+        raise ValueError(f"{path} is empty")
+
+
+def check_writable(path: Path, *, inputs: Iterable[Path] = ()) -> None:
+    """Refuses an output that could not be written, before the work that would fill it."""
+    if path.exists():
+        _check_regular(path)
+        if any(path.samefile(source) for source in inputs):
+            raise ValueError(f"the output {path} is also an input; give it another name")
+        if not os.access(path, os.W_OK):
+            raise PermissionError(f"cannot write {path}: permission denied")
+    try:
+        tempfile.TemporaryFile(dir=path.resolve().parent).close()
+    except OSError as error:
+        raise OSError(f"cannot write {path}: {error.strerror}") from error
+
+
+def _check_regular(path: Path) -> None:
+    if not path.is_file():
+        kind = "a folder" if path.is_dir() else "a device or pipe"
+        raise ValueError(f"{path} is {kind}; name a file")
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a draft to write, which becomes `path` only if the block succeeds."""
+    target = path.resolve()
+    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".fovea-") as folder:
+        draft = Path(folder, path.name)
+        draft.touch()
+        permissions = draft.stat().st_mode
+        yield draft
+        draft.chmod(permissions)  # safetensors makes its files private, whatever the umask.
+        draft.replace(target)

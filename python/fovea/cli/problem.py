@@ -1,0 +1,124 @@
+"""One attention call's inputs, and its answer by fovea, by PyTorch and in float64."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from fovea.cli.display import Json
+
+#: The most float64 scores that the reference holds at once (128 MiB).
+_MAX_SCORES = 2**24
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Arguments of `fovea.attention`, in the NHD layout."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    mask: Tensor | None = None
+    scale: float | None = None
+    causal: bool = False
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        named = {"q": self.q, "k": self.k, "v": self.v, "mask": self.mask}
+        return {name: tensor for name, tensor in named.items() if tensor is not None}
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return {**self.tensors, "scale": self.scale, "causal": self.causal}
+
+    @property
+    def operations(self) -> int:
+        """4 B H Sq Sk D, halved when causal."""
+        return (2 if self.causal else 4) * self.q.numel() * self.k.shape[1]
+
+    def describe(self) -> Json:
+        batch, queries, heads, head_dim = self.q.shape
+        return {
+            "batch": batch,
+            "queries": queries,
+            "keys": self.k.shape[1],
+            "heads": heads,
+            "kv_heads": self.k.shape[2],
+            "head_dim": head_dim,
+            "dtype": str(self.q.dtype).removeprefix("torch."),
+            "scale": self._score_scale(),
+            "causal": self.causal,
+            "masked": self.mask is not None,
+        }
+
+    def sdpa(self) -> Callable[[], Tensor]:
+        """The same call in PyTorch, with any mask that it needs built beforehand."""
+        q, k, v = (tensor.transpose(1, 2) for tensor in (self.q, self.k, self.v))
+        mask, causal = self.mask, self.causal
+        if mask is not None:
+            mask = mask[(None,) * (4 - mask.dim())]
+            mask = mask if mask.dtype == torch.bool else mask.to(q.dtype)
+        # PyTorch aligns its causal flag to the top left, and refuses it beside a mask.
+        if causal and (mask is not None or q.shape[2] != k.shape[2]):
+            visible = self._visible(torch.arange(q.shape[2], device=q.device))
+            mask, causal = visible if mask is None else _hide(mask, ~visible), False
+        grouped = q.shape[1] != k.shape[1]
+        return lambda: scaled_dot_product_attention(
+            q, k, v, mask, is_causal=causal, scale=self.scale, enable_gqa=grouped
+        ).transpose(1, 2)
+
+    def sample_rows(self, count: int) -> Tensor:
+        """`count` evenly spaced query rows, always with the last; every row if `count` is 0."""
+        queries = self.q.shape[1]
+        count = min(count or queries, queries)
+        steps = torch.arange(count - 1, -1, -1, device=self.q.device)
+        return queries - 1 - steps * (queries - 1) // max(count - 1, 1)
+
+    def reference(self, rows: Tensor) -> Tensor:
+        """Float64 attention for the given query rows, as [B, rows, H, D]."""
+        batch, queries, heads, _ = self.q.shape
+        keys, group = self.k.shape[1], heads // self.k.shape[2]
+        mask = None if self.mask is None else self.mask.expand(batch, heads, queries, keys)
+        out = self.q[:, rows].double()
+        step = max(_MAX_SCORES // keys, 1)
+        for b in range(batch):
+            for h in range(heads):
+                k, v = self.k[b, :, h // group].double(), self.v[b, :, h // group].double()
+                for start in range(0, len(rows), step):
+                    # Each run of queries is replaced by its result.
+                    chunk, q = rows[start : start + step], out[b, start : start + step, h]
+                    scores = q @ k.T * self._score_scale()
+                    if mask is not None:
+                        part = mask[b, h][chunk]
+                        scores = _hide(scores, ~part) if part.dtype == torch.bool else scores + part
+                    if self.causal:
+                        scores = _hide(scores, ~self._visible(chunk))
+                    # A row with no keys has NaN weights, and is defined to give zeros.
+                    q.copy_(scores.softmax(-1).nan_to_num_(0) @ v)
+        return out
+
+    def _score_scale(self) -> float:
+        return 1 / math.sqrt(self.q.shape[3]) if self.scale is None else self.scale
+
+    def _visible(self, rows: Tensor) -> Tensor:
+        """The causal mask of the given query rows, aligned to the bottom right."""
+        queries, keys = self.q.shape[1], self.k.shape[1]
+        return torch.arange(keys, device=rows.device) <= rows[:, None] + (keys - queries)
+
+
+def _hide(mask: Tensor, hidden: Tensor) -> Tensor:
+    return mask & ~hidden if mask.dtype == torch.bool else torch.where(hidden, -math.inf, mask)
+
+
+def shape_label(shape: Json) -> str:
+    """A result of `Problem.describe` in a few words."""
+    tokens = f"{shape['queries']:,} x {shape['keys']:,} tokens"
+    heads = f"{shape['heads']} head{'s' * (shape['heads'] > 1)} of {shape['head_dim']}"
+    if shape["kv_heads"] != shape["heads"]:
+        heads += f" ({shape['kv_heads']} for K and V)"
+    flags = [flag for flag in ("causal", "masked") if shape[flag]]
+    return ", ".join([f"batch {shape['batch']}", tokens, heads, shape["dtype"], *flags])

@@ -1,0 +1,140 @@
+"""The safetensors files that `run` reads and writes and `capture` writes (see docs/cli.md)."""
+
+import math
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from fovea.cli import paths
+from fovea.cli.problem import Problem
+
+CAPTURE_FORMAT = "fovea-capture"
+OUTPUT_FORMAT = "fovea-output"
+VERSION = "1"
+
+_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+
+
+def _prefix(layer: int) -> str:
+    return f"layers.{layer}."
+
+
+class TensorFile:
+    """A capture, or a bare file of q, k and v, which is its own layer 0. Reads one layer a time."""
+
+    def __init__(self, path: Path) -> None:
+        paths.check_readable(path)
+        self.path = path
+        try:
+            with safe_open(path, "pt") as file:
+                self._names = set(file.keys())
+                self.metadata: dict[str, str] = file.metadata() or {}
+        except SafetensorError as error:
+            raise ValueError(f"{path} is truncated or not a safetensors file: {error}") from error
+        self.is_capture = self.metadata.get("format") == CAPTURE_FORMAT
+        if self.is_capture and (version := self.metadata.get("version")) != VERSION:
+            raise ValueError(
+                f"{path} is a capture of version {version!r:.20}, and this fovea reads version "
+                f"{VERSION}; upgrade fovea, or capture it again"
+            )
+        matches = (re.match(r"layers\.([0-9]{1,9})\.", name) for name in self._names)
+        found = {int(match[1]) for match in matches if match} if self.is_capture else set()
+        self.layers = sorted(found) or [0]
+        for layer in self.layers:
+            self._check_present(layer)
+
+    def name(self, layer: int, part: str) -> str:
+        """What this file calls a layer's tensor or setting."""
+        return _prefix(layer) + part if self.is_capture else part
+
+    def load(self, layer: int) -> Problem:
+        with safe_open(self.path, "pt") as file:
+            tensors = {
+                part: file.get_tensor(name)
+                for part in ("q", "k", "v", "mask")
+                if (name := self.name(layer, part)) in self._names
+            }
+        for part, tensor in tensors.items():
+            check = _check_mask if part == "mask" else _check_input
+            check(tensor, f"{self.path}: {self.name(layer, part)}")
+        if len({tensors[part].dtype for part in "qkv"}) > 1:
+            types = ", ".join(f"{self.name(layer, part)} {tensors[part].dtype}" for part in "qkv")
+            raise TypeError(f"{self.path}: the types differ ({types}); use one for all three")
+        return Problem(**tensors, scale=self._scale(layer), causal=self._causal(layer))
+
+    def save_outputs(self, path: Path, outputs: Mapping[int, Tensor], mode: str) -> None:
+        tensors = {self.name(layer, "out"): out for layer, out in outputs.items()}
+        _save(path, tensors, {"format": OUTPUT_FORMAT, "mode": mode})
+
+    def _check_present(self, layer: int) -> None:
+        missing = [name for part in "qkv" if (name := self.name(layer, part)) not in self._names]
+        if missing:
+            held = ", ".join(f"{name!r:.40}" for name in sorted(self._names)[:4]) or "nothing"
+            raise ValueError(
+                f"{self.path} has no tensor {', '.join(missing)} (it holds {held}"
+                f"{', ...' * (len(self._names) > 4)}); give a file of q, k and v, or a capture"
+            )
+
+    def _scale(self, layer: int) -> float | None:
+        name = self.name(layer, "scale")
+        if name not in self.metadata:
+            return None
+        try:
+            if math.isfinite(scale := float(self.metadata[name])):
+                return scale
+        except ValueError:
+            pass
+        raise ValueError(f"{self.path}: {name} is {self.metadata[name]!r:.40}; use a finite number")
+
+    def _causal(self, layer: int) -> bool:
+        name = self.name(layer, "causal")
+        text = self.metadata.get(name, "false")
+        if text not in ("true", "false"):
+            raise ValueError(f"{self.path}: {name} is {text!r:.40}; use true or false")
+        return text == "true"
+
+
+def _check_input(tensor: Tensor, where: str) -> None:
+    if tensor.dtype not in _FLOATS:
+        raise TypeError(f"{where} is {tensor.dtype}; use bfloat16, float16 or float32")
+    if tensor.dim() != 4 or tensor.numel() == 0:
+        raise ValueError(
+            f"{where} has shape {list(tensor.shape)}; "
+            "use [batch, tokens, heads, head size], none of them 0"
+        )
+    if not tensor.isfinite().all():
+        raise ValueError(f"{where} holds NaN or infinity; use finite values")
+
+
+def _check_mask(mask: Tensor, where: str) -> None:
+    if mask.dtype == torch.bool:
+        return
+    if mask.dtype not in _FLOATS:
+        raise TypeError(f"{where} is {mask.dtype}; use bool, bfloat16, float16 or float32")
+    if not (mask < math.inf).all():
+        raise ValueError(f"{where} holds NaN or +infinity; use finite values or -infinity")
+
+
+def save_capture(path: Path, layers: Mapping[int, Problem], about: Mapping[str, str]) -> None:
+    tensors: dict[str, Tensor] = {}
+    metadata = {**about, "format": CAPTURE_FORMAT}
+    for layer, problem in layers.items():
+        prefix = _prefix(layer)
+        tensors |= {prefix + part: tensor for part, tensor in problem.tensors.items()}
+        metadata[prefix + "scale"] = repr(problem.describe()["scale"])
+        metadata[prefix + "causal"] = str(problem.causal).lower()
+    _save(path, tensors, metadata)
+
+
+def _save(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> None:
+    dense = {name: tensor.contiguous() for name, tensor in tensors.items()}
+    try:
+        with paths.replacing(path) as draft:
+            save_file(dense, draft, {**metadata, "version": VERSION})
+    except SafetensorError as error:
+        raise OSError(f"cannot write {path}: {error}") from error
