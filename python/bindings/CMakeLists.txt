@@ -1,6 +1,7 @@
 # fovea._core. It links no part of PyTorch and uses Python's stable ABI, so one build serves every
-# PyTorch version and every Python from 3.12.
-find_package(Python 3.12 REQUIRED COMPONENTS Interpreter Development.Module Development.SABIModule)
+# PyTorch version and every Python from 3.12. Python 3.10 and 3.11 get a build of their own.
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module
+  OPTIONAL_COMPONENTS Development.SABIModule)
 execute_process(
   COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT
