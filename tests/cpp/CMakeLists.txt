@@ -1,7 +1,13 @@
 find_package(GTest QUIET)
 if(NOT GTest_FOUND)
-  message(FATAL_ERROR "fovea: the C++ tests need GoogleTest. Install libgtest-dev (Debian, Ubuntu), "
-                      "gtest-devel (Fedora) or gtest (conda-forge).")
+  message(STATUS "fovea: GoogleTest is not installed, so it is fetched. To use the system's, "
+                 "install libgtest-dev (Debian, Ubuntu) or gtest-devel (Fedora).")
+  include(FetchContent)
+  set(BUILD_GMOCK OFF)
+  set(INSTALL_GTEST OFF)
+  FetchContent_Declare(googletest SYSTEM
+    GIT_REPOSITORY https://github.com/google/googletest.git GIT_TAG v1.15.2 GIT_SHALLOW ON)
+  FetchContent_MakeAvailable(googletest)
 endif()
 include(GoogleTest)
 
@@ -10,3 +16,20 @@ add_executable(fovea_tests ${sources})
 target_include_directories(fovea_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(fovea_tests PRIVATE fovea::fovea GTest::gtest_main OpenMP::OpenMP_CXX)
 gtest_discover_tests(fovea_tests DISCOVERY_MODE PRE_TEST)
+
+add_test(NAME Build.ChoosesArchitectures COMMAND ${CMAKE_COMMAND}
+  -DSOURCE=${PROJECT_SOURCE_DIR} -DWORK=${CMAKE_CURRENT_BINARY_DIR}/architectures
+  -P ${CMAKE_CURRENT_SOURCE_DIR}/architectures.cmake)
+
+if(FOVEA_INSTALL)
+  add_test(NAME Package.BuildsTheExamples COMMAND ${CMAKE_COMMAND}
+    -DSOURCE=${PROJECT_SOURCE_DIR} -DBUILD=${PROJECT_BINARY_DIR} -DCONFIG=$<CONFIG>
+    -DWORK=${CMAKE_CURRENT_BINARY_DIR}/package -DGENERATOR=${CMAKE_GENERATOR}
+    -DCXX=${CMAKE_CXX_COMPILER} "-DCXX_FLAGS=${CMAKE_CXX_FLAGS}" -DCUDA_BIN=${CUDAToolkit_BIN_DIR}
+    -P ${CMAKE_CURRENT_SOURCE_DIR}/package.cmake)
+endif()
+
+if(TARGET attention_cuda)
+  add_test(NAME Examples.RunOnTheGpu COMMAND attention_cuda)
+  set_tests_properties(Examples.RunOnTheGpu PROPERTIES SKIP_RETURN_CODE 77)
+endif()

@@ -1,0 +1,61 @@
+# Checks which architectures a build chooses, and what it says, on machines with made-up GPUs.
+cmake_minimum_required(VERSION 3.25)
+
+file(REMOVE_RECURSE ${WORK})
+file(WRITE ${WORK}/nvidia-smi "#!/bin/sh\n[ -n \"$GPUS\" ] || exit 9\nprintf '%s\\n' $GPUS\n")
+file(CHMOD ${WORK}/nvidia-smi PERMISSIONS OWNER_READ OWNER_EXECUTE)
+file(WRITE ${WORK}/choose.cmake "cmake_minimum_required(VERSION 3.25)
+include(\"${SOURCE}/cmake/FoveaArchitectures.cmake\")
+fovea_choose_architectures(chosen)
+message(STATUS \"chosen=<\${chosen}>\")")
+set(ENV{PATH} "${WORK}:$ENV{PATH}")
+
+# expect(CHOSEN SAYS [GPUS text] [TORCH text] [CMAKE text] [CUDAARCHS text] [CUDA OFF])
+# CHOSEN is "error" for a build that stops.
+function(expect chosen says)
+  cmake_parse_arguments(PARSE_ARGV 2 arg "" "GPUS;TORCH;CMAKE;CUDAARCHS;CUDA" "")
+  if(NOT DEFINED arg_CUDA)
+    set(arg_CUDA ON)
+  endif()
+  set(ENV{GPUS} "${arg_GPUS}")
+  set(ENV{TORCH_CUDA_ARCH_LIST} "${arg_TORCH}")
+  set(ENV{CUDAARCHS} "${arg_CUDAARCHS}")
+  unset(ENV{CMAKE_CUDA_ARCHITECTURES})
+  execute_process(
+    COMMAND ${CMAKE_COMMAND} -DFOVEA_CUDA=${arg_CUDA} "-DCMAKE_CUDA_ARCHITECTURES=${arg_CMAKE}"
+      -P ${WORK}/choose.cmake
+    OUTPUT_VARIABLE output ERROR_VARIABLE output RESULT_VARIABLE status)
+  string(REGEX REPLACE "[ \n]+" " " output "${output}")
+  set(got error)
+  if(status EQUAL 0 AND output MATCHES "chosen=<(.*)>")
+    set(got "${CMAKE_MATCH_1}")
+  endif()
+  if(NOT got STREQUAL chosen OR NOT output MATCHES "${says}")
+    message(SEND_ERROR "${ARGN}: expected '${chosen}' and '${says}', but got: ${output}")
+  endif()
+endfunction()
+
+foreach(text 9.0 9.0a 9.0+PTX 9.0a+PTX Hopper Hopper+PTX All Common "9.0 9.0a" "'9.0'")
+  expect(90 "CPU and sm_90 .from TORCH_CUDA_ARCH_LIST" TORCH "${text}")
+endforeach()
+foreach(text 90 90a 90-real 90a-virtual "90-real;90-virtual" sm_90a all all-major)
+  expect(90 "CPU and sm_90 .from CMAKE_CUDA_ARCHITECTURES" CMAKE "${text}")
+endforeach()
+expect(90 "from CUDAARCHS" CUDAARCHS 90)
+
+expect(90 "no kernels for sm_80 " TORCH "8.0;9.0")
+expect(90 "no kernels for sm_75, sm_100, sm_120 " TORCH "7.5 9.0 10.0 12.0+PTX")
+expect(90 "no kernels for sm_80, sm_86, sm_89 " TORCH "Ampere,Ada,Hopper")
+expect("" "no kernels for sm_100, sm_121 .*CPU alone" CMAKE "100f;121a-real")
+expect("" "no kernels for sm_80 .*CPU alone" CMAKE 80 TORCH 9.0 GPUS 9.0)
+
+expect("" "CPU alone .no GPU found")
+expect("" "CPU alone .no GPU found" CMAKE native)
+expect(90 "from the GPUs present" GPUS "9.0 9.0")
+expect(90 "from the GPUs present" CMAKE OFF GPUS 9.0)
+expect(90 "no kernels for sm_89 " TORCH Auto GPUS "8.9 9.0")
+expect("" "no kernels for sm_120 .from the GPUs present" GPUS 12.0)
+expect("" "FOVEA_CUDA is off" CUDA OFF TORCH 9.0 GPUS 9.0)
+
+expect(error "TORCH_CUDA_ARCH_LIST holds 'h100'" TORCH H100)
+expect(error "CMAKE_CUDA_ARCHITECTURES holds '9'" CMAKE 9)
