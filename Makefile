@@ -1,0 +1,113 @@
+# Each target sets up what it needs under $(VENV) and $(BUILD). See docs/install.md.
+
+PYTHON ?= python3
+VENV ?= .venv
+# --system-site-packages reuses the PyTorch that $(PYTHON) already has.
+VENV_FLAGS ?=
+BUILD ?= build
+JOBS ?= $(shell nproc)
+export FOVEA_CUDA ?= ON
+
+BIN := $(abspath $(VENV))/bin
+export PATH := $(BIN):$(PATH)
+export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
+PIP := $(BIN)/python -m pip install --disable-pip-version-check --no-compile
+
+# The version of a build requirement, as pyproject.toml gives it.
+requirement = '$(shell grep -om1 '"$(1)[<=>][^";]*' pyproject.toml | cut -c2-)'
+files = $(sort $(shell find $(1) -type f \( -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh' \)))
+
+SOURCES := $(shell find CMakeLists.txt cmake include src python/bindings -type f)
+CXX_FILES := $(call files,include src python/bindings tests examples)
+CUTLASS := $(abspath $(VENV))/cutlass/cutlass_library/source/include
+CONFIGURE := cmake -S . -G Ninja -DPython_EXECUTABLE=$(BIN)/python \
+	-DFOVEA_CUTLASS_INCLUDE_DIR=$(CUTLASS) -DFOVEA_BUILD_EXAMPLES=ON -DFOVEA_BUILD_TESTS=ON
+
+# A machine without nvcc gets NVIDIA's from PyPI, once there are GPU kernels to build or to lint.
+NVCC ?= $(CUDACXX)$(shell command -v nvcc)$(wildcard $(CUDA_HOME)/bin/nvcc /usr/local/cuda/bin/nvcc)
+ARCHITECTURES := $(CMAKE_CUDA_ARCHITECTURES)$(CUDAARCHS)$(TORCH_CUDA_ARCH_LIST)
+ifeq ($(NVCC)$(filter OFF,$(FOVEA_CUDA)),)
+override CUDA_HOME := $(abspath $(VENV))/cuda/nvidia/cu13
+export CUDA_HOME
+TOOLKIT := $(CUDA_HOME)/lib64
+endif
+TOOLS := $(VENV)/tools $(if $(ARCHITECTURES)$(shell command -v nvidia-smi),$(TOOLKIT))
+
+.PHONY: help demo install test test-cpp test-python kernels lint format clean FORCE
+.NOTPARALLEL:
+
+help:
+	@echo "make demo     build, then compare fovea with PyTorch on a built-in input"
+	@echo "make install  build, and put the fovea command in $(VENV)/bin"
+	@echo "make test     run the C++ and Python tests (or test-cpp, test-python)"
+	@echo "make kernels  compile the Hopper kernels and check them for spills; needs no GPU"
+	@echo "make lint     run clang-format, clang-tidy, ruff and mypy"
+	@echo "make format   rewrite the sources in the project's style"
+	@echo "make clean    remove $(BUILD)"
+
+demo: install
+	$(BIN)/fovea demo
+
+install: $(BUILD)/installed
+
+test: test-cpp test-python
+
+test-cpp: $(TOOLS)
+	$(CONFIGURE) -B $(BUILD)/cpp -DFOVEA_CUDA=$(FOVEA_CUDA)
+	cmake --build $(BUILD)/cpp
+	ctest --test-dir $(BUILD)/cpp --output-on-failure --no-tests=error
+
+test-python: $(BUILD)/installed-test
+	$(BIN)/python -m pytest
+
+# The package test links a program against the installed kernels.
+kernels: $(TOOLS) $(TOOLKIT)
+	$(CONFIGURE) -B $(BUILD)/kernels -DCMAKE_CUDA_ARCHITECTURES=90a -DFOVEA_STRICT_KERNELS=ON
+	cmake --build $(BUILD)/kernels --target fovea
+	ctest --test-dir $(BUILD)/kernels --output-on-failure --no-tests=error -R '^Package\.'
+
+lint: $(BUILD)/installed-dev $(TOOLKIT)
+	clang-format --dry-run --Werror $(CXX_FILES)
+	ruff check .
+	ruff format --check .
+	mypy
+	$(CONFIGURE) -B $(BUILD)/lint -DCMAKE_CUDA_ARCHITECTURES=90a -DFOVEA_CUDA=$(FOVEA_CUDA) \
+		-DFOVEA_BUILD_PYTHON=ON -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
+	$(BIN)/python scripts/tidy.py --jobs $(JOBS) $(BUILD)/lint
+
+format: $(BUILD)/installed-dev
+	clang-format -i $(CXX_FILES)
+	ruff check --fix-only .
+	ruff format .
+
+clean:
+	rm -rf $(BUILD)
+
+# CUTLASS goes in a folder of its own: only its headers are needed, not its Python dependencies.
+$(VENV)/tools: pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV_FLAGS) $(VENV)
+	$(PIP) --quiet 'pip>=23.1' cmake ninja $(call requirement,scikit-build-core) \
+		$(call requirement,nanobind)
+	$(PIP) --quiet --no-deps --upgrade --target $(VENV)/cutlass $(call requirement,nvidia-cutlass)
+	touch $@
+
+# The wheels lack two names that nvcc and CMake look for.
+$(abspath $(VENV))/cuda/nvidia/cu13/lib64: | $(VENV)/tools
+	$(PIP) --quiet --upgrade --no-warn-conflicts --target $(VENV)/cuda \
+		'cuda-toolkit[nvcc,cudart,cccl,crt,nvvm]==13.0.*'
+	ln -sf libcudart.so.13 $(@D)/lib/libcudart.so
+	ln -s lib $@
+
+# Rewritten only when it changes, so that another architecture or a deleted source rebuilds.
+SETTINGS := $(FOVEA_CUDA) $(ARCHITECTURES) $(SOURCES) $(shell find python/fovea -name '*.py')
+$(BUILD)/settings: FORCE
+	@mkdir -p $(BUILD)
+	@echo '$(SETTINGS)' | cmp -s - $@ || echo '$(SETTINGS)' > $@
+
+# An editable install, so Python edits need no rebuild; installed-EXTRA adds that extra.
+$(BUILD)/installed $(BUILD)/installed-test $(BUILD)/installed-dev: \
+		$(TOOLS) $(BUILD)/settings $(SOURCES)
+	$(PIP) --verbose --no-build-isolation -Cbuild-dir=$(BUILD)/python \
+		-Ccmake.define.FOVEA_CUTLASS_INCLUDE_DIR=$(CUTLASS) \
+		--editable '.$(patsubst installed-%,[%],$(filter installed-%,$(@F)))'
+	touch $@ $(BUILD)/installed
