@@ -1,7 +1,8 @@
 from collections.abc import Sequence
+from typing import TypeAlias
 
 # A DLPack capsule, which the call consumes.
-type _Array = object
+_Array: TypeAlias = object
 
 __version__: str
 HEADER_BYTES: int

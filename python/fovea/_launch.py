@@ -1,8 +1,6 @@
 """Runs the C++ stages on real tensors: allocates with torch, and passes its current stream."""
 
-import functools
-from collections.abc import Callable, Sequence
-from typing import Concatenate
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -42,25 +40,6 @@ def _stream(tensor: Tensor) -> int:
     return torch._C._cuda_getCurrentRawStream(tensor.get_device()) if tensor.is_cuda else 0
 
 
-def _names_the_gpu[**P, R](
-    function: Callable[Concatenate[Tensor, P], R],
-) -> Callable[Concatenate[Tensor, P], R]:
-    """Adds the GPU's name to a refusal, since a build without CUDA cannot ask for it."""
-
-    @functools.wraps(function)
-    def wrapper(tensor: Tensor, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        try:
-            return function(tensor, *args, **kwargs)
-        except NotImplementedError as error:
-            name = torch.cuda.get_device_name(tensor.device) if tensor.is_cuda else ""
-            if name in str(error):
-                raise
-            raise NotImplementedError(f"{error} ({tensor.device} is {name})") from None
-
-    return wrapper
-
-
-@_names_the_gpu
 def plan(
     q: Tensor,
     k: Tensor,
@@ -88,7 +67,6 @@ def attention(
     _core.attention(chosen, inputs, to_dlpack(out), lse_array, _workspace(chosen, q), _stream(q))
 
 
-@_names_the_gpu
 def plan_prepare(
     k: Tensor, v: Tensor, mask: Tensor | None, kv_lengths: Tensor | None, options: _core.Options
 ) -> str:
@@ -106,7 +84,6 @@ def prepare(
     return buffer
 
 
-@_names_the_gpu
 def attend(
     q: Tensor,
     buffer: Tensor,
@@ -133,10 +110,5 @@ def merge(
 ) -> tuple[Tensor, Tensor]:
     out, lse = empty_output(outputs[0], dtype), empty_lse(outputs[0], layout)
     parts = [(to_dlpack(a), to_dlpack(b)) for a, b in zip(outputs, lses, strict=True)]
-    _finish(out, lse, parts, layout)
-    return out, lse
-
-
-@_names_the_gpu
-def _finish(out: Tensor, lse: Tensor, parts: Sequence[tuple[object, object]], layout: str) -> None:
     _core.finish(parts, to_dlpack(out), to_dlpack(lse), layout, _stream(out))
+    return out, lse

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -34,7 +34,7 @@ class PreparedKV:
     _autograd_link: Tensor | None = None
 
     @classmethod
-    def from_buffer(cls, buffer: Tensor) -> Self:
+    def from_buffer(cls, buffer: Tensor) -> "PreparedKV":
         """Wraps a copy of some `PreparedKV.buffer`. It reads the header, which synchronises."""
         check_tensor("buffer", buffer, (torch.uint8,))
         if buffer.dim() != 1:
@@ -136,7 +136,8 @@ def attend(
 ) -> tuple[Tensor, Tensor]:
     """Attends to prepared keys and values. Returns the fp32 output and its LSE, ready for `merge`.
 
-    The arguments are those of `attention`. `mask` applies on top of the one given to `prepare`.
+    The arguments are those of `attention`. `mask` applies on top of the one given to `prepare`,
+    and needs values that were not smoothed: exact, or `Sage(smooth=False)`.
     """
     check_tensor("q", q)
     check_type("prepared", prepared, PreparedKV)
