@@ -1,0 +1,79 @@
+#include "cpu/block_mask.hpp"
+
+#include <algorithm>
+
+namespace fovea::cpu {
+namespace {
+
+/// One past the last of the first `count` keys that is not dropped.
+int live_keys(const Biases& biases, int count) {
+  while (count > 0 && biases[count - 1] == -kInfinity) --count;
+  return count;
+}
+
+bool any_bias(const Biases& biases, int count) {
+  std::int32_t bits = 0;
+  for (int i = 0; i < count; ++i) bits |= bits_of(biases[i]);
+  return (bits & kMagnitudeBits) != 0;
+}
+
+/// A dropped key stays dropped even if its score is NaN.
+float biased(float score, float bias) {
+  return float_of(select(bias == -kInfinity, bits_of(bias), bits_of(score + bias)));
+}
+
+}  // namespace
+
+void BlockMask::read(const TileJob& job, std::int64_t block, std::int64_t diagonal) {
+  const std::int64_t first_key = block * kBlock;
+  key_biases_ = &object_at<Biases>(job.args.prepared, job.layout.biases_at(job.first.batch, block));
+  diagonal_ = static_cast<int>(std::clamp<std::int64_t>(diagonal - first_key, -kBlock, kBlock));
+
+  const auto present = std::min<std::int64_t>(job.problem.kv.tokens - first_key, kBlock);
+  int count =
+      live_keys(*key_biases_, std::clamp(diagonal_ + job.count, 0, static_cast<int>(present)));
+  has_dense_biases_ = false;
+  if (job.problem.dense_mask && count > 0) count = read_dense(job, first_key, count);
+  keys_ = detail::round_up(count, kPanel);
+  has_key_biases_ = any_bias(*key_biases_, keys_);
+}
+
+int BlockMask::read_dense(const TileJob& job, std::int64_t first_key, int count) {
+  int live = 0;
+  for (int i = 0; i < job.count; ++i) {
+    load_biases(job.args.dense_mask, job.query(i), first_key, count, by_query_[i]);
+    live = std::max(live, live_keys(by_query_[i], count));
+    has_dense_biases_ = has_dense_biases_ || any_bias(by_query_[i], count);
+  }
+  if (has_dense_biases_ && live > 0) {
+    std::fill(by_query_.begin() + job.count, by_query_.begin() + job.lanes(), Biases{});
+    transpose(by_query_[0].data(), kBlock, job.lanes(), kBlock, by_key_[0].data(), kBlock);
+  }
+  return live;
+}
+
+void BlockMask::apply(const TileJob& job, Tile& tile) const {
+  const int lanes = job.lanes();
+  if (has_dense_biases_) {
+    for (int key = 0; key < keys_; ++key) {
+      float* scores = tile.scores[key];
+      for (int i = 0; i < lanes; ++i) scores[i] = biased(scores[i], by_key_[key][i]);
+    }
+  }
+  if (has_key_biases_) {
+    for (int key = 0; key < keys_; ++key) {
+      const float bias = (*key_biases_)[key];
+      float* scores = tile.scores[key];
+      if (bias == -kInfinity) {
+        std::fill_n(scores, lanes, bias);
+      } else if (bias != 0) {
+        for (int i = 0; i < lanes; ++i) scores[i] += bias;
+      }
+    }
+  }
+  for (int key = std::max(diagonal_ + 1, 0); key < keys_; ++key) {
+    std::fill_n(tile.scores[key], std::min(key - diagonal_, lanes), -kInfinity);
+  }
+}
+
+}  // namespace fovea::cpu

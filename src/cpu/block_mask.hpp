@@ -1,0 +1,28 @@
+// What lengths, the key mask, causality and a dense mask do to the scores of one step.
+#pragma once
+
+#include "cpu/query_tile.hpp"
+
+namespace fovea::cpu {
+
+class BlockMask {
+ public:
+  /// Looks at the masks of one block. Query i of the tile sees keys up to `diagonal + i`.
+  void read(const TileJob& job, std::int64_t block, std::int64_t diagonal);
+  /// Leading keys that hold all that count, as whole panels. Zero means: skip the block.
+  [[nodiscard]] int keys() const { return keys_; }
+  void apply(const TileJob& job, Tile& tile) const;
+
+ private:
+  int read_dense(const TileJob& job, std::int64_t first_key, int count);
+
+  /// The dense mask as [query][key], and as [key][query].
+  std::array<Biases, kBlock> by_query_, by_key_;
+  const Biases* key_biases_;
+  int keys_;
+  /// The last key of this block that the tile's first query sees.
+  int diagonal_;
+  bool has_key_biases_, has_dense_biases_;
+};
+
+}  // namespace fovea::cpu

@@ -1,0 +1,92 @@
+// The seam between the loop, which is compiled once, and the kernels, which are compiled once per
+// instruction set. It holds no functions: the linker keeps one copy of an inline function, and
+// that could be the copy with instructions that this processor lacks. Hence also the C arrays.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/engine.hpp"
+#include "core/numerics.hpp"
+
+namespace fovea::cpu {
+
+using detail::kBlock;
+constexpr int kMaxChannels = detail::kMaxHeadDim;
+
+/// A panel is the unit of packed data: `kPanel` keys of K, or `kPanel` channels of a block of V.
+/// It is stored as [depth][kPanel], where depth is the axis that the product sums over. bf16 and
+/// INT8 keep 2 and 4 consecutive depths together in a 32-bit word, as the dot instructions ask.
+constexpr int kPanel = 16;
+
+/// Words from one row of a tile to the next: an odd number of cache lines, to use every cache set.
+constexpr int kPitch = kBlock + 16;
+
+/// INT8 keys are stored with this added: x86 multiplies an unsigned byte by a signed one.
+constexpr int kKeyOffset = 128;
+
+enum class Coding : std::uint8_t { kFloat32, kFloat16, kBFloat16, kInt8, kFp8 };
+
+// NOLINTBEGIN(*-avoid-c-arrays)
+
+/// The state of up to `kBlock` queries. Queries lie along the vector lanes, so that the softmax
+/// needs no operation across lanes and both products broadcast their packed operand.
+struct alignas(64) Tile {
+  /// Floats, or words of bf16 or INT8 if the kernel multiplies those.
+  float queries[kMaxChannels][kPitch];
+  /// The scores of one key block, and then its weights.
+  float scores[kBlock][kPitch];
+  /// Weighted sums of values, relative to `max`.
+  float out[kMaxChannels][kPitch];
+  /// One panel as floats, for kernels that cannot multiply its coding.
+  float widened[kMaxChannels][kPanel];
+  /// Takes a product with a key to log2 units.
+  float factor[kBlock];
+  /// What `kKeyOffset` adds to each INT8 product.
+  std::int32_t excess[kBlock];
+  float max[kBlock];
+  /// Sums of the weights before and after rounding: the first for the LSE, the second for `out`.
+  float sum[kBlock], rounded_sum[kBlock];
+  /// What the last block's new `max` does to the earlier sums.
+  float decay[kBlock];
+  int count;
+  /// Channels of Q and K, and of V, with their padding.
+  int depth, channels;
+  Coding key_coding, value_coding;
+};
+
+/// The value of each E4M3 code.
+struct Fp8Table {
+  float values[256];
+};
+extern const Fp8Table kFp8Table;
+
+// NOLINTEND(*-avoid-c-arrays)
+
+struct KeyBlock {
+  const std::byte* keys;
+  /// One per key; null in exact attention.
+  const float* key_scales;
+  const std::byte* values;
+  /// Keys to work on, a multiple of `kPanel`.
+  int count;
+  /// Bytes from this block to the next of the walk, which is prefetched.
+  std::ptrdiff_t ahead;
+};
+
+struct Kernel {
+  /// Which codings it multiplies as they are. It widens the others to floats.
+  bool multiplies_bf16, multiplies_int8;
+  /// Its INT8 product saturates unless each pair of a query's channels sums to at most 128.
+  bool limits_pairs;
+  /// Fills `Tile::scores`.
+  void (*score)(Tile&, const KeyBlock&);
+  /// Folds `Tile::scores` and the block's values into the running softmax.
+  void (*accumulate)(Tile&, const KeyBlock&);
+};
+
+extern const Kernel kPortableKernel;
+/// These exist only on x86-64.
+extern const Kernel kAvx2Kernel, kAvx512Kernel, kAvx512VnniKernel, kAvx512Bf16Kernel;
+
+}  // namespace fovea::cpu

@@ -1,0 +1,144 @@
+// One step of flash attention (arXiv 2205.14135): a tile of queries meets one block of keys.
+#pragma once
+
+#include "cpu/kernels/product.hpp"
+
+namespace fovea::cpu {
+
+template <class Isa>
+class Step {
+  using V = Simd<Isa>;
+  using P = Product<Isa>;
+  using Floats = typename V::Floats;
+
+ public:
+  static constexpr Kernel kernel() noexcept {
+    return {.multiplies_bf16 = P::kMultipliesBf16,
+            .multiplies_int8 = P::kMultipliesInt8,
+            .limits_pairs = Isa::kLimitsPairs,
+            .score = score,
+            .accumulate = accumulate};
+  }
+
+ private:
+  static void score(Tile& tile, const KeyBlock& block) {
+    [[maybe_unused]] const typename Isa::Mode mode;
+    typename P::Operands in{block.keys, tile.key_coding, tile.depth, tile.queries[0], block.ahead};
+    for (int key = 0; key < block.count; key += kPanel) {
+      auto* scores = tile.scores + key;
+      const float* factor = tile.factor;
+      if (block.key_scales == nullptr) {
+        P::multiply(tile, in, [=](int row, int lane, Floats sums) {
+          V::store(scores[row] + lane, sums * V::load(factor + lane));
+        });
+      } else {
+        P::multiply(tile, in, [=, scales = block.key_scales + key](int row, int lane, Floats sums) {
+          V::store(scores[row] + lane, sums * scales[row] * V::load(factor + lane));
+        });
+      }
+      in.panel += tile.depth * kPanel * P::bytes_of(in.coding);
+    }
+  }
+
+  static void accumulate(Tile& tile, const KeyBlock& block) {
+    [[maybe_unused]] const typename Isa::Mode mode;
+    for (int lane = 0; lane < tile.count; lane += V::kLanes) softmax(tile, lane, block.count);
+    typename P::Operands in{block.values, tile.value_coding, block.count, tile.scores[0],
+                            block.ahead};
+    for (int channel = 0; channel < tile.channels; channel += kPanel) {
+      // Each block's sums start from zero, so rounding errors grow with blocks and not with keys.
+      P::multiply(tile, in,
+                  [out = tile.out + channel, decay = tile.decay](int row, int lane, Floats sums) {
+                    float* total = out[row] + lane;
+                    V::store(total, V::load(total) * V::load(decay + lane) + sums);
+                  });
+      in.panel += kBlock * kPanel * P::bytes_of(in.coding);
+    }
+  }
+
+  struct Sums {
+    Floats exact, rounded;
+  };
+
+  /// Replaces one vector of queries' scores by their weights, in the form that the product reads.
+  static void softmax(Tile& tile, int lane, int keys) {
+    const Floats block_max = highest_score(tile, lane, keys);
+    const Floats old_max = V::load(tile.max + lane);
+    const Floats max = V::at_least(old_max, block_max);
+    const Floats decay = V::exp2(old_max - max);
+
+    Sums sums;
+    if (tile.value_coding == Coding::kFp8) {
+      sums = weigh_fp8(tile, lane, keys, max, block_max);
+    } else if (P::kMultipliesBf16 && tile.value_coding == Coding::kBFloat16) {
+      sums = weigh_bf16(tile, lane, keys, max);
+    } else {
+      sums = weigh(tile, lane, keys, max);
+    }
+    V::store(tile.max + lane, max);
+    V::store(tile.decay + lane, decay);
+    V::store(tile.sum + lane, V::load(tile.sum + lane) * decay + sums.exact);
+    V::store(tile.rounded_sum + lane, V::load(tile.rounded_sum + lane) * decay + sums.rounded);
+  }
+
+  /// Passes over NaN, which reaches the result through its weight.
+  static Floats highest_score(const Tile& tile, int lane, int keys) {
+    const auto at = [&](int key) { return V::load(tile.scores[key] + lane); };
+    // Four chains hide the latency of a maximum.
+    Floats a = V::splat(detail::kNoScore);
+    Floats b = a;
+    Floats c = a;
+    Floats d = a;
+    for (int key = 0; key < keys; key += 4) {
+      a = V::at_least(a, at(key));
+      b = V::at_least(b, at(key + 1));
+      c = V::at_least(c, at(key + 2));
+      d = V::at_least(d, at(key + 3));
+    }
+    return V::at_least(V::at_least(a, b), V::at_least(c, d));
+  }
+
+  static Sums weigh(Tile& tile, int lane, int keys, Floats max) {
+    Floats sum{};
+    for (int key = 0; key < keys; key += 2) {
+      const Floats even = V::exp2(V::load(tile.scores[key] + lane) - max);
+      const Floats odd = V::exp2(V::load(tile.scores[key + 1] + lane) - max);
+      V::store(tile.scores[key] + lane, even);
+      V::store(tile.scores[key + 1] + lane, odd);
+      sum += even + odd;
+    }
+    return {sum, sum};
+  }
+
+  /// Two keys share a word, so the weights overwrite only scores that have been read.
+  static Sums weigh_bf16(Tile& tile, int lane, int keys, Floats max) {
+    Sums sums{};
+    for (int key = 0; key < keys; key += 2) {
+      const Floats even = V::exp2(V::load(tile.scores[key] + lane) - max);
+      const Floats odd = V::exp2(V::load(tile.scores[key + 1] + lane) - max);
+      const Floats low = V::round_to_bf16(even);
+      const Floats high = V::round_to_bf16(odd);
+      V::store(tile.scores[key / 2] + lane, ((V::bits(low) >> 16) & 0xffff) | V::bits(high));
+      sums.exact += even + odd;
+      sums.rounded += low + high;
+    }
+    return sums;
+  }
+
+  /// Rounds relative to the block's own maximum: relative to the row's, a diffuse background
+  /// would underflow behind one sharp peak.
+  static Sums weigh_fp8(Tile& tile, int lane, int keys, Floats max, Floats block_max) {
+    const Floats unit = V::exp2(block_max - max) / detail::kFp8Max;
+    Sums sums{};
+    for (int key = 0; key < keys; ++key) {
+      const Floats weight = V::exp2(V::load(tile.scores[key] + lane) - block_max) * detail::kFp8Max;
+      const Floats rounded = V::round_to_fp8(weight) * unit;
+      V::store(tile.scores[key] + lane, rounded);
+      sums.exact += weight * unit;
+      sums.rounded += rounded;
+    }
+    return sums;
+  }
+};
+
+}  // namespace fovea::cpu

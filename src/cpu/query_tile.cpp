@@ -1,0 +1,110 @@
+#include "cpu/query_tile.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "cpu/columns.hpp"
+
+namespace fovea::cpu {
+namespace {
+
+Columns load_queries(const TileJob& job, int lane) {
+  Rows rows;
+  for (int i = 0; i < kPanel; ++i) {
+    const int loaded = lane + i < job.count ? job.head_dim() : 0;
+    if (loaded > 0) load_input(job.args.q, job.query(lane + i), loaded, rows[i].data());
+    std::fill(rows[i].begin() + loaded, rows[i].begin() + job.layout.depth, 0.0F);
+  }
+  return {rows, job.layout.depth};
+}
+
+/// Rounds the queries to the keys' coding, and takes their scales into the tile's factors.
+void quantize(const TileJob& job, const Kernel& kernel, Columns& queries, int lane, Tile& tile) {
+  const Coding coding = tile.key_coding;
+  if (job.problem.kv.rotate) queries.rotate();
+  const float rotation_gain = job.problem.kv.rotate ? static_cast<float>(tile.depth) : 1.0F;
+  const bool pairs = coding == Coding::kInt8 && kernel.limits_pairs;
+  const PerToken scales = queries.fit(queries.magnitudes(pairs), coding);
+  queries.round_to(coding);
+  const PerToken sums = queries.sums();
+  for (int i = 0; i < kPanel; ++i) {
+    tile.factor[lane + i] *= scales[i] / rotation_gain;
+    if (coding == Coding::kInt8) tile.excess[lane + i] = kKeyOffset * static_cast<int>(sums[i]);
+  }
+}
+
+void store_queries(const Kernel& kernel, const Columns& queries, int lane, Tile& tile) {
+  void* target = &tile.queries[0][lane];
+  constexpr std::size_t kPitchBytes = sizeof tile.queries[0];
+  if (tile.key_coding == Coding::kBFloat16 && kernel.multiplies_bf16) {
+    queries.pack_as<Bf16>(target, kPitchBytes);
+  } else if (tile.key_coding == Coding::kInt8 && kernel.multiplies_int8) {
+    queries.pack_as<Int8<0>>(target, kPitchBytes);
+  } else {
+    queries.pack_as<Fp32>(target, kPitchBytes);
+  }
+}
+
+void write_query(const TileJob& job, const Tile& tile, int lane, float lse_offset, Row& row) {
+  const detail::Result& result = job.args.result;
+  const Place query = job.query(lane);
+  const int channels = job.head_dim();
+  const float sum = tile.sum[lane];
+  if (sum == 0) return fill_result(result, query, channels, 0, -kInfinity);
+  if (std::isnan(sum)) return fill_result(result, query, channels, kNaN, kNaN);
+
+  const float denominator = tile.rounded_sum[lane];
+  for (int c = 0; c < channels; ++c) row[c] /= denominator;
+  if (tile.value_coding == Coding::kFp8) {
+    const HeadStats& stats = job.stats();
+    for (int c = 0; c < channels; ++c) {
+      row[c] = std::clamp(row[c] * stats.value_scale[c] + stats.value_offset[c], stats.value_min[c],
+                          stats.value_max[c]);
+    }
+  }
+  store_row(result.out, query, channels, row.data());
+  if (result.lse.data != nullptr) {
+    result.lse.at(query.batch, query.token, query.head) =
+        tile.max[lane] * detail::kLn2 + std::log(sum) + lse_offset;
+  }
+}
+
+}  // namespace
+
+LseOffsets open_tile(const TileJob& job, const Kernel& kernel, Tile& tile) {
+  const KvLayout& layout = job.layout;
+  tile.count = job.count;
+  tile.depth = layout.depth;
+  tile.channels = layout.channels;
+  tile.key_coding = layout.key_coding;
+  tile.value_coding = layout.value_coding;
+  std::ranges::fill(tile.factor, job.problem.scale * detail::kLog2E);
+  std::ranges::fill(tile.max, detail::kNoScore);
+  std::ranges::fill(tile.sum, 0.0F);
+  std::ranges::fill(tile.rounded_sum, 0.0F);
+  for (int c = 0; c < layout.channels; ++c) std::fill_n(tile.out[c], job.lanes(), 0.0F);
+
+  LseOffsets offsets{};
+  for (int lane = 0; lane < job.count; lane += kPanel) {
+    Columns queries = load_queries(job, lane);
+    if (job.problem.kv.quantized) {
+      const PerToken dots = queries.dot(job.stats().key_mean);
+      for (int i = 0; i < kPanel; ++i) offsets[lane + i] = job.problem.scale * dots[i];
+      quantize(job, kernel, queries, lane, tile);
+    }
+    store_queries(kernel, queries, lane, tile);
+  }
+  return offsets;
+}
+
+void close_tile(const TileJob& job, const LseOffsets& offsets, const Tile& tile) {
+  Rows rows;
+  for (int start = 0; start < job.count; start += kPanel) {
+    transpose(&tile.out[0][start], kPitch, tile.channels, kPanel, rows[0].data(), kMaxChannels);
+    for (int lane = start; lane < std::min(start + kPanel, job.count); ++lane) {
+      write_query(job, tile, lane, offsets[lane], rows[lane - start]);
+    }
+  }
+}
+
+}  // namespace fovea::cpu

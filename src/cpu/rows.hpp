@@ -1,0 +1,40 @@
+// Moves tokens and masks between the caller's strided tensors and arrays of floats.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+#include "core/views.hpp"
+#include "cpu/codecs.hpp"
+
+namespace fovea::cpu {
+
+/// The channels of one token.
+using Row = std::array<float, kMaxChannels>;
+/// A panel's worth of tokens.
+using Rows = std::array<Row, kPanel>;
+/// The biases of one block's keys, in log2 units. -inf drops a key.
+using Biases = std::array<float, kBlock>;
+
+/// One token of one head.
+struct Place {
+  std::int64_t batch, token, head;
+};
+
+void load_row(const detail::View& view, Place place, int channels, float* row);
+/// As `load_row`, but an infinity becomes NaN: as a score of -inf it could pass for a masked key.
+void load_input(const detail::View& view, Place place, int channels, float* row);
+void store_row(const detail::View& view, Place place, int channels, const float* row);
+/// Gives one query the same number in every channel, and an LSE if one is wanted.
+void fill_result(const detail::Result& result, Place place, int channels, float out, float lse);
+
+/// Reads a query's mask for `count` keys from `key` on. The rest of the block is dropped.
+void load_biases(const detail::MaskView& mask, Place query, std::int64_t key, int count,
+                 Biases& biases);
+
+/// target[c][r] = source[r][c]. Both counts are multiples of 4.
+void transpose(const float* source, std::ptrdiff_t source_pitch, int rows, int columns,
+               float* target, std::ptrdiff_t target_pitch);
+
+}  // namespace fovea::cpu

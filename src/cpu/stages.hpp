@@ -1,0 +1,27 @@
+// The stages of the CPU engine.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "core/engine.hpp"
+#include "cpu/kernel.hpp"
+
+namespace fovea::cpu {
+
+/// Less work than this many elements is not worth waking other threads.
+constexpr std::int64_t kLeastSharedWork = 1 << 15;
+
+void prepare_blocks(const KvFormat& format, const detail::PrepareArgs& args);
+
+/// How many pieces `attend_tiles` can share out between threads.
+std::int64_t tile_count(const detail::Shape& q);
+std::size_t scratch_bytes_per_thread();
+void attend_tiles(const detail::Problem& problem, const Kernel& kernel, int threads,
+                  const detail::AttendArgs& args);
+
+void merge_parts(std::span<const detail::Result> parts, const detail::Shape& shape,
+                 const detail::Result& merged);
+
+}  // namespace fovea::cpu
