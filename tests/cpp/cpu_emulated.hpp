@@ -1,0 +1,65 @@
+// The steps of the avx512_bf16 kernel with its two dot instructions written out from their
+// definitions, so that any processor can test their packing and rounding.
+#pragma once
+
+#include <bit>
+#include <cstdint>
+
+#include "arrays.hpp"
+#include "core/plan.hpp"
+#include "core/tensors.hpp"
+#include "cpu/kernels/step.hpp"
+#include "cpu/stages.hpp"
+
+namespace fovea::test {
+
+struct EmulatedIsa {
+  using Floats = float __attribute__((vector_size(16)));
+  using Ints = std::int32_t __attribute__((vector_size(16)));
+  struct Mode {};
+  static constexpr int kRows = 8;
+  static constexpr int kVectors = 2;
+  static constexpr bool kLimitsPairs = false;
+
+  static Floats widen_fp16(const void* source) {
+    Floats values{};
+    for (int i = 0; i < 4; ++i) {
+      const std::uint16_t code = static_cast<const std::uint16_t*>(source)[i];
+      values[i] = static_cast<float>(Float16Format::of(DType::kFloat16).decode(code));
+    }
+    return values;
+  }
+  /// VDPBF16PS: the high halves, then the low ones.
+  static Floats dot_bf16(Floats sums, Ints a, Ints b) {
+    sums += std::bit_cast<Floats>(a >> 16 << 16) * std::bit_cast<Floats>(b >> 16 << 16);
+    return sums + std::bit_cast<Floats>(a << 16) * std::bit_cast<Floats>(b << 16);
+  }
+  /// VPDPBUSD: unsigned bytes times signed ones.
+  static Ints dot_int8(Ints sums, Ints unsigned_bytes, Ints signed_bytes) {
+    for (int shift = 0; shift < 32; shift += 8) {
+      sums += ((unsigned_bytes >> shift) & 0xff) * (signed_bytes << (24 - shift) >> 24);
+    }
+    return sums;
+  }
+};
+
+/// As `fovea::attention`, on the emulated kernel.
+inline void emulated_attention(const Plan& plan, const Inputs& inputs, const Outputs& outputs,
+                               Buffer workspace) {
+  using namespace detail;
+  const PlanData& data = plan.data();
+  cpu::prepare_blocks(data.problem.kv, {.k = view_of(inputs.k, data.layout),
+                                        .v = view_of(inputs.v, data.layout),
+                                        .key_mask = mask_view(inputs.mask),
+                                        .lengths = lengths_view(inputs.kv_lengths),
+                                        .prepared = workspace.data});
+  AttendArgs args;
+  args.q = view_of(inputs.q, data.layout);
+  args.dense_mask = mask_view(inputs.mask);
+  args.prepared = workspace.data;
+  args.scratch = static_cast<std::byte*>(workspace.data) + data.scratch_offset;
+  args.result = {.out = view_of(outputs.out, data.layout), .lse = lse_view(outputs.lse)};
+  cpu::attend_tiles(data.problem, cpu::Step<EmulatedIsa>::kernel(), 1, args);
+}
+
+}  // namespace fovea::test
