@@ -85,9 +85,10 @@ def attention(
 
     if _ops.can_bypass(q, k, v, mask, kv_lengths, out):
         options = core_options(recipe, layout, scale, causal, backend)
+        plan, inputs = _launch.plan(q, k, v, mask, kv_lengths, options)
         result = _launch.empty_output(q, None) if out is None else out
         lse = _launch.empty_lse(q, layout) if return_lse else None
-        _launch.attention(q, k, v, mask, kv_lengths, options, result, lse)
+        _launch.attention(plan, inputs, q, result, lse)
         if out is not None:
             torch.autograd.graph.increment_version(out)
     else:

@@ -48,21 +48,14 @@ def plan(
     kv_lengths: Tensor | None,
     options: _core.Options,
 ) -> tuple[_core.Plan, _core.Inputs]:
+    """The first two arguments of `attention`. They hold while the tensors live."""
     inputs = _inputs(q, k, v, mask, kv_lengths)
     return _core.plan(inputs, options), inputs
 
 
 def attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    kv_lengths: Tensor | None,
-    options: _core.Options,
-    out: Tensor,
-    lse: Tensor | None,
+    chosen: _core.Plan, inputs: _core.Inputs, q: Tensor, out: Tensor, lse: Tensor | None
 ) -> None:
-    chosen, inputs = plan(q, k, v, mask, kv_lengths, options)
     lse_array = None if lse is None else to_dlpack(lse)
     _core.attention(chosen, inputs, to_dlpack(out), lse_array, _workspace(chosen, q), _stream(q))
 

@@ -95,9 +95,10 @@ def _attention(
     dtype: torch.dtype | None,
     return_lse: bool,
 ) -> tuple[Tensor, Tensor]:
-    out, lse = _empty_results(q, layout, dtype, return_lse)
     options = core_options(recipe, layout, scale, causal, backend)
-    _launch.attention(q, k, v, mask, kv_lengths, options, out, lse if return_lse else None)
+    plan, inputs = _launch.plan(q, k, v, mask, kv_lengths, options)
+    out, lse = _empty_results(q, layout, dtype, return_lse)
+    _launch.attention(plan, inputs, q, out, lse if return_lse else None)
     return out, lse
 
 
