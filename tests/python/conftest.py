@@ -1,0 +1,77 @@
+"""Fixtures that run a test on every backend and in every mode."""
+
+import functools
+
+import pytest
+import torch
+from support import MAIN_MODES, MODES, Random
+
+import fovea
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU")
+    config.addinivalue_line("markers", "ragged: a quick pass over every kernel, for a sanitizer")
+
+
+@functools.cache
+def _why_no_gpu():
+    if not torch.cuda.is_available():
+        return "no GPU"
+    x = torch.empty(1, 1, 1, 64, dtype=torch.bfloat16, device="cuda")
+    try:
+        fovea.explain(x, x, x)
+    except NotImplementedError as refusal:
+        return str(refusal)
+    return None
+
+
+def pytest_generate_tests(metafunc):
+    """A test that needs `device` runs on each backend, or on the GPU alone if marked `gpu`."""
+    if "device" in metafunc.fixturenames:
+        gpu = pytest.param("cuda", marks=pytest.mark.gpu)
+        names = ["cuda"] if metafunc.definition.get_closest_marker("gpu") else ["cpu", gpu]
+        metafunc.parametrize("device", names, indirect=True)
+
+
+@pytest.fixture
+def device(request):
+    if request.param == "cuda" and _why_no_gpu():
+        pytest.skip(_why_no_gpu())
+    return torch.device(request.param)
+
+
+@pytest.fixture
+def random(device):
+    return Random(device)
+
+
+@pytest.fixture(params=MAIN_MODES)
+def quant(request):
+    """One mode for each kind of kernel."""
+    return MODES[request.param]
+
+
+@pytest.fixture(params=list(MODES))
+def any_quant(request, device):
+    """Every mode that the device has."""
+    mode = MODES[request.param]
+    if device.type == "cuda" and mode is not None and mode.pv == "16bit":
+        pytest.skip('sm90 has no pv="16bit"')
+    return mode
+
+
+@pytest.fixture(params=["exact", "int8"])
+def basic_quant(request):
+    """Exact and the default recipe, for tests that are slow or do not depend on the kernel."""
+    return MODES[request.param]
+
+
+@pytest.fixture
+def large_memory(device):
+    """Needs 30 GB of GPU memory, and hands it back afterwards."""
+    if device.type == "cuda" and torch.cuda.get_device_properties(device).total_memory < 30e9:
+        pytest.skip("needs a GPU with 30 GB")
+    yield
+    if device.type == "cuda":
+        torch.cuda.empty_cache()

@@ -1,0 +1,54 @@
+"""Attention in float64, straight from its definition. It shares no code with fovea."""
+
+import math
+
+import torch
+
+_CHUNK = 2**24  # elements of the largest temporary
+
+
+def attention(
+    q, k, v, *, rows=None, layout="NHD", scale=None, causal=False, mask=None, kv_lengths=None
+):
+    """The output, in `layout`, and the [B,H,rows] LSE of the given query rows (default: all)."""
+    if layout == "NHD":
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    batch, heads, queries, head_dim = q.shape
+    keys, group = k.shape[2], heads // k.shape[1]
+    rows = torch.arange(queries) if rows is None else torch.as_tensor(rows)
+    rows = rows.to(q.device)
+    scale = head_dim**-0.5 if scale is None else scale
+    lengths = [keys] * batch if kv_lengths is None else kv_lengths.tolist()
+    if mask is not None:
+        mask = mask.expand(batch, heads, queries, keys)
+
+    out = q.new_zeros(batch, heads, len(rows), head_dim, dtype=torch.float64)
+    lse = q.new_full((batch, heads, len(rows)), -math.inf, dtype=torch.float64)
+    for b, length in enumerate(lengths):
+        if length == 0:
+            continue
+        for h in _chunks(heads, length * max(head_dim, len(rows))):
+            kv_heads = torch.arange(heads, device=q.device)[h] // group
+            kh, vh = k[b, kv_heads, :length].double(), v[b, kv_heads, :length].double()
+            for r in _chunks(len(rows), length * len(kv_heads)):
+                scores = scale * (q[b, h][:, rows[r]].double() @ kh.mT)
+                if mask is not None:
+                    scores = _masked(scores, mask[b, h][:, rows[r], :length])
+                if causal:
+                    last = rows[r, None] + length - queries
+                    scores = _masked(scores, torch.arange(length, device=q.device) <= last)
+                lse[b, h, r] = scores.logsumexp(-1)
+                no_keys = lse[b, h, r, None] == -math.inf
+                out[b, h, r] = scores.softmax(-1).masked_fill(no_keys, 0) @ vh
+    return (out.transpose(1, 2) if layout == "NHD" else out), lse
+
+
+def _chunks(count, elements_each):
+    step = max(1, _CHUNK // elements_each)
+    return [slice(start, start + step) for start in range(0, count, step)]
+
+
+def _masked(scores, mask):
+    if mask.dtype == torch.bool:
+        return scores.masked_fill(~mask, -math.inf)
+    return scores + mask.double()

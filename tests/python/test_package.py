@@ -1,0 +1,105 @@
+"""The public names, and the extension behind them."""
+
+import dataclasses
+import inspect
+import pickle
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from support import Random, assert_same_bits
+
+import fovea
+
+# Programs are written against these. An argument may be appended; nothing else may change.
+SIGNATURES = {
+    "attention": "(q, k, v, *, quant=None, sparse=None, layout='NHD', scale=None, causal=False, "
+    "window=None, mask=None, kv_lengths=None, softcap=None, sinks=None, grid=None, gate=None, "
+    "fine_gate=None, return_lse=False, out=None, backend='auto')",
+    "explain": "(q, k, v, **options)",
+    "merge": "(outputs, lses, *, layout='NHD', dtype=None)",
+    "prepare": "(k, v, *, quant=None, layout='NHD', mask=None, kv_lengths=None, backend='auto')",
+    "attend": "(q, prepared, *, layout='NHD', scale=None, causal=False, mask=None)",
+    "Sage": "(qk='int8', pv='auto', q_block=1, k_block=None, v_block=1, smooth=True, rotate=True)",
+    "Plan": "(backend, kernel, workspace_bytes, reason)",
+    "BuildInfo": "(version, compiler, cuda_version, gpu_architectures, cpu_kernels, cpu_kernel)",
+    "build_info": "()",
+}
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_signature(name):
+    parameters = inspect.signature(getattr(fovea, name)).parameters.values()
+    bare = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
+    assert str(bare) == SIGNATURES[name]
+
+
+def test_public_names():
+    assert set(fovea.__all__) == {*SIGNATURES, "PreparedKV", "__version__"}
+
+
+def test_recipe_is_a_value():
+    recipe = fovea.Sage(k_block=4)
+    assert {recipe, pickle.loads(pickle.dumps(recipe))} == {fovea.Sage(k_block=4)}
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        recipe.k_block = 3
+
+
+def test_build_info():
+    info = fovea.build_info()
+    assert info.version == fovea.__version__
+    assert info.cpu_kernel in info.cpu_kernels
+    assert info.cpu_kernels[-1] == "portable"
+    assert bool(info.cuda_version) == bool(info.gpu_architectures)
+
+
+def test_explain(device, random):
+    q, k, v = random.qkv(1, 500, 2, 64)
+    exact, quantized = fovea.explain(q, k, v), fovea.explain(q, k, v, quant=fovea.Sage())
+    backend = {"cpu": "cpu", "cuda": "sm90"}[device.type]
+    assert exact.backend == quantized.backend == backend
+    assert exact.kernel != quantized.kernel
+    assert quantized.workspace_bytes >= k.numel() + v.numel()
+    assert fovea.explain(q, k, v, backend=backend, return_lse=True).kernel == exact.kernel
+    for part in (backend, exact.kernel, exact.reason, f"{exact.workspace_bytes:,}"):
+        assert part
+        assert part in str(exact)
+
+
+def test_extension_loads_without_pytorch():
+    """So one build serves every version of PyTorch."""
+    script = (
+        "import importlib.util, pathlib, sys\n"
+        "spec = importlib.util.spec_from_file_location('_core', sys.argv[1])\n"
+        "print(importlib.util.module_from_spec(spec).__name__)\n"
+        "print('libtorch' in pathlib.Path('/proc/self/maps').read_text())\n"
+    )
+    command = [sys.executable, "-I", "-c", script, fovea._core.__file__]
+    assert subprocess.check_output(command, text=True).split() == ["_core", "False"]
+
+
+def test_calls_from_several_threads(random, basic_quant):
+    inputs = [random.qkv(1, 200 + i, 2, 64) for i in range(8)]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda qkv: fovea.attention(*qkv, quant=basic_quant), inputs))
+    for qkv, result in zip(inputs, results, strict=True):
+        assert_same_bits(result, fovea.attention(*qkv, quant=basic_quant))
+
+
+def test_other_threads_run_during_a_cpu_call():
+    q, k, v = Random(torch.device("cpu")).qkv(1, 8192, 1, 128)
+    out = torch.full_like(q, torch.nan)
+    worker = threading.Thread(target=fovea.attention, args=(q, k, v), kwargs={"out": out})
+    worker.start()
+    seen_half_done = False
+    while worker.is_alive() and not seen_half_done:
+        # tolist keeps the GIL, so it can see a mix only if the call has let go of it.
+        missing = [x != x for x in out[0, ::512, 0, 0].tolist()]
+        seen_half_done = any(missing) and not all(missing)
+        time.sleep(0.001)
+    worker.join()
+    assert seen_half_done
