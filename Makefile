@@ -20,7 +20,7 @@ files = $(sort $(shell find $(1) -type f \( -name '*.[ch]pp' -o -name '*.cu' -o 
 SOURCES := $(shell find CMakeLists.txt cmake include src python/bindings -type f)
 CXX_FILES := $(call files,include src python/bindings tests examples)
 CUTLASS := $(abspath $(VENV))/cutlass/cutlass_library/source/include
-CONFIGURE := cmake -S . -G Ninja -DPython_EXECUTABLE=$(BIN)/python \
+CONFIGURE := cmake -S . -G Ninja -Wno-unused-cli -DPython_EXECUTABLE=$(BIN)/python \
 	-DFOVEA_CUTLASS_INCLUDE_DIR=$(CUTLASS) -DFOVEA_BUILD_EXAMPLES=ON -DFOVEA_BUILD_TESTS=ON
 
 # A machine without nvcc gets NVIDIA's from PyPI, once there are GPU kernels to build or to lint.
@@ -107,7 +107,8 @@ $(BUILD)/settings: FORCE
 # An editable install, so Python edits need no rebuild; installed-EXTRA adds that extra.
 $(BUILD)/installed $(BUILD)/installed-test $(BUILD)/installed-dev: \
 		$(TOOLS) $(BUILD)/settings $(SOURCES)
-	$(PIP) --verbose --no-build-isolation -Cbuild-dir=$(BUILD)/python \
+	@cmake -DFOVEA_CUDA=$(FOVEA_CUDA) -P cmake/FoveaArchitectures.cmake
+	$(PIP) --no-build-isolation -Cbuild-dir=$(BUILD)/python \
 		-Ccmake.define.FOVEA_CUTLASS_INCLUDE_DIR=$(CUTLASS) \
 		--editable '.$(patsubst installed-%,[%],$(filter installed-%,$(@F)))'
-	touch $@ $(BUILD)/installed
+	touch $(sort $@ $(BUILD)/installed)

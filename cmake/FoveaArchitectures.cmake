@@ -1,4 +1,5 @@
 # Decides which GPU architectures to build for. An architecture is a number such as 90.
+cmake_policy(VERSION 3.25)
 
 set(FOVEA_KERNEL_ARCHITECTURES 90)
 
@@ -103,3 +104,8 @@ function(fovea_choose_architectures out)
   endif()
   set(${out} "${chosen}" PARENT_SCOPE)
 endfunction()
+
+# Run as a script, this only says what a build would choose. pip hides that line of the build.
+if(CMAKE_SCRIPT_MODE_FILE STREQUAL CMAKE_CURRENT_LIST_FILE)
+  fovea_choose_architectures(unused)
+endif()
