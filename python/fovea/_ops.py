@@ -9,7 +9,7 @@ from torch import Tensor
 from fovea import _launch
 from fovea._options import core_options
 
-_library = torch.library.Library("fovea", "DEF")  # type: ignore[no-untyped-call]
+_library = torch.library.Library("fovea", "DEF")
 
 
 def can_bypass(*tensors: Tensor | None) -> bool:
@@ -32,8 +32,8 @@ def can_bypass(*tensors: Tensor | None) -> bool:
 
 
 def _define(schema: str, real: Callable[..., object], fake: Callable[..., object]) -> Any:
-    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))  # type: ignore[no-untyped-call]
-    _library.impl(name, real, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _library.impl(name, real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"fovea::{name}", fake, lib=_library)
     operator = getattr(torch.ops.fovea, name).default
     torch.library.register_autograd(operator, _backward, setup_context=_note_sizes, lib=_library)

@@ -89,7 +89,7 @@ def _traced_header(tensors: Sequence[Any], recipe: str | None, layout: str, back
     def stand_in(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
         return torch.empty((), dtype=dtype, device=device).expand(shape)
 
-    with _disable_current_modes():  # type: ignore[no-untyped-call]
+    with _disable_current_modes():
         k, v, mask, kv_lengths = (tensor and stand_in(*tensor) for tensor in tensors)
         options = core_options(recipe, layout, None, False, backend)
         return _launch.plan_prepare(k, v, mask, kv_lengths, options)

@@ -87,5 +87,5 @@ def software() -> Json:
         "platform": platform.platform(),
         "torch": str(torch.__version__),
         "torch_cuda": torch.version.cuda,
-        "cudnn": torch.backends.cudnn.version() if has_gpu else None,  # type: ignore[no-untyped-call]
+        "cudnn": torch.backends.cudnn.version() if has_gpu else None,
     }

@@ -57,7 +57,7 @@ def _cpu_times(call: Call, count: int) -> list[float]:
 
 def _gpu_times(call: Call, count: int) -> list[float]:
     # The calls are queued back to back: a wait after each would let the card rest between them.
-    marks = [torch.cuda.Event(enable_timing=True) for _ in range(count + 1)]  # type: ignore[no-untyped-call]
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(count + 1)]
     marks[0].record()
     for mark in marks[1:]:
         call()

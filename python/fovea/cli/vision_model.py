@@ -27,8 +27,8 @@ class VisionModel:
     """Runs in float32 on every device, so that a capture does not depend on where it was made."""
 
     def __init__(self, name: str, device: torch.device) -> None:
-        logging.set_verbosity_error()  # type: ignore[no-untyped-call]
-        logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+        logging.set_verbosity_error()
+        logging.disable_progress_bar()
         self.name = name
         self.device = device
         config = _config(name)
@@ -45,9 +45,7 @@ class VisionModel:
                 trust_remote_code=False,
                 output_loading_info=True,
             )
-            self.processor = AutoImageProcessor.from_pretrained(  # type: ignore[no-untyped-call]
-                name, trust_remote_code=False
-            )
+            self.processor = AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
         except Exception as error:  # Each kind of damaged file has its own exception.
             raise _cannot_load(name, error) from error
         # A pooler runs after the last attention, and classifiers are saved without one.
