@@ -1,5 +1,6 @@
 """The 8-bit recipe, and the form in which options pass through a torch operator."""
 
+import atexit
 import functools
 from dataclasses import dataclass
 
@@ -80,3 +81,8 @@ def core_options(
 ) -> _core.Options:
     quant = None if recipe is None else _from_recipe(recipe)
     return _core.Options(quant, layout, scale, causal, backend)
+
+
+# PyTorch's operator registry keeps this cache alive past the interpreter's end, and nanobind would
+# then report its entries as leaks.
+atexit.register(core_options.cache_clear)
