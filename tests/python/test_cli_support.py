@@ -1,0 +1,126 @@
+"""What the command line's tests share, and the tests of its entry point."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import fovea
+from fovea.cli import devices, main, timing
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+    def json(self):
+        def refuse(literal):
+            raise AssertionError(f"{literal} is not JSON")
+
+        return json.loads(self.out, parse_constant=refuse)
+
+
+class Cli:
+    def __init__(self, capfd):
+        self.capfd = capfd
+
+    def __call__(self, *args):
+        self.capfd.readouterr()
+        status = main([str(arg) for arg in args])
+        return Outcome(status, *self.capfd.readouterr())
+
+    def ok(self, *args):
+        outcome = self(*args)
+        assert outcome.status == 0, outcome.err
+        return outcome
+
+    def refuses(self, *args, saying):
+        outcome = self(*args)
+        assert outcome.status != 0
+        assert outcome.out == ""
+        assert outcome.err.startswith("fovea: error: ")
+        assert outcome.err.count("\n") == 1
+        assert saying in outcome.err
+
+
+@pytest.fixture(name="cli")
+def cli_fixture(capfd, monkeypatch, tmp_path):
+    """Runs commands in this process and in an empty folder, timing each call only once."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("FOVEA_TRACEBACK", raising=False)
+    for method in ("BRIEF", "SUSTAINED"):
+        monkeypatch.setattr(timing, method, timing.Method(0, 0, min_calls=1))
+    return Cli(capfd)
+
+
+def test_module_runs_without_importing_slow_packages():
+    environment = {**os.environ, "PYTHONPROFILEIMPORTTIME": "1"}
+    command = [sys.executable, "-m", "fovea", "--version"]
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, check=True)
+    assert done.stdout == f"fovea {fovea.build_info().version}\n"
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "fovea.cli.bench" in imported
+    assert not imported & {"transformers", "matplotlib", "cv2", "PIL"}
+
+
+def test_failure_is_one_line_until_the_process_ends(tmp_path):
+    # Refused by the engine, so that whatever the extension prints at exit is seen too.
+    save_file({name: torch.zeros(1, 8, 1, 512) for name in "qkv"}, tmp_path / "wide")
+    command = [sys.executable, "-m", "fovea", "run", tmp_path / "wide", "--device", "cpu"]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stdout) == (1, "")
+    (line,) = done.stderr.splitlines()
+    assert "512" in line
+
+
+@pytest.mark.parametrize("command", ["demo", "run", "capture", "bench", "info"])
+def test_help(cli, command):
+    assert command in cli.ok().out
+    assert command in cli.ok("--help").out
+    assert f"fovea {command}" in cli.ok(command, "--help").out
+
+
+@pytest.mark.parametrize(
+    ("args", "saying"),
+    [
+        (["rnu"], "rnu"),
+        (["run"], "FILE"),
+        (["info", "--jsno"], "--jsno"),
+        (["run", "x", "--rows", "-1"], "--rows"),
+        (["demo", "--mode", "4bit"], "exact, 8bit"),
+        (["demo", "--device", "tpu"], "auto, cpu"),
+        (["demo", "--device", "cuda:99"], "no such GPU"),
+    ],
+)
+def test_usage_errors(cli, args, saying):
+    cli.refuses(*args, saying=saying)
+
+
+def test_info(cli):
+    report = cli.ok("info", "--json").json()
+    assert report["software"]["fovea"]["cpu_kernel"] == fovea.build_info().cpu_kernel
+    assert [device["id"] for device in report["devices"]] == ["cpu", *map(str, devices.gpus())]
+    assert report["devices"][0]["backend"] == "cpu"
+    assert "backend cpu" in cli.ok("info").out
+
+
+def test_gpu_without_a_kernel(cli, monkeypatch):
+    real = devices.backend
+    monkeypatch.setattr(devices, "describe", lambda d: {"id": str(d), "name": "Old"})
+    monkeypatch.setattr(devices, "gpus", lambda: [torch.device("cuda", 0)])
+    monkeypatch.setattr(
+        devices, "backend", lambda d: real(d) if d.type == "cpu" else (None, "no kernel for 7.5")
+    )
+    assert "no backend: no kernel for 7.5" in cli.ok("info").out
+    cli.refuses("demo", "--device", "cuda", saying="no kernel for 7.5")
+    outcome = cli.ok("demo", "--json", "--mode", "exact")
+    assert "no kernel for 7.5" in outcome.err
+    assert "using the CPU" in outcome.err
+    assert outcome.json()["device"]["id"] == "cpu"
