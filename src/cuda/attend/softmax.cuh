@@ -1,0 +1,125 @@
+// The online softmax on a thread's two rows, in log2 units.
+//
+// A key's weight is exp2(score - reference). The reference is raised, and the output so far scaled
+// down, only when a weight would outgrow its number format: most steps do neither.
+#pragma once
+
+#include "cuda/attend/fragment.cuh"
+
+namespace fovea::cuda {
+
+/// log2 of the weights that a number format is given.
+struct WeightRange {
+  /// What a row's largest score gets when the reference is set.
+  float fresh;
+  float most;
+};
+
+/// Each row's largest `score * factor` in this thread, for each block's factors, none negative.
+template <int Blocks>
+FOVEA_INLINE PerRow peak_of(const float (&scores)[Blocks * kPerBlock],
+                            const PerRow (&factors)[Blocks]) {
+  PerRow peak;
+#pragma unroll
+  for (int block = 0; block < Blocks; ++block) {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const float* of_block = scores + block * kPerBlock;
+      float most = of_block[value_at(row, 0)];
+#pragma unroll
+      for (int column = 1; column < kPerBlock / 2; ++column) {
+        most = fmaxf(most, of_block[value_at(row, column)]);
+      }
+      most = __fmul_rn(most, factors[block][row]);
+      peak[row] = block == 0 ? most : fmaxf(peak[row], most);
+    }
+  }
+  return peak;
+}
+
+/// exp2 is fed `score * factor - reference` from one FMA, whose product is not rounded as the
+/// reference was. The two differ by enough to matter only where this holds.
+FOVEA_INLINE bool is_huge(const PerRow& peak) {
+  constexpr float kHuge = 1024;
+  return any_lane(fmaxf(fabsf(peak[0]), fabsf(peak[1])) > kHuge);
+}
+
+/// The weights and weighted values of a run of keys, relative to `reference`.
+template <int Values, int Registers = Values>
+struct RunningSum {
+  /// The first `Values` are the output; a format may use the rest.
+  float out[Registers];
+  PerRow reference;
+  PerRow weight;
+
+  FOVEA_INLINE RunningSum() : out{}, reference{detail::kNoScore, detail::kNoScore}, weight{} {}
+
+  /// Starts anew, at a reference of at least `least`. The next product must overwrite `out`.
+  FOVEA_INLINE void restart(const PerRow& peak, WeightRange range, const PerRow& least) {
+    // Room above the first step's peak saves most later raises. It is taken only as far as the
+    // row's earlier keys reached, so it costs no range that one running maximum would have had.
+    constexpr float kRoom = 2;
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const float needed = quad_max(peak[row]) - range.fresh;
+      reference[row] = fmaxf(fmaxf(needed, fminf(least[row], needed + kRoom)), detail::kNoScore);
+      weight[row] = 0;
+    }
+  }
+
+  /// Raises the reference if any row of the warp needs it for a step with these peaks.
+  FOVEA_INLINE void admit(const PerRow& peak, WeightRange range) {
+    if (!any_lane(fmaxf(peak[0] - reference[0], peak[1] - reference[1]) > range.most)) return;
+    PerRow shrink;
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const float raised = fmaxf(reference[row], quad_max(peak[row]) - range.fresh);
+      shrink[row] = fast_exp2(reference[row] - raised);
+      reference[row] = raised;
+      weight[row] *= shrink[row];
+    }
+#pragma unroll
+    for (int i = 0; i < Values; ++i) out[i] *= shrink[row_of(i)];
+  }
+};
+
+/// Turns four INT8 products of one row into their weights' E4M3 bytes, without an exponential.
+///
+/// Read as an integer, an E4M3 byte is nearly 8 * log2(value) + 56, so the byte is an affine
+/// function of the product. A non-negative integer is also a denormal float: one saturating FMA
+/// applies that function, clamps at zero and leaves the byte in bits 8 to 15.
+template <int HeadDim>
+class ByteWeights {
+ public:
+  /// Above this, the rounding of `kShift * factor` would show in the byte.
+  static constexpr float kMostFactor = 1.0F / 64;
+
+  FOVEA_INLINE ByteWeights(float factor, float reference) : slope_(factor * (8 * 256)) {
+    const float intercept = fmaf(slope_, -kShift / 256.0F, fmaf(reference, -8, kByteOfOne + 0.5F));
+    intercept_ = intercept * 0x1p-141F;
+  }
+
+  FOVEA_INLINE std::uint32_t operator()(std::uint32_t a, std::uint32_t b, std::uint32_t c,
+                                        std::uint32_t d) const {
+    return __byte_perm(__byte_perm(byte(a), byte(b), 0x51), __byte_perm(byte(c), byte(d), 0x51),
+                       0x5410);
+  }
+
+ private:
+  /// Makes every product non-negative.
+  static constexpr int kShift = HeadDim * 128 * 128;
+  /// Between powers of two, E4M3 values lie on a chord above the exponential, 4.06% on average.
+  /// Lowering the byte by 8 * log2(1.0406) makes the weights right on average, so they can be mixed
+  /// with true exponentials. It also gives byte 118 to 224, which is exactly its value.
+  static constexpr float kByteOfOne = 55.541F;
+
+  [[nodiscard]] FOVEA_INLINE std::uint32_t byte(std::uint32_t product) const {
+    float result = __uint_as_float(product + kShift);
+    asm("fma.rn.sat.f32 %0, %0, %1, %2;" : "+f"(result) : "f"(slope_), "f"(intercept_));
+    return __float_as_uint(result);
+  }
+
+  float slope_, intercept_;
+};
+
+}  // namespace fovea::cuda

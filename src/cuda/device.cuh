@@ -1,0 +1,114 @@
+// Small pieces that every kernel file uses: element types, warp votes and launching.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_fp8.h>
+
+#include <cstdint>
+#include <type_traits>
+
+#include "core/numerics.hpp"
+#include "cuda/runtime.hpp"
+
+#define FOVEA_INLINE __device__ __forceinline__
+
+namespace fovea::cuda {
+
+using detail::ceil_div;
+using detail::kBlock;
+using detail::View;
+
+constexpr int kWarp = 32;
+constexpr unsigned kAllLanes = 0xffffffff;
+
+FOVEA_INLINE int lane() { return static_cast<int>(threadIdx.x % kWarp); }
+FOVEA_INLINE bool any_lane(bool condition) { return __any_sync(kAllLanes, condition) != 0; }
+
+/// Tells the compiler that all lanes hold the same value, so that it may use a uniform register.
+FOVEA_INLINE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
+/// Combines `value` over four neighbouring lanes.
+template <class Combine>
+FOVEA_INLINE float over_quad(float value, Combine combine) {
+  value = combine(value, __shfl_xor_sync(kAllLanes, value, 1));
+  return combine(value, __shfl_xor_sync(kAllLanes, value, 2));
+}
+FOVEA_INLINE float quad_sum(float value) {
+  return over_quad(value, [](float a, float b) { return a + b; });
+}
+FOVEA_INLINE float quad_max(float value) {
+  return over_quad(value, [](float a, float b) { return fmaxf(a, b); });
+}
+
+// Unlike fmaxf and fminf, these pass a NaN on.
+FOVEA_INLINE float max_or_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+FOVEA_INLINE float min_or_nan(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+FOVEA_INLINE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+/// Two floats as two 16-bit numbers, the first in the low half.
+template <class T>
+FOVEA_INLINE std::uint32_t pack_pair(float first, float second) {
+  std::uint32_t pair = 0;
+  if constexpr (std::is_same_v<T, __half>) {
+    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+  }
+  return pair;
+}
+
+template <class T>
+FOVEA_INLINE float2 unpack_pair(std::uint32_t pair) {
+  if constexpr (std::is_same_v<T, __half>) {
+    return __half22float2(__half2(
+        __half2_raw{static_cast<unsigned short>(pair), static_cast<unsigned short>(pair >> 16)}));
+  } else {
+    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
+  }
+}
+
+/// Four floats as four E4M3 bytes, saturating.
+FOVEA_INLINE std::uint32_t pack_fp8(float a, float b, float c, float d) {
+  std::uint32_t bytes = 0;
+  asm("{.reg .b16 low, high;"
+      " cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;"
+      " cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;"
+      " mov.b32 %0, {low, high};}"
+      : "=r"(bytes)
+      : "f"(a), "f"(b), "f"(c), "f"(d));
+  return bytes;
+}
+
+/// Calls `use` with a value of the C++ type of a floating-point `dtype`.
+template <class Use>
+FOVEA_INLINE auto with_float_type(DType dtype, Use use) {
+  if (dtype == DType::kBFloat16) return use(__nv_bfloat16{});
+  if (dtype == DType::kFloat16) return use(__half{});
+  return use(float{});
+}
+
+FOVEA_INLINE float load_float(const void* data, DType dtype, std::int64_t index) {
+  return with_float_type(
+      dtype, [&]<class T>(T) { return static_cast<float>(static_cast<const T*>(data)[index]); });
+}
+
+template <class... Params, class... Args>
+void launch(void (*kernel)(Params...), std::int64_t blocks, int threads, int shared_bytes,
+            cudaStream_t stream, const Args&... args) {
+  if (blocks == 0) return;
+  kernel<<<static_cast<unsigned>(blocks), threads, shared_bytes, stream>>>(args...);
+  check(cudaGetLastError(), "launching a kernel");
+}
+
+}  // namespace fovea::cuda

@@ -1,0 +1,130 @@
+// The GPU backend: which stages run, in which order.
+#include "core/engine.hpp"
+
+#include "cuda/runtime.hpp"
+#include "cuda/sm90/attend.hpp"
+#include "cuda/stages.hpp"
+#include "fovea/errors.hpp"
+
+namespace fovea::cuda {
+namespace {
+
+using detail::Queue;
+
+cudaStream_t stream_of(Queue queue) { return static_cast<cudaStream_t>(queue.stream.handle); }
+
+class HopperEngine final : public detail::Engine {
+ public:
+  [[nodiscard]] Backend backend() const override { return Backend::kSm90; }
+
+  [[nodiscard]] bool reads_in_place(const detail::View& view,
+                                    const detail::Shape& shape) const override {
+    return sm90::tma_can_read(view, shape);
+  }
+
+  [[nodiscard]] KvFormat complete(KvFormat format) const override {
+    if (format.quantized) {
+      if (format.pv == PvFormat::k16Bit) {
+        throw NotImplementedError(
+            "quant.pv is '16bit', which the sm90 backend does not have; use 'fp8' or 'auto'");
+      }
+      format.pv = PvFormat::kFp8;
+    }
+    format.packing = 0;
+    format.bytes = PreparedKv(format, nullptr).bytes;
+    return format;
+  }
+
+  [[nodiscard]] detail::KernelChoice choose(const detail::Problem& problem) const override {
+    detail::KernelChoice choice = sm90::describe(problem);
+    choice.scratch_bytes = Scratch(problem, nullptr).bytes;
+    return choice;
+  }
+
+  void prepare(const KvFormat& format, const detail::PrepareArgs& args,
+               Queue queue) const override {
+    const DeviceScope scope(queue.device.index);
+    cudaStream_t stream = stream_of(queue);
+    const PreparedKv kv(format, args.prepared);
+    if (args.write_header) write_header(format, args.prepared, stream);
+    if (kv.keys.spans != nullptr) route_keys(kv.keys, static_cast<int>(format.batch), args, stream);
+    if (format.quantized) {
+      summarize_kv(format, args, kv, stream);
+      quantize_kv(format, args, kv, stream);
+    } else if (!format.in_place) {
+      copy_aligned(args.k, kv.k, shape_of(format), stream);
+      copy_aligned(args.v, kv.v, shape_of(format), stream);
+    }
+  }
+
+  void attend(const detail::Problem& problem, const detail::KernelChoice& /*kernel*/,
+              const detail::AttendArgs& given, Queue queue) const override {
+    const DeviceScope scope(queue.device.index);
+    cudaStream_t stream = stream_of(queue);
+    // One description of the buffer serves writing and reading; this stage only reads.
+    PreparedKv kv(problem.kv, const_cast<void*>(given.prepared));
+    const Scratch scratch(problem, given.scratch);
+    detail::AttendArgs args = given;
+    if (args.check_header) {
+      check_header(problem.kv, args.prepared, kv.keys, scratch.spans, stream);
+      kv.keys.spans = scratch.spans;
+    }
+    if (problem.kv.quantized) {
+      quantize_q(problem, args, kv, scratch, stream);
+    } else {
+      if (!problem.q_in_place) {
+        copy_aligned(given.q, scratch.q, problem.q, stream);
+        args.q = scratch.q;
+      }
+      if (!problem.kv.in_place) {
+        args.k = kv.k;
+        args.v = kv.v;
+      }
+    }
+    sm90::attend({.problem = problem,
+                  .args = args,
+                  .kv = kv,
+                  .scratch = scratch,
+                  .multiprocessors = gpu(queue.device.index).multiprocessors,
+                  .stream = stream});
+  }
+
+  void finish(std::span<const detail::Result> parts, const detail::Shape& shape,
+              const detail::Result& merged, Queue queue) const override {
+    const DeviceScope scope(queue.device.index);
+    merge(parts, shape, merged, stream_of(queue));
+  }
+
+  bool read(void* host, const void* source, std::size_t bytes, Queue queue) const override {
+    const DeviceScope scope(queue.device.index);
+    cudaStream_t stream = stream_of(queue);
+    cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
+    check(cudaStreamIsCapturing(stream, &capture), "asking whether a graph is being captured");
+    if (capture != cudaStreamCaptureStatusNone) return false;
+    check(cudaMemcpyAsync(host, source, bytes, cudaMemcpyDeviceToHost, stream), "reading back");
+    check(cudaStreamSynchronize(stream), "waiting for the stream");
+    return true;
+  }
+};
+
+}  // namespace
+
+const detail::Engine& engine(Device device, Backend /*backend*/) {
+  static const HopperEngine hopper;
+  const Gpu& found = gpu(device.index);
+  if (found.major != 9 || found.minor != 0) {
+    throw NotImplementedError("cuda:" + std::to_string(device.index) + " (" + found.name + ", sm_" +
+                              std::to_string(found.major * 10 + found.minor) +
+                              ") has no kernel in this build of fovea, whose architectures are: "
+                              "sm_90a. Use a Hopper GPU, or CPU tensors");
+  }
+  return hopper;
+}
+
+std::string toolkit_version() {
+  return std::to_string(CUDART_VERSION / 1000) + "." + std::to_string(CUDART_VERSION % 1000 / 10);
+}
+
+std::vector<std::string> built_architectures() { return {"sm_90a"}; }
+
+}  // namespace fovea::cuda

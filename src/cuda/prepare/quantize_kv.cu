@@ -1,0 +1,186 @@
+// The second pass over K and V: smooths, rotates and quantises them, a block to a thread block.
+// A dropped key is stored as zeros with a weight of zero, whatever the caller's memory held.
+#include "cuda/prepare/token.cuh"
+#include "cuda/stages.hpp"
+
+namespace fovea::cuda {
+namespace {
+
+/// Every E4M3 number is a multiple of 1 / kStoredUnits.
+constexpr float kStoredUnits = 512;
+
+struct Params {
+  Source k, v;
+  Keys keys;
+  QuantizedKv out;
+  int heads;
+  int k_block;
+  QkFormat format;
+  bool rotate, smooth_v;
+};
+
+/// The keys of a block, a bit to a token.
+struct KeyBits {
+  std::uint64_t present, counted;
+
+  FOVEA_INLINE KeyBits(const Keys& keys, const GridPosition& at) {
+    const KeySpan span = keys.span(at.batch);
+    const KeyRole low = keys.role(span, at.batch, at.part * kBlock + lane());
+    const KeyRole high = keys.role(span, at.batch, at.part * kBlock + kWarp + lane());
+    const auto ballot = [](bool first, bool second) {
+      return __ballot_sync(kAllLanes, first) | std::uint64_t{__ballot_sync(kAllLanes, second)}
+                                                   << 32;
+    };
+    present = ballot(low != KeyRole::kDropped, high != KeyRole::kDropped);
+    counted = ballot(low == KeyRole::kCounted, high == KeyRole::kCounted);
+  }
+};
+
+template <class T, int D>
+FOVEA_INLINE void quantize_keys(const Params& p, const GridPosition& at, const KeyBits& bits) {
+  using Key = Token<T, D>;
+  __shared__ float magnitudes[kBlock];
+  const int index = Key::index();
+  const bool present = ((bits.present >> index) & 1) != 0;
+  const bool counted = ((bits.counted >> index) & 1) != 0;
+  const bool writer = lane() % 4 == 0;
+
+  Key key(p.k, at, present ? at.part * kBlock + index : -1);
+  if (present) key.subtract(p.out.key_mean + at.flat_head * D);
+  if (p.rotate) key.rotate();
+  const float own = key.magnitude();
+  if (writer) magnitudes[index] = counted ? own : 0;
+  __syncthreads();
+  float shared = 0;
+  for (int i = lane() % 4; i < p.k_block; i += 4) {
+    shared = max_or_nan(shared, magnitudes[(index & -p.k_block) + i]);
+  }
+  shared = over_quad(shared, [](float a, float b) { return max_or_nan(a, b); });
+
+  const float scale = Key::scale_for(shared, p.format);
+  const std::int64_t first_row = (at.flat_head * p.keys.blocks + at.part) * kBlock;
+  key.store(p.out.k.blocks + first_row * D, key_row(index), scale, p.format);
+  if (writer) p.out.k.scales[first_row + index] = scale;
+}
+
+/// The value product takes the weights as they lie in registers, so a row of V holds its tokens in
+/// that order: byte `i` of its 16-byte `unit` is this token.
+FOVEA_INLINE int value_token(int unit, int i) { return i / 4 * 16 + unit * 4 + i % 4; }
+
+/// Gathers the bits of a unit's tokens, so that bit `i` is that of `value_token(unit, i)`.
+FOVEA_INLINE unsigned unit_bits(std::uint64_t bits, int unit) {
+  unsigned gathered = 0;
+#pragma unroll
+  for (int i = 0; i < 16; i += 4) gathered |= ((bits >> value_token(unit, i)) & 0xf) << i;
+  return gathered;
+}
+
+/// Widens the low four bits to a mask of four bytes.
+FOVEA_INLINE std::uint32_t byte_mask(unsigned bits) {
+  return (((bits & 0xf) * 0x00204081) & 0x01010101) * 0xff;
+}
+
+FOVEA_INLINE float sum_fp8(std::uint32_t bytes) {
+  __nv_fp8x4_e4m3 four;
+  four.__x = bytes;
+  const auto values = static_cast<float4>(four);
+  return (values.x + values.y) + (values.z + values.w);
+}
+
+/// A thread takes two channels of one unit's tokens, which transposes V without any exchange.
+template <class T, int D>
+FOVEA_INLINE void quantize_values(const Params& p, const GridPosition& at, const KeyBits& bits) {
+  constexpr int kSlice = slice_channels(D);
+  constexpr int kUnits = kBlock / 16;
+  constexpr std::uint32_t kOnes = 0x38383838;
+  __shared__ int sums[kUnits][D];
+  const int unit = static_cast<int>(threadIdx.x) / (kTokenThreads / kUnits);
+  const int pair = static_cast<int>(threadIdx.x) % (kTokenThreads / kUnits);
+  const unsigned present = unit_bits(bits.present, unit);
+  const unsigned counted = unit_bits(bits.counted, unit);
+  if (2 * pair < kSlice) {
+#pragma unroll
+    for (int slice = 0; slice < D / kSlice; ++slice) {
+      const int channel = slice * kSlice + 2 * pair;
+      const std::int64_t index = (at.flat_head * (D / kSlice) + slice) * p.keys.blocks + at.part;
+      std::uint8_t* block = p.out.v + index * value_block_bytes(D);
+      const auto store = [&](int row, auto word) {
+        *reinterpret_cast<uint4*>(block + core_matrix_offset(row, unit, kBlock)) = {
+            word(0), word(4), word(8), word(12)};
+      };
+      Channels<2> tokens[16];
+      p.v.load(tokens, at.batch, at.head, [&](int i) {
+        const int token = at.part * kBlock + value_token(unit, i);
+        return int2{((present >> i) & 1) != 0 ? token : -1, channel};
+      });
+#pragma unroll
+      for (int c = 0; c < 2; ++c) {
+        const ValueChannel terms = p.out.channels[at.flat_head * D + channel + c];
+        const float inverse = __frcp_rn(terms.scale);
+        const auto x = [&](int i) { return (tokens[i].get<T>(c) - terms.offset) * inverse; };
+        float sum = 0;
+        store(2 * pair + c, [&](int i) {
+          const std::uint32_t bytes = pack_fp8(x(i), x(i + 1), x(i + 2), x(i + 3));
+          sum += sum_fp8(bytes & byte_mask(counted >> i));
+          return bytes & byte_mask(present >> i);
+        });
+        sums[unit][channel + c] = __float2int_rn(sum * kStoredUnits);
+      }
+      if (pair < kWeightRows) {
+        store(kSlice + pair, [&](int i) { return kOnes & byte_mask(present >> i); });
+      }
+    }
+  }
+  if (!p.smooth_v) return;
+  __syncthreads();
+  if (threadIdx.x < D) {
+    long long sum = 0;
+#pragma unroll
+    for (const auto& of_unit : sums) sum += of_unit[threadIdx.x];
+    atomicAdd(p.out.stored_sums + at.flat_head * D + threadIdx.x, sum);
+  }
+}
+
+template <class T, int D>
+__global__ void __launch_bounds__(kTokenThreads) quantize_kv_kernel(const Params p) {
+  // Backwards, because what the first pass read last is still in the L2 cache.
+  const GridPosition at(gridDim.x - 1 - blockIdx.x, p.keys.blocks, p.heads);
+  const KeyBits bits(p.keys, at);
+  quantize_keys<T, D>(p, at, bits);
+  quantize_values<T, D>(p, at, bits);
+}
+
+/// Rounding a smoothed 16-bit V leaves an error whose mean is not zero, and which averaging over
+/// many keys therefore does not remove. This takes it out of the offset that is added back.
+__global__ void correct_offsets(Keys keys, QuantizedKv kv, int heads) {
+  const int counted = keys.span(static_cast<int>(blockIdx.x) / heads).counted;
+  const std::int64_t index = std::int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+  const auto sum = static_cast<float>(static_cast<long long>(kv.stored_sums[index]));
+  const float stored_mean = sum / (kStoredUnits * static_cast<float>(max(counted, 1)));
+  kv.channels[index].offset -= stored_mean * kv.channels[index].scale;
+}
+
+}  // namespace
+
+void quantize_kv(const KvFormat& format, const detail::PrepareArgs& args, const PreparedKv& kv,
+                 cudaStream_t stream) {
+  const Params params{.k = Source(args.k, shape_of(format)),
+                      .v = Source(args.v, shape_of(format)),
+                      .keys = kv.keys,
+                      .out = kv.quantized,
+                      .heads = static_cast<int>(format.heads),
+                      .k_block = format.k_block,
+                      .format = format.qk,
+                      .rotate = format.rotate,
+                      .smooth_v = format.smooth_v};
+  const std::int64_t heads = format.batch * format.heads;
+  with_type_and_head_dim(format, [&]<class T, int D>() {
+    launch(quantize_kv_kernel<T, D>, heads * kv.keys.blocks, kTokenThreads, 0, stream, params);
+  });
+  if (format.smooth_v) {
+    launch(correct_offsets, heads, padded_head_dim(format.head_dim), 0, stream, kv.keys,
+           kv.quantized, params.heads);
+  }
+}
+
+}  // namespace fovea::cuda

@@ -1,0 +1,106 @@
+// The first pass over K and V: per channel, the means and V's range over the counted keys.
+// Runs of tokens are summarised apart and then added in a fixed order, so the bits never vary.
+#include "cuda/prepare/source.cuh"
+#include "cuda/stages.hpp"
+
+namespace fovea::cuda {
+namespace {
+
+constexpr int kThreads = 256;
+
+FOVEA_INLINE ChannelSummary no_keys() { return {0, 0, INFINITY, -INFINITY}; }
+
+FOVEA_INLINE ChannelSummary combine(const ChannelSummary& a, const ChannelSummary& b) {
+  return {a.key_sum + b.key_sum, a.value_sum + b.value_sum, min_or_nan(a.value_low, b.value_low),
+          max_or_nan(a.value_high, b.value_high)};
+}
+
+template <class T, int D>
+__global__ void __launch_bounds__(kThreads, 2)
+    summarize_runs(Source k, Source v, Keys keys, QuantizedKv kv, int heads) {
+  constexpr int kRows = kThreads / (D / 8);  // Tokens that the thread block reads at once.
+  constexpr int kDepth = 4;                  // Loads in flight from each of K and V.
+  const GridPosition at(blockIdx.x, kv.runs, heads);
+  const KeySpan span = keys.span(at.batch);
+  const int row = static_cast<int>(threadIdx.x) / (D / 8);
+  const int channel = static_cast<int>(threadIdx.x) % (D / 8) * 8;
+  const int end = min((at.part + 1) * kv.run_tokens, span.end);
+
+  ChannelSummary mine[8];
+#pragma unroll
+  for (ChannelSummary& summary : mine) summary = no_keys();
+  for (int first = at.part * kv.run_tokens + row; first < end; first += kDepth * kRows) {
+    int tokens[kDepth];
+#pragma unroll
+    for (int i = 0; i < kDepth; ++i) {
+      const int token = first + i * kRows;
+      const bool counted = token < end && keys.role(span, at.batch, token) == KeyRole::kCounted;
+      tokens[i] = counted ? token : -1;
+    }
+    const auto where = [&](int i) { return int2{tokens[i], channel}; };
+    Channels<8> key[kDepth];
+    Channels<8> value[kDepth];
+    k.load(key, at.batch, at.head, where);
+    v.load(value, at.batch, at.head, where);
+#pragma unroll
+    for (int i = 0; i < kDepth; ++i) {
+      if (tokens[i] < 0) continue;
+#pragma unroll
+      for (int c = 0; c < 8; ++c) {
+        const float x = value[i].template get<T>(c);
+        mine[c] = combine(mine[c], {key[i].template get<T>(c), x, x, x});
+      }
+    }
+  }
+
+  __shared__ ChannelSummary rows[kRows][8][D / 8];
+#pragma unroll
+  for (int c = 0; c < 8; ++c) rows[row][c][channel / 8] = mine[c];
+  __syncthreads();
+  if (threadIdx.x >= D) return;
+  const unsigned c = threadIdx.x / (D / 8);
+  const unsigned unit = threadIdx.x % (D / 8);
+  ChannelSummary total = no_keys();
+#pragma unroll 4
+  for (int r = 0; r < kRows; ++r) total = combine(total, rows[r][c][unit]);
+  kv.summaries[(at.flat_head * kv.runs + at.part) * D + unit * 8 + c] = total;
+}
+
+/// One thread block to a head, one thread to a channel.
+__global__ void combine_runs(Keys keys, QuantizedKv kv, int heads, bool smooth_k, bool smooth_v) {
+  const std::int64_t head = blockIdx.x;
+  ChannelSummary total = no_keys();
+#pragma unroll 16
+  for (int run = 0; run < kv.runs; ++run) {
+    total = combine(total, kv.summaries[(head * kv.runs + run) * blockDim.x + threadIdx.x]);
+  }
+  const int counted = keys.span(static_cast<int>(head / heads)).counted;
+  if (counted == 0) total = {};
+  const auto count = static_cast<float>(max(counted, 1));
+  const float mean = smooth_v ? total.value_sum / count : 0;
+  const float magnitude = max_or_nan(max_or_nan(total.value_high - mean, mean - total.value_low),
+                                     detail::kLeastMagnitude);
+  const std::int64_t index = head * blockDim.x + threadIdx.x;
+  kv.key_mean[index] = smooth_k ? total.key_sum / count : 0;
+  kv.channels[index] = {.scale = magnitude / detail::kFp8Max,
+                        .offset = mean,
+                        .low = total.value_low,
+                        .high = total.value_high};
+  kv.stored_sums[index] = 0;
+}
+
+}  // namespace
+
+void summarize_kv(const KvFormat& format, const detail::PrepareArgs& args, const PreparedKv& kv,
+                  cudaStream_t stream) {
+  const detail::Shape shape = shape_of(format);
+  const int heads = static_cast<int>(format.heads);
+  with_type_and_head_dim(format, [&]<class T, int D>() {
+    launch(summarize_runs<T, D>, format.batch * heads * kv.quantized.runs, kThreads, 0, stream,
+           Source(args.k, shape), Source(args.v, shape), kv.keys, kv.quantized, heads);
+  });
+  launch(combine_runs, format.batch * heads, padded_head_dim(format.head_dim), 0, stream, kv.keys,
+         kv.quantized, heads, format.smooth_k, format.smooth_v);
+}
+
+}  // namespace fovea::cuda

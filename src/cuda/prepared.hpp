@@ -1,0 +1,163 @@
+// What prepare and route leave in device memory for attend. docs/sm90.md draws the blocks.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/engine.hpp"
+#include "core/numerics.hpp"
+
+namespace fovea::cuda {
+
+using detail::kBlock;
+
+/// The head size that kernels work on; the channels added are zero.
+constexpr int padded_head_dim(std::int64_t head_dim) {
+  if (head_dim <= 64) return 64;
+  return head_dim <= 128 ? 128 : 256;
+}
+
+/// Calls `use.operator()<D>()` with the padded head size.
+template <class Use>
+void with_head_dim(std::int64_t head_dim, Use use) {
+  const int padded = padded_head_dim(head_dim);
+  if (padded == 64) return use.template operator()<64>();
+  if (padded == 128) return use.template operator()<128>();
+  return use.template operator()<256>();
+}
+
+/// 8-bit V is stored, and attended to, in slices of at most 128 channels.
+FOVEA_HOST_DEVICE constexpr int slice_channels(int head_dim) {
+  return head_dim < 128 ? head_dim : 128;
+}
+
+/// Each block of 8-bit V ends in rows of ones, so that the value product also sums the weights.
+constexpr int kWeightRows = 8;
+
+FOVEA_HOST_DEVICE constexpr int value_block_bytes(int head_dim) {
+  return (slice_channels(head_dim) + kWeightRows) * kBlock;
+}
+
+/// Offset of a 16-byte unit in the order that wgmma reads without swizzling: 8 rows of one unit,
+/// then of the next unit, and after `row_bytes` the next 8 rows.
+FOVEA_HOST_DEVICE constexpr int core_matrix_offset(int row, int unit, int row_bytes) {
+  return row / 8 * 8 * row_bytes + unit * 128 + row % 8 * 16;
+}
+
+/// The row of an 8-bit K block that holds `token`. It gives the 16 score columns of each thread to
+/// 16 consecutive tokens, which share a scale.
+FOVEA_HOST_DEVICE constexpr int key_row(int token) {
+  return token % 16 / 2 * 8 + token / 16 * 2 + token % 2;
+}
+
+/// The keys of one batch entry, after its length and its key mask.
+struct KeySpan {
+  static constexpr int kInvalid = -1;
+
+  /// Every key that is not dropped lies in [begin, end).
+  int begin = 0, end = 0;
+  /// What causal attention aligns to, or `kInvalid`, which makes the entry's rows NaN.
+  int length = 0;
+  /// How many keys enter means and scales: those whose bias is at least `least_bias`.
+  int counted = 0;
+  float least_bias = 0;
+};
+
+// What the key mask does to a block: it drops a key; it adds a finite, non-zero bias to one.
+constexpr unsigned kDrops = 1;
+constexpr unsigned kBiased = 2;
+
+enum class KeyRole : std::uint8_t { kDropped, kPadding, kCounted };
+
+/// Which keys there are, and what the key mask adds to their scores.
+struct Keys {
+  int tokens = 0, blocks = 0;
+  /// [batch]; null when every key counts.
+  KeySpan* spans = nullptr;
+  /// [batch][blocks * kBlock] in log2 units, -inf for a dropped key; null without a key mask.
+  float* bias = nullptr;
+  /// [batch][blocks] of kDrops and kBiased; null without a key mask.
+  std::uint8_t* flags = nullptr;
+
+  [[nodiscard]] FOVEA_HOST_DEVICE KeySpan span(int batch) const {
+    if (spans != nullptr) return spans[batch];
+    return {.end = tokens, .length = tokens, .counted = tokens};
+  }
+  [[nodiscard]] FOVEA_HOST_DEVICE float* block_bias(int batch, int block) const {
+    return bias + (std::int64_t{batch} * blocks + block) * kBlock;
+  }
+  [[nodiscard]] FOVEA_HOST_DEVICE KeyRole role(const KeySpan& span, int batch, int token) const {
+    if (token >= span.end) return KeyRole::kDropped;
+    if (bias == nullptr) return KeyRole::kCounted;
+    const float value = block_bias(batch, 0)[token];
+    if (value == -INFINITY) return KeyRole::kDropped;
+    return value < span.least_bias ? KeyRole::kPadding : KeyRole::kCounted;
+  }
+};
+
+/// One channel's sums and extremes over the counted keys of a run of tokens.
+struct alignas(16) ChannelSummary {
+  float key_sum, value_sum, value_low, value_high;
+};
+
+/// A channel of V is `stored * scale + offset`, and lies in [low, high].
+struct alignas(16) ValueChannel {
+  float scale, offset, low, high;
+};
+
+/// 8-bit Q or K. Below, a "head" runs over batch entries too.
+struct QuantizedRows {
+  /// [head][block][kBlock * head_dim], in core-matrix order.
+  std::uint8_t* blocks = nullptr;
+  /// [head][block][kBlock], in token order. Q's include the softmax scale, in log2 units.
+  float* scales = nullptr;
+};
+
+struct QuantizedKv {
+  QuantizedRows k;
+  /// [head][slice][block][value_block_bytes]: E4M3, channels by tokens, in core-matrix order.
+  std::uint8_t* v = nullptr;
+  // These three are [head][head_dim].
+  float* key_mean = nullptr;
+  ValueChannel* channels = nullptr;
+  /// Sums of the stored V in units of 2^-9. They are integers, so their order does not matter.
+  unsigned long long* stored_sums = nullptr;
+  /// [head][run][head_dim]
+  ChannelSummary* summaries = nullptr;
+  int runs = 0, run_tokens = 0;
+};
+
+/// The parts of a prepared buffer. With a null buffer only `bytes` means anything.
+struct PreparedKv {
+  PreparedKv(const KvFormat& format, void* buffer);
+
+  Keys keys;
+  QuantizedKv quantized;
+  /// Exact attention's aligned copies, unless the format is in place.
+  detail::View k, v;
+  std::size_t bytes = 0;
+};
+
+/// The parts of attend's scratch buffer.
+struct Scratch {
+  Scratch(const detail::Problem& problem, void* buffer);
+
+  /// [batch]: the spans of a buffer whose header was checked.
+  KeySpan* spans = nullptr;
+  QuantizedRows quantized;
+  /// Laid out like the scales: what smoothing K took from each row's scores, in log2 units.
+  float* shifts = nullptr;
+  /// Exact attention's aligned copy, unless Q is read in place.
+  detail::View q;
+  std::size_t bytes = 0;
+};
+
+inline detail::Shape shape_of(const KvFormat& format) {
+  return {format.batch, format.tokens, format.heads, format.head_dim};
+}
+
+/// Whether every run of `bytes` bytes of channels, counted from channel 0, is contiguous, whole
+/// and aligned to its size.
+bool is_vectorized(const detail::View& view, std::int64_t head_dim, int bytes);
+
+}  // namespace fovea::cuda

@@ -1,0 +1,103 @@
+// Turns lengths and a key mask into what a key walk reads: a span, biases and block flags.
+#include <cub/block/block_reduce.cuh>
+
+#include "cuda/device.cuh"
+#include "cuda/stages.hpp"
+
+namespace fovea::cuda {
+namespace {
+
+constexpr int kThreads = 1024;
+
+struct Extent {
+  int begin, end;
+  float top_bias;
+};
+
+FOVEA_INLINE float key_bias(const detail::MaskView& mask, int batch, int token) {
+  const std::int64_t index = batch * mask.batch_stride + token * mask.key_stride;
+  if (mask.dtype != DType::kBool) {
+    return detail::mask_bias(load_float(mask.data, mask.dtype, index));
+  }
+  return static_cast<const std::uint8_t*>(mask.data)[index] != 0 ? 0 : -INFINITY;
+}
+
+/// Writes the biases and flags of this warp's blocks. Returns the extent of this thread's keys.
+FOVEA_INLINE Extent write_blocks(const Keys& keys, const detail::MaskView& mask, int batch,
+                                 int length) {
+  Extent extent{.begin = length, .end = 0, .top_bias = -INFINITY};
+#pragma unroll 4
+  for (int block = static_cast<int>(threadIdx.x) / kWarp; block < keys.blocks;
+       block += kThreads / kWarp) {
+    unsigned flags = 0;
+#pragma unroll
+    for (int half = 0; half < kBlock / kWarp; ++half) {
+      const int token = block * kBlock + half * kWarp + lane();
+      const float bias = token < length ? key_bias(mask, batch, token) : -INFINITY;
+      keys.block_bias(batch, 0)[token] = bias;
+      if (bias == -INFINITY) {
+        flags |= kDrops;
+      } else {
+        if (bias != 0) flags |= kBiased;
+        extent = {min(extent.begin, token), token + 1, max_or_nan(extent.top_bias, bias)};
+      }
+    }
+    flags = __reduce_or_sync(kAllLanes, flags);
+    if (lane() == 0) keys.flags[std::int64_t{batch} * keys.blocks + block] = flags;
+  }
+  return extent;
+}
+
+/// One thread block to a batch entry.
+__global__ void __launch_bounds__(kThreads)
+    route_kernel(Keys keys, detail::MaskView mask, detail::LengthsView lengths) {
+  using ExtentReduce = cub::BlockReduce<Extent, kThreads>;
+  using CountReduce = cub::BlockReduce<int, kThreads>;
+  __shared__ ExtentReduce::TempStorage extent_storage;
+  __shared__ CountReduce::TempStorage count_storage;
+  __shared__ KeySpan span;
+
+  const int batch = static_cast<int>(blockIdx.x);
+  const int length = lengths.data != nullptr ? lengths.data[batch * lengths.stride] : keys.tokens;
+  const KeySpan invalid{.length = KeySpan::kInvalid};
+  const bool valid = length >= 0 && length <= keys.tokens;
+  if (!valid || keys.bias == nullptr) {
+    const KeySpan prefix{.end = length, .length = length, .counted = length};
+    if (threadIdx.x == 0) keys.spans[batch] = valid ? prefix : invalid;
+    return;
+  }
+
+  const Extent extent =
+      ExtentReduce(extent_storage)
+          .Reduce(write_blocks(keys, mask, batch, length), [](const Extent& a, const Extent& b) {
+            return Extent{min(a.begin, b.begin), max(a.end, b.end),
+                          max_or_nan(a.top_bias, b.top_bias)};
+          });
+  if (threadIdx.x == 0) {
+    const KeySpan kept{.begin = min(extent.begin, extent.end),
+                       .end = extent.end,
+                       .length = length,
+                       .least_bias = extent.top_bias - detail::kPaddingBias};
+    span = extent.top_bias < INFINITY ? kept : invalid;  // A bias of +inf or NaN has no softmax.
+  }
+  __syncthreads();
+
+  int counted = 0;
+#pragma unroll 4
+  for (int token = static_cast<int>(threadIdx.x); token < span.end; token += kThreads) {
+    counted += keys.role(span, batch, token) == KeyRole::kCounted ? 1 : 0;
+  }
+  counted = CountReduce(count_storage).Sum(counted);
+  if (threadIdx.x == 0) {
+    keys.spans[batch] = span;
+    keys.spans[batch].counted = counted;
+  }
+}
+
+}  // namespace
+
+void route_keys(const Keys& keys, int batch, const detail::PrepareArgs& args, cudaStream_t stream) {
+  launch(route_kernel, batch, kThreads, 0, stream, keys, args.key_mask, args.lengths);
+}
+
+}  // namespace fovea::cuda

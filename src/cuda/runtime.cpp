@@ -1,0 +1,53 @@
+#include "cuda/runtime.hpp"
+
+#include <vector>
+
+#include "fovea/errors.hpp"
+
+namespace fovea::cuda {
+namespace {
+
+std::vector<Gpu> find_gpus() {
+  int count = 0;
+  check(cudaGetDeviceCount(&count), "looking for GPUs");
+  std::vector<Gpu> gpus;
+  for (int index = 0; index < count; ++index) {
+    cudaDeviceProp properties{};
+    check(cudaGetDeviceProperties(&properties, index), "reading a GPU's properties");
+    gpus.push_back({.name = properties.name,
+                    .major = properties.major,
+                    .minor = properties.minor,
+                    .multiprocessors = properties.multiProcessorCount});
+  }
+  return gpus;
+}
+
+}  // namespace
+
+void check(cudaError_t status, const char* action) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // Or the next launch would be blamed for it.
+  throw Error(std::string("CUDA failed while ") + action + ": " + cudaGetErrorString(status));
+}
+
+const Gpu& gpu(int index) {
+  static const std::vector<Gpu> gpus = find_gpus();
+  if (index < 0 || index >= std::ssize(gpus)) {
+    throw ValueError("the tensors are on cuda:" + std::to_string(index) +
+                     ", but this machine has " + std::to_string(gpus.size()) + " GPUs");
+  }
+  return gpus[index];
+}
+
+DeviceScope::DeviceScope(int index) {
+  check(cudaGetDevice(&previous_), "reading the current device");
+  switched_ = previous_ != index;
+  // Even for the current device: on a new thread this binds the context that driver calls need.
+  check(cudaSetDevice(index), "selecting the tensors' device");
+}
+
+DeviceScope::~DeviceScope() {
+  if (switched_) cudaSetDevice(previous_);
+}
+
+}  // namespace fovea::cuda

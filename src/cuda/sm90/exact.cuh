@@ -1,0 +1,179 @@
+// The 16-bit number format: TMA reads the caller's tensors, and the weights are true exponentials.
+#pragma once
+
+#include "cuda/sm90/barrier.cuh"
+#include "cuda/sm90/params.cuh"
+#include "cuda/sm90/wgmma.cuh"
+
+namespace fovea::cuda::sm90 {
+
+/// In shared memory a matrix is panels of 64 channels: [panel][token][128 bytes], swizzled.
+template <class T, Tiling Tiles>
+class Exact {
+  static constexpr int D = Tiles.head_dim;
+  static constexpr int kKeys = Tiles.blocks * kBlock;
+  static constexpr int kPanels = D / 64;
+  static constexpr int kRowBytes = 128;
+  static constexpr int kBoxBytes = kBlock * kRowBytes;
+  static constexpr int kPanelBytes = kKeys * kRowBytes;
+  static constexpr WeightRange kRange{.fresh = 0, .most = 8};
+
+  static constexpr int kHalf = std::is_same_v<T, __half> ? 1 : 0;
+  static constexpr auto kK = gmma::Major::K;
+  static constexpr auto kMN = gmma::Major::MN;
+  using ScoreOp =
+      Pick<2 * (Tiles.blocks - 1) + kHalf, gmma::MMA_64x64x16_F32BF16BF16_SS<kK, kK>,
+           gmma::MMA_64x64x16_F32F16F16_SS<kK, kK>, gmma::MMA_64x128x16_F32BF16BF16_SS<kK, kK>,
+           gmma::MMA_64x128x16_F32F16F16_SS<kK, kK>>;
+  using ValueOp =
+      Pick<2 * (D / 128) + kHalf, gmma::MMA_64x64x16_F32BF16BF16_RS<kK, kMN>,
+           gmma::MMA_64x64x16_F32F16F16_RS<kK, kMN>, gmma::MMA_64x128x16_F32BF16BF16_RS<kK, kMN>,
+           gmma::MMA_64x128x16_F32F16F16_RS<kK, kMN>, gmma::MMA_64x256x16_F32BF16BF16_RS<kK, kMN>,
+           gmma::MMA_64x256x16_F32F16F16_RS<kK, kMN>>;
+
+ public:
+  using Operands = ExactOperands;
+  using P = Params<Operands>;
+  using StepNotes = Notes<Tiles.blocks>;
+  using KeyStep = Step<Tiles.blocks>;
+  using Scores = float[kKeys / 2];
+  using Weights = std::uint32_t[kKeys / 4];
+  struct GroupMemory {};
+
+  static constexpr Tiling kTiling = Tiles;
+  static constexpr int kSlices = 1;
+  static constexpr int kQueryBytes = kPanels * kBoxBytes;
+  static constexpr int kKeyBytes = kPanels * kPanelBytes;
+  static constexpr int kValueBytes = kKeyBytes;
+  static constexpr int kScaleBytes = 0;
+  /// The caller's V may hold anything at a dropped key, and zero times NaN is NaN.
+  static constexpr bool kClearsValues = true;
+
+  static FOVEA_INLINE void load_queries(const P& p, const Tile& tile, int group, std::uint8_t* to,
+                                        Barrier& done) {
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      done.copy_box(to + panel * kBoxBytes, p.operands.q,
+                    {panel * 64, tile.first_row + group * kBlock, tile.head, tile.batch});
+    }
+  }
+
+  static FOVEA_INLINE void load_keys(const P& p, const Tile& tile, const KeyStep& step,
+                                     std::uint8_t* to, StepNotes& /*notes*/, Barrier& done) {
+    load_blocks(p.operands.k, tile, step, to, done);
+  }
+
+  static FOVEA_INLINE void load_values(const P& p, const Tile& tile, const KeyStep& step,
+                                       std::uint8_t* to, Barrier& done) {
+    load_blocks(p.operands.v, tile, step, to, done);
+  }
+
+  /// Zeroes the row of the step's `key`. Neighbouring keys start in different banks.
+  static FOVEA_INLINE void clear_value(std::uint8_t* values, int key) {
+#pragma unroll 1
+    for (int unit = 0; unit < kRowBytes / 16; ++unit) {
+      std::uint8_t* to = values + key * kRowBytes + ((unit + key) & 7) * 16;
+#pragma unroll
+      for (int panel = 0; panel < kPanels; ++panel) {
+        *reinterpret_cast<uint4*>(to + panel * kPanelBytes) = {};
+      }
+    }
+  }
+
+  FOVEA_INLINE Exact(const P& p, const Tile& /*tile*/, GroupMemory& /*memory*/) : p_(p) {}
+
+  /// The fp32 accumulator needs no relief, so one window spans the walk.
+  static FOVEA_INLINE int window(const P& /*p*/) { return detail::kMaxTokens; }
+  FOVEA_INLINE void end_step(unsigned /*flags*/) {}
+
+  static FOVEA_INLINE void start_scores(Scores& scores, const void* queries, const void* keys) {
+    const auto q = Descriptor::swizzled(queries, 0);
+    const auto k = Descriptor::swizzled(keys, 0);
+    start(scores, [&] {
+#pragma unroll
+      for (int i = 0; i < D / 16; ++i) {
+        mma<ScoreOp>(scores, i > 0, q.at(i / 4 * kBoxBytes + i % 4 * 32),
+                     k.at(i / 4 * kPanelBytes + i % 4 * 32));
+      }
+    });
+  }
+
+  /// What `weigh` needs of the notes, read while the score product runs.
+  struct Preview {
+    bool plain;
+  };
+  [[nodiscard]] FOVEA_INLINE Preview preview(unsigned flags, const StepNotes& /*notes*/) const {
+    return {.plain = (flags & kMaskFlags) == 0 && p_.operands.scale > 0};
+  }
+
+  template <class Modifier>
+  FOVEA_INLINE void weigh(Weights& weights, Scores& scores, const Preview& preview, unsigned flags,
+                          const StepNotes& notes, const Modifier& modifier) {
+    PerRow factors[Tiles.blocks];
+#pragma unroll
+    for (PerRow& factor : factors) factor = {p_.operands.scale, p_.operands.scale};
+    const PerRow peak = modify<TokenOrder>(scores, factors, preview.plain, notes, modifier);
+    if ((flags & kOpensWindow) != 0) {
+      sum_.restart(peak, kRange, {detail::kNoScore, detail::kNoScore});
+    } else {
+      sum_.admit(peak, kRange);
+    }
+#pragma unroll
+    for (int i = 0; i < kKeys / 2; i += 2) {
+      const int row = row_of(i);
+      const float first = fast_exp2(fmaf(scores[i], factors[0][row], -sum_.reference[row]));
+      const float second = fast_exp2(fmaf(scores[i + 1], factors[0][row], -sum_.reference[row]));
+      sum_.weight[row] += first + second;
+      weights[i / 2] = pack_pair<T>(first, second);
+    }
+  }
+
+  FOVEA_INLINE void add_values(Weights& weights, const void* values, unsigned flags) {
+    const bool opens_window = (flags & kOpensWindow) != 0;
+    const auto v = Descriptor::swizzled(values, kPanelBytes);
+    pin(weights);
+    pin(sum_.out);
+    start(sum_.out, [&] {
+#pragma unroll
+      for (int i = 0; i < kKeys / 16; ++i) {
+        const std::uint32_t* w = weights + 4 * i;
+        mma<ValueOp>(sum_.out, i > 0 || !opens_window, w[0], w[1], w[2], w[3],
+                     v.at(i * 16 * kRowBytes));
+      }
+    });
+    await(sum_.out);
+  }
+
+  FOVEA_INLINE void finish(const Tile& tile, bool valid) {
+    PerRow inverse;
+    PerRow lse;
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const float weight = valid ? quad_sum(sum_.weight[row]) : NAN;
+      inverse[row] = __fdividef(1, weight);
+      lse[row] = sum_.reference[row] + __log2f(weight);
+      sum_.weight[row] = weight;
+    }
+    store_rows<D / 2>(p_.store, tile, lse, [&](int i) {
+      return sum_.weight[row_of(i)] == 0 ? 0 : sum_.out[i] * inverse[row_of(i)];
+    });
+  }
+
+ private:
+  static FOVEA_INLINE void load_blocks(const CUtensorMap& map, const Tile& tile,
+                                       const KeyStep& step, std::uint8_t* to, Barrier& done) {
+#pragma unroll
+    for (int block = 0; block < Tiles.blocks; ++block) {
+#pragma unroll
+      for (int panel = 0; panel < kPanels; ++panel) {
+        done.copy_box(to + panel * kPanelBytes + block * kBoxBytes, map,
+                      {panel * 64, step.blocks[block] * kBlock, tile.kv_head, tile.batch});
+      }
+    }
+  }
+
+  const P& p_;
+  RunningSum<D / 2> sum_;
+};
+
+}  // namespace fovea::cuda::sm90

@@ -1,0 +1,245 @@
+// The Hopper attention loop, for every number format, key walk and score modifier.
+//
+// A thread block stays on its multiprocessor and works through tiles of queries. Each computing
+// warpgroup owns 64 of a tile's rows and runs scores, softmax, values in turn: while one is in its
+// softmax, the others keep the tensor cores busy. A last warpgroup only loads, with one warp for
+// keys and values and one for queries, and gives up its registers. docs/sm90.md has the timeline.
+#pragma once
+
+#include "cuda/sm90/barrier.cuh"
+#include "cuda/sm90/params.cuh"
+#include "cuda/sm90/wgmma.cuh"
+
+namespace fovea::cuda::sm90 {
+
+/// What a warpgroup does next.
+struct Job {
+  static constexpr int kNone = -1;
+
+  Tile tile;
+  int steps;
+  bool valid;
+};
+
+template <class Format>
+struct SharedMemory {
+  static constexpr Tiling kTiling = Format::kTiling;
+
+  alignas(1024) std::uint8_t queries[kTiling.groups][Format::kQueryBytes];
+  alignas(1024) std::uint8_t keys[kTiling.stages][Format::kKeyBytes];
+  alignas(1024) std::uint8_t values[kTiling.stages][Format::kValueBytes];
+  Format::GroupMemory of_group[kTiling.groups];
+  /// Part of the keys' slot.
+  Format::StepNotes notes[kTiling.stages];
+  /// Two, because the next job arrives with its queries while this one's rows are still stored.
+  Job jobs[kTiling.groups][2];
+  Slot query_slots[kTiling.groups];
+  Slot key_slots[kTiling.stages];
+  Slot value_slots[kTiling.stages];
+  /// Values that the loader must still clear land on this, instead of on their slot's `full`.
+  Barrier values_landed;
+
+  FOVEA_INLINE void init() {
+    for (Slot& slot : query_slots) slot.init(kGroupWarps);
+    for (Slot& slot : key_slots) slot.init(kGroupWarps * kTiling.groups);
+    for (Slot& slot : value_slots) slot.init(kGroupWarps * kTiling.groups);
+    values_landed.init(1);
+    fence_async();
+  }
+};
+
+/// Hands each warpgroup its jobs and their queries, as one thread.
+template <class Format, KeyWalk Walk>
+FOVEA_INLINE void load_queries(const typename Format::P& p, SharedMemory<Format>& shared) {
+  Job job{};
+#pragma unroll 1
+  for (int round = 0; job.steps != Job::kNone; ++round) {
+    job.steps = Job::kNone;
+    if (p.schedule.has_tile(round)) {
+      job.tile = p.schedule.tile(round);
+      const Walk walk(p.walk, job.tile);
+      job.steps = walk.steps();
+      job.valid = walk.valid();
+    }
+#pragma unroll 1
+    for (int group = 0; group < Format::kTiling.groups; ++group) {
+      Slot& slot = shared.query_slots[group];
+      slot.empty.wait((round & 1) ^ 1);
+      shared.jobs[group][round & 1] = job;
+      slot.full.arrive_expecting(job.steps > 0 ? Format::kQueryBytes : 0);
+      if (job.steps > 0) Format::load_queries(p, job.tile, group, shared.queries[group], slot.full);
+    }
+  }
+}
+
+/// Zeroes the values of a step's dropped keys, as one warp.
+template <class Format>
+FOVEA_INLINE void clear_dropped(const Keys& keys, int batch, const typename Format::KeyStep& step,
+                                std::uint8_t* values) {
+#pragma unroll
+  for (int i = 0; i < Format::kTiling.blocks; ++i) {
+#pragma unroll 1
+    for (int key = static_cast<int>(thread_index() % kWarp); key < kBlock; key += kWarp) {
+      if (keys.role({.end = step.end}, batch, step.blocks[i] * kBlock + key) == KeyRole::kDropped) {
+        Format::clear_value(values, i * kBlock + key);
+      }
+    }
+  }
+  fence_async();
+}
+
+template <class Format, KeyWalk Walk>
+FOVEA_INLINE void load_keys_and_values(const typename Format::P& p, SharedMemory<Format>& shared) {
+  constexpr int kBlocks = Walk::kBlocks;
+  constexpr int kBiasBytes = kBlock * sizeof(float);
+  const Keys& keys = p.walk.keys;
+  Cursor<Format::kTiling.stages> at;
+  unsigned clearings = 0;
+#pragma unroll 1
+  for (int round = 0; p.schedule.has_tile(round); ++round) {
+    const Tile tile = p.schedule.tile(round);
+    const Walk walk(p.walk, tile);
+#pragma unroll 1
+    for (int index = 0; index < walk.steps(); ++index, at.advance()) {
+      Step<kBlocks> step = walk.step(index);
+      step.flags |= position_flags(index, walk.steps(), Format::window(p));
+      const bool biased = (step.flags & (kDrops | kBiased)) != 0;
+      auto& notes = shared.notes[at.stage];
+      Slot& key_slot = shared.key_slots[at.stage];
+      if (elected()) {
+        key_slot.empty.wait(at.lap ^ 1);
+        notes.step = step;
+        key_slot.full.arrive_expecting(Format::kKeyBytes + Format::kScaleBytes +
+                                       (biased ? kBlocks * kBiasBytes : 0));
+        Format::load_keys(p, tile, step, shared.keys[at.stage], notes, key_slot.full);
+#pragma unroll
+        for (int i = 0; i < kBlocks; ++i) {
+          const float* bias = keys.block_bias(tile.batch, min(step.blocks[i], keys.blocks - 1));
+          if (biased) key_slot.full.copy(notes.bias + i * kBlock, bias, kBiasBytes);
+        }
+      }
+
+      __syncwarp();
+
+      // Past the tensor's own end TMA writes zeros.
+      const bool ends_early = step.end < min(keys.tokens, (step.blocks[kBlocks - 1] + 1) * kBlock);
+      const bool clear = Format::kClearsValues && ((step.flags & kDrops) != 0 || ends_early);
+      Slot& value_slot = shared.value_slots[at.stage];
+      Barrier& landed = clear ? shared.values_landed : value_slot.full;
+      if (elected()) {
+        value_slot.empty.wait(at.lap ^ 1);
+        landed.arrive_expecting(Format::kValueBytes);
+        Format::load_values(p, tile, step, shared.values[at.stage], landed);
+      }
+      __syncwarp();
+      if constexpr (Format::kClearsValues) {
+        if (clear) {
+          landed.wait(clearings++ & 1);
+          clear_dropped<Format>(keys, tile.batch, step, shared.values[at.stage]);
+          value_slot.full.arrive_as_warp();
+        }
+      }
+    }
+  }
+}
+
+/// Lets one warpgroup at a time into its softmax, in a fixed order, which keeps them out of phase.
+template <Tiling Tiles>
+class Turns {
+ public:
+  FOVEA_INLINE explicit Turns(int group) : group_(group) {
+    if (group == Tiles.groups - 1) pass();
+  }
+  /// Takes up the last pass, so that no barrier is left half full.
+  FOVEA_INLINE ~Turns() {
+    if (group_ == 0) take();
+  }
+  Turns(const Turns&) = delete;
+  Turns& operator=(const Turns&) = delete;
+
+  FOVEA_INLINE void take() const {
+    if (Tiles.take_turns) asm volatile("bar.sync %0, 256;" ::"r"(1 + group_) : "memory");
+  }
+  FOVEA_INLINE void pass() const {
+    const int next = group_ == Tiles.groups - 1 ? 0 : group_ + 1;
+    if (Tiles.take_turns) asm volatile("bar.arrive %0, 256;" ::"r"(1 + next) : "memory");
+  }
+
+ private:
+  int group_;
+};
+
+template <class Format, class Modifier>
+FOVEA_INLINE void compute(const typename Format::P& p, SharedMemory<Format>& shared, int group) {
+  Slot& query_slot = shared.query_slots[group];
+  const Turns<Format::kTiling> turns(group);
+  Cursor<Format::kTiling.stages> at;
+#pragma unroll 1
+  for (unsigned parity = 0;; parity ^= 1) {
+    query_slot.full.wait(parity);
+    const Job& job = shared.jobs[group][parity];
+    if (job.steps == Job::kNone) return;
+    const Modifier modifier(p.modifier, job.tile);
+    Format rows(p, job.tile, shared.of_group[group]);
+
+    unsigned flags = job.steps == 0 ? kLastStep : 0;
+    if (flags != 0) query_slot.empty.arrive_as_warp();
+#pragma unroll 1
+    for (; (flags & kLastStep) == 0; at.advance()) {
+      typename Format::Scores scores;
+      typename Format::Weights weights;
+      const auto& notes = shared.notes[at.stage];
+
+      shared.key_slots[at.stage].full.wait(at.lap);
+      Format::start_scores(scores, shared.queries[group], shared.keys[at.stage]);
+      flags = notes.step.flags;
+      const auto preview = rows.preview(flags, notes);
+      await(scores);
+      if ((flags & kLastStep) != 0) query_slot.empty.arrive_as_warp();
+
+      turns.take();
+      pin(scores);
+      rows.weigh(weights, scores, preview, flags, notes, modifier);
+      pin(weights);
+      turns.pass();
+      shared.key_slots[at.stage].empty.arrive_as_warp();
+
+      shared.value_slots[at.stage].full.wait(at.lap);
+      rows.add_values(weights, shared.values[at.stage], flags);
+      shared.value_slots[at.stage].empty.arrive_as_warp();
+      rows.end_step(flags);
+    }
+    rows.finish(Tile(job.tile), job.valid);
+  }
+}
+
+template <class Format>
+constexpr int kThreads = (Format::kTiling.groups + 1) * kGroupThreads;
+
+template <class Format, KeyWalk Walk, class Modifier>
+__global__ void __launch_bounds__(kThreads<Format>, 1)
+    attend_kernel(const __grid_constant__ typename Format::P p) {
+  constexpr int kGroups = Format::kTiling.groups;
+  // The 512 registers that a multiprocessor has for one thread of each warpgroup.
+  constexpr int kLoadingRegisters = kGroups == 3 ? 32 : 40;
+  constexpr int kComputingRegisters = kGroups == 3 ? 160 : 232;
+  static_assert(kGroups == 2 || kGroups == 3);
+  static_assert(sizeof(SharedMemory<Format>) <= 227 * 1024, "must fit one Hopper thread block");
+
+  extern __shared__ __align__(1024) std::uint8_t memory[];
+  auto& shared = *reinterpret_cast<SharedMemory<Format>*>(memory);
+  if (threadIdx.x == 0) shared.init();
+  __syncthreads();
+
+  const int warp = uniform(static_cast<int>(threadIdx.x) / kWarp);
+  if (warp < kGroups * kGroupWarps) {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kComputingRegisters));
+    compute<Format, Modifier>(p, shared, warp / kGroupWarps);
+  } else {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kLoadingRegisters));
+    if (warp % kGroupWarps == 0) load_keys_and_values<Format, Walk>(p, shared);
+    if (warp % kGroupWarps == 1 && lane() == 0) load_queries<Format, Walk>(p, shared);
+  }
+}
+
+}  // namespace fovea::cuda::sm90

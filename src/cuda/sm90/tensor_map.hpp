@@ -1,0 +1,14 @@
+// Describes the caller's 16-bit tensors to TMA.
+#pragma once
+
+#include <cuda.h>
+
+#include "core/views.hpp"
+
+namespace fovea::cuda::sm90 {
+
+/// Boxes of 64 channels by 64 tokens at (channel, token, head, batch), with the 128-byte swizzle.
+/// What lies outside `shape` reads as zero. `tma_can_read` must hold.
+CUtensorMap tensor_map(const detail::View& view, const detail::Shape& shape);
+
+}  // namespace fovea::cuda::sm90
