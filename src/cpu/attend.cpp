@@ -73,7 +73,7 @@ void run_tile(const TileJob& job, const Kernel& kernel, Scratch& scratch) {
 }
 
 std::int64_t tiles_per_head(const detail::Shape& q) {
-  return detail::ceil_div<std::int64_t>(q.tokens, kBlock);
+  return detail::ceil_div<std::int64_t>(q.tokens, kTileQueries);
 }
 
 }  // namespace
@@ -96,9 +96,10 @@ void attend_tiles(const detail::Problem& problem, const Kernel& kernel, int thre
 #pragma omp for schedule(dynamic) nowait
     for (std::int64_t index = 0; index < tiles; ++index) {
       const Place first{.batch = index / per_head / q.heads,
-                        .token = (per_head - 1 - index % per_head) * kBlock,
+                        .token = (per_head - 1 - index % per_head) * kTileQueries,
                         .head = index / per_head % q.heads};
-      const auto count = static_cast<int>(std::min<std::int64_t>(q.tokens - first.token, kBlock));
+      const auto count =
+          static_cast<int>(std::min<std::int64_t>(q.tokens - first.token, kTileQueries));
       const std::int64_t kv_head = first.head / (q.heads / problem.kv.heads);
       run_tile({problem, args, layout, first, count, kv_head}, kernel, scratch);
     }

@@ -27,7 +27,8 @@ float biased(float score, float bias) {
 void BlockMask::read(const TileJob& job, std::int64_t block, std::int64_t diagonal) {
   const std::int64_t first_key = block * kBlock;
   key_biases_ = &object_at<Biases>(job.args.prepared, job.layout.biases_at(job.first.batch, block));
-  diagonal_ = static_cast<int>(std::clamp<std::int64_t>(diagonal - first_key, -kBlock, kBlock));
+  diagonal_ =
+      static_cast<int>(std::clamp<std::int64_t>(diagonal - first_key, -kTileQueries, kBlock));
 
   const auto present = std::min<std::int64_t>(job.problem.kv.tokens - first_key, kBlock);
   int count =
@@ -47,7 +48,7 @@ int BlockMask::read_dense(const TileJob& job, std::int64_t first_key, int count)
   }
   if (has_dense_biases_ && live > 0) {
     std::fill(by_query_.begin() + job.count, by_query_.begin() + job.lanes(), Biases{});
-    transpose(by_query_[0].data(), kBlock, job.lanes(), kBlock, by_key_[0].data(), kBlock);
+    transpose(by_query_[0].data(), kBlock, job.lanes(), kBlock, by_key_[0].data(), kTileQueries);
   }
   return live;
 }

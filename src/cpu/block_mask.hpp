@@ -17,7 +17,8 @@ class BlockMask {
   int read_dense(const TileJob& job, std::int64_t first_key, int count);
 
   /// The dense mask as [query][key], and as [key][query].
-  std::array<Biases, kBlock> by_query_, by_key_;
+  std::array<Biases, kTileQueries> by_query_;
+  std::array<std::array<float, kTileQueries>, kBlock> by_key_;
   const Biases* key_biases_;
   int keys_;
   /// The last key of this block that the tile's first query sees.

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <cstdint>
 #include <limits>
 
@@ -56,11 +57,11 @@ struct Fp32 {
 struct Bf16 {
   using Code = std::uint16_t;
   static constexpr int kGroup = 2;
-  static constexpr Code encode(float x) {
-    const auto bits = std::bit_cast<std::uint32_t>(x);
-    const auto rounded = static_cast<std::int32_t>((bits + 0x7fff + ((bits >> 16) & 1)) >> 16);
-    return static_cast<Code>(
-        select((bits_of(x) & kMagnitudeBits) > kExponentBits, 0x7fc0, rounded));
+  static Code encode(float x) {
+    // NaN is replaced first, since rounding could carry its bits into a number.
+    const auto bits =
+        std::bit_cast<std::uint32_t>(select(std::isnan(x), bits_of(kNaN), bits_of(x)));
+    return static_cast<Code>((bits + 0x7fff + ((bits >> 16) & 1)) >> 16);
   }
   static constexpr float decode(Code code) { return float_of(code << 16); }
 };
@@ -109,7 +110,9 @@ struct Int8 {
     return static_cast<Code>(
         bits_of(std::min(std::max(x, -detail::kInt8Max), detail::kInt8Max) + kShift));
   }
-  static constexpr float decode(Code code) { return static_cast<std::int8_t>(code - kOffset); }
+  static constexpr float decode(Code code) {
+    return static_cast<float>((code ^ (128 - kOffset)) - 128);
+  }
 };
 
 /// Calls `body` with the codec of a floating-point tensor type.

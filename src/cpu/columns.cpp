@@ -1,6 +1,6 @@
 #include "cpu/columns.hpp"
 
-#include <cmath>
+#include <algorithm>
 
 namespace fovea::cpu {
 
@@ -10,6 +10,12 @@ constinit const Fp8Table kFp8Table = [] {
     table.values[code] = Fp8::decode(static_cast<Fp8::Code>(code));
   }
   return table;
+}();
+
+constexpr Row kSigns = [] {
+  Row signs{};
+  for (int c = 0; c < kMaxChannels; ++c) signs[c] = detail::rotation_sign(c);
+  return signs;
 }();
 
 template <class Self, class Body>
@@ -27,19 +33,38 @@ Columns::Columns(const Rows& rows, int depth) : depth_(depth) {
 }
 
 void Columns::rotate() {
-  for_each(*this, [](int channel, int, float& x) { x *= detail::rotation_sign(channel); });
-  const int size = depth_ * kPanel;
-  for (int half = kPanel; half < size; half *= 2) {
-    for (int start = 0; start < size; start += 2 * half) {
-      float* a = &data_[start];
-      float* b = a + half;
+  // Two levels of the transform per pass, the first with the signs.
+  const auto four_point = [this](int channel, int stride, auto sign) {
+    float* x = &data_[channel * kPanel];
+    const int step = stride * kPanel;
 #pragma omp simd
-      for (int i = 0; i < half; ++i) {
-        const float difference = a[i] - b[i];
-        a[i] += b[i];
-        b[i] = difference;
-      }
+    for (int i = 0; i < step; ++i) {
+      const float a = x[i] * sign(channel);
+      const float b = x[i + step] * sign(channel + 1);
+      const float c = x[i + 2 * step] * sign(channel + 2);
+      const float d = x[i + 3 * step] * sign(channel + 3);
+      x[i] = (a + b) + (c + d);
+      x[i + step] = (a - b) + (c - d);
+      x[i + 2 * step] = (a + b) - (c + d);
+      x[i + 3 * step] = (a - b) - (c - d);
     }
+  };
+  for (int channel = 0; channel < depth_; channel += 4) {
+    four_point(channel, 1, [](int at) { return kSigns[at]; });
+  }
+  int stride = 4;
+  for (; 4 * stride <= depth_; stride *= 4) {
+    for (int channel = 0; channel < depth_; channel += 4 * stride) {
+      four_point(channel, stride, [](int) { return 1.0F; });
+    }
+  }
+  if (stride == depth_) return;
+  const int half = stride * kPanel;
+#pragma omp simd
+  for (int i = 0; i < half; ++i) {
+    const float difference = data_[i] - data_[i + half];
+    data_[i] += data_[i + half];
+    data_[i + half] = difference;
   }
 }
 
@@ -56,23 +81,24 @@ PerToken Columns::sums() const {
 }
 
 PerToken Columns::magnitudes(bool pairs) const {
-  PerToken largest{};
-  // Stays zero over finite numbers, whereas a maximum would pass over NaN.
-  PerToken fault{};
-  const float pair_weight = pairs ? 1.0F : 0.0F;
-  for (int at = 0; at < depth_ * kPanel; at += 2 * kPanel) {
-#pragma omp simd
-    for (int token = 0; token < kPanel; ++token) {
-      const float a = data_[at + token];
-      const float b = data_[at + kPanel + token];
-      const float pair = std::abs(a + b) * pair_weight;
-      const float single = std::max(std::abs(a), std::abs(b));
-      largest[token] = std::max(float{largest[token]}, std::max(single, pair));
-      fault[token] += pair * 0.0F;
+  const auto larger = [](Quad a, Quad b) { return a > b ? a : b; };
+  PerToken result;
+  for (int token = 0; token < kPanel; token += 4) {
+    Quad single{};
+    Quad pair{};
+    // Stays zero over finite numbers, whereas a maximum would pass over NaN.
+    Quad fault{};
+    for (int at = token; at < depth_ * kPanel; at += 2 * kPanel) {
+      const Quad a = load_quad(&data_[at]);
+      const Quad b = load_quad(&data_[at + kPanel]);
+      const Quad sum = a + b;
+      single = larger(single, larger(larger(a, b), -(a < b ? a : b)));
+      pair = larger(pair, larger(sum, -sum));
+      fault += sum * 0.0F;
     }
+    store_quad(&result[token], (pairs ? larger(single, pair) : single) + fault);
   }
-  for (int token = 0; token < kPanel; ++token) largest[token] += fault[token];
-  return largest;
+  return result;
 }
 
 PerToken Columns::fit(const PerToken& magnitudes, Coding coding) {

@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 
 #include "cpu/rows.hpp"
 
@@ -18,13 +19,21 @@ using PerToken = std::array<float, kPanel>;
 template <class Codec>
 void pack(const float* source, std::ptrdiff_t source_pitch, int depth, void* target,
           std::size_t target_pitch_bytes = sizeof(typename Codec::Code) * Codec::kGroup * kPanel) {
+  using Word = std::conditional_t<Codec::kGroup == 1, typename Codec::Code, std::uint32_t>;
   auto* out = static_cast<std::byte*>(target);
   for (int row = 0; row < depth; row += Codec::kGroup, out += target_pitch_bytes) {
-    std::array<typename Codec::Code, std::size_t{kPanel} * Codec::kGroup> codes;
+    std::array<Word, kPanel> codes;
+#pragma omp simd
     for (int i = 0; i < kPanel; ++i) {
-      for (int part = 0; part < Codec::kGroup; ++part) {
-        codes[i * Codec::kGroup + part] = Codec::encode(source[(row + part) * source_pitch + i]);
+      Word word = Codec::encode(source[row * source_pitch + i]);
+      if constexpr (Codec::kGroup > 1) {
+#pragma GCC unroll 4
+        for (int part = 1; part < Codec::kGroup; ++part) {
+          const Word code = Codec::encode(source[(row + part) * source_pitch + i]);
+          word |= code << (32 / Codec::kGroup * part);
+        }
       }
+      codes[i] = word;
     }
     std::memcpy(out, codes.data(), sizeof codes);
   }

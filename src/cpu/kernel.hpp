@@ -19,8 +19,12 @@ constexpr int kMaxChannels = detail::kMaxHeadDim;
 /// INT8 keep 2 and 4 consecutive depths together in a 32-bit word, as the dot instructions ask.
 constexpr int kPanel = 16;
 
+/// The most queries of a tile. Each key block is fetched and widened once for all of them; a walk
+/// with a list per `kBlock` queries uses tiles of that many.
+constexpr int kTileQueries = 2 * kBlock;
+
 /// Words from one row of a tile to the next: an odd number of cache lines, to use every cache set.
-constexpr int kPitch = kBlock + 16;
+constexpr int kPitch = kTileQueries + 16;
 
 /// INT8 keys are stored with this added: x86 multiplies an unsigned byte by a signed one.
 constexpr int kKeyOffset = 128;
@@ -29,8 +33,8 @@ enum class Coding : std::uint8_t { kFloat32, kFloat16, kBFloat16, kInt8, kFp8 };
 
 // NOLINTBEGIN(*-avoid-c-arrays)
 
-/// The state of up to `kBlock` queries. Queries lie along the vector lanes, so that the softmax
-/// needs no operation across lanes and both products broadcast their packed operand.
+/// The state of up to `kTileQueries` queries. Queries lie along the vector lanes, so that the
+/// softmax needs no operation across lanes and both products broadcast their packed operand.
 struct alignas(64) Tile {
   /// Floats, or words of bf16 or INT8 if the kernel multiplies those.
   float queries[kMaxChannels][kPitch];
@@ -41,14 +45,14 @@ struct alignas(64) Tile {
   /// One panel as floats, for kernels that cannot multiply its coding.
   float widened[kMaxChannels][kPanel];
   /// Takes a product with a key to log2 units.
-  float factor[kBlock];
+  float factor[kTileQueries];
   /// What `kKeyOffset` adds to each INT8 product.
-  std::int32_t excess[kBlock];
-  float max[kBlock];
+  std::int32_t excess[kTileQueries];
+  float max[kTileQueries];
   /// Sums of the weights before and after rounding: the first for the LSE, the second for `out`.
-  float sum[kBlock], rounded_sum[kBlock];
+  float sum[kTileQueries], rounded_sum[kTileQueries];
   /// What the last block's new `max` does to the earlier sums.
-  float decay[kBlock];
+  float decay[kTileQueries];
   int count;
   /// Channels of Q and K, and of V, with their padding.
   int depth, channels;

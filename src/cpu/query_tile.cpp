@@ -53,8 +53,8 @@ void write_query(const TileJob& job, const Tile& tile, int lane, float lse_offse
   if (sum == 0) return fill_result(result, query, channels, 0, -kInfinity);
   if (std::isnan(sum)) return fill_result(result, query, channels, kNaN, kNaN);
 
-  const float denominator = tile.rounded_sum[lane];
-  for (int c = 0; c < channels; ++c) row[c] /= denominator;
+  const float share = 1 / tile.rounded_sum[lane];
+  for (int c = 0; c < channels; ++c) row[c] *= share;
   if (tile.value_coding == Coding::kFp8) {
     const HeadStats& stats = job.stats();
     for (int c = 0; c < channels; ++c) {

@@ -5,7 +5,7 @@
 
 namespace fovea::cpu {
 
-/// Up to `kBlock` consecutive queries of one head, and the prepared head that they attend to.
+/// Up to `kTileQueries` consecutive queries of one head, and the prepared head that they attend to.
 struct TileJob {
   const detail::Problem& problem;
   const detail::AttendArgs& args;
@@ -26,7 +26,7 @@ struct TileJob {
 };
 
 /// Per query, what smoothing the keys took out of the LSE.
-using LseOffsets = std::array<float, kBlock>;
+using LseOffsets = std::array<float, kTileQueries>;
 
 /// Loads the queries in the form that `kernel` multiplies, and clears the running softmax.
 LseOffsets open_tile(const TileJob& job, const Kernel& kernel, Tile& tile);

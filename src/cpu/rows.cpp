@@ -1,6 +1,6 @@
 #include "cpu/rows.hpp"
 
-#include <cstring>
+#include <algorithm>
 
 namespace fovea::cpu {
 namespace {
@@ -79,18 +79,15 @@ void load_biases(const detail::MaskView& mask, Place query, std::int64_t key, in
 
 void transpose(const float* source, std::ptrdiff_t source_pitch, int rows, int columns,
                float* target, std::ptrdiff_t target_pitch) {
-  using Quad = float __attribute__((vector_size(16)));
   const auto low = [](Quad a, Quad b) { return Quad{a[0], b[0], a[1], b[1]}; };
   const auto high = [](Quad a, Quad b) { return Quad{a[2], b[2], a[3], b[3]}; };
   for (int row = 0; row < rows; row += 4) {
     for (int column = 0; column < columns; column += 4) {
       const auto load = [&](int i) {
-        Quad quad;
-        std::memcpy(&quad, source + (row + i) * source_pitch + column, sizeof quad);
-        return quad;
+        return load_quad(source + (row + i) * source_pitch + column);
       };
       const auto store = [&](int i, Quad quad) {
-        std::memcpy(target + (column + i) * target_pitch + row, &quad, sizeof quad);
+        store_quad(target + (column + i) * target_pitch + row, quad);
       };
       const Quad a = low(load(0), load(2));
       const Quad b = low(load(1), load(3));

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 
 #include "core/views.hpp"
 #include "cpu/codecs.hpp"
@@ -16,6 +17,16 @@ using Row = std::array<float, kMaxChannels>;
 using Rows = std::array<Row, kPanel>;
 /// The biases of one block's keys, in log2 units. -inf drops a key.
 using Biases = std::array<float, kBlock>;
+
+/// The vector that every processor has, for loops that compilers do not vectorise by themselves.
+using Quad = float __attribute__((vector_size(16)));
+
+inline Quad load_quad(const float* source) {
+  Quad quad;
+  std::memcpy(&quad, source, sizeof quad);
+  return quad;
+}
+inline void store_quad(float* target, Quad quad) { std::memcpy(target, &quad, sizeof quad); }
 
 /// One token of one head.
 struct Place {

@@ -21,6 +21,7 @@ struct EmulatedIsa {
   static constexpr int kVectors = 2;
   static constexpr bool kLimitsPairs = false;
 
+  static Floats max(Floats a, Floats b) { return a > b ? a : b; }
   static Floats widen_fp16(const void* source) {
     Floats values{};
     for (int i = 0; i < 4; ++i) {

@@ -113,8 +113,15 @@ class CpuKernel : public testing::TestWithParam<std::string> {
 
 TEST_P(CpuKernel, MatchesOnRaggedLengths) {
   in_every_mode([&](Options options) {
-    for (const auto& [queries, keys] :
-         {std::pair{1, 1}, {3, 0}, {9, 257}, {17, 63}, {41, 16}, {63, 65}, {64, 128}, {129, 49}}) {
+    for (const auto& [queries, keys] : {std::pair{1, 1},
+                                        {3, 0},
+                                        {9, 257},
+                                        {17, 63},
+                                        {41, 16},
+                                        {63, 65},
+                                        {64, 128},
+                                        {129, 49},
+                                        {150, 170}}) {
       const Inputs in = inputs(queries, keys, 32);
       for (const bool causal : {false, true}) {
         options.causal = causal;
@@ -159,14 +166,14 @@ TEST_P(CpuKernel, TakesZeroAndNegativeScales) {
 
 TEST_P(CpuKernel, CombinesMasksLengthsAndCausality) {
   in_every_mode([&](Options options) {
-    Inputs in = inputs(70, 200, 32);
+    Inputs in = inputs(140, 200, 32);
     in.kv_lengths = pool_.lengths({150, 33});
-    const Tensor with_holes = fill(pool_.tensor(kFp32, {70, 200}), [](const Index& i) {
-      return i[0] == 5 || i[0] >= 64 || i[1] / 64 == 1 ? -kInf : 0;
+    const Tensor with_holes = fill(pool_.tensor(kFp32, {140, 200}), [](const Index& i) {
+      return i[0] == 5 || i[0] >= 128 || i[1] / 64 == 1 ? -kInf : 0;
     });
     for (const Tensor& mask :
-         {pool_.mask({2, 1, 1, 200}), pool_.normal(kBf16, {200}), pool_.mask({2, 2, 70, 200}),
-          pool_.mask({70, 1}), pool_.normal(DType::kFloat16, {2, 1, 200}), with_holes}) {
+         {pool_.mask({2, 1, 1, 200}), pool_.normal(kBf16, {200}), pool_.mask({2, 2, 140, 200}),
+          pool_.mask({140, 1}), pool_.normal(DType::kFloat16, {2, 1, 200}), with_holes}) {
       in.mask = mask;
       options.causal = !options.causal;
       EXPECT_TRUE(check(in, options)) << "mask of rank " << mask.rank;
@@ -272,7 +279,7 @@ TEST_P(CpuKernel, RoundsWeightsToFp8) {
 TEST_P(CpuKernel, GivesEqualBitsOnAnyNumberOfThreads) {
   const int usual = omp_get_max_threads();
   in_every_mode([&](const Options& options) {
-    const Inputs in = inputs(70, 300, 64);
+    const Inputs in = inputs(140, 300, 64);
     omp_set_num_threads(1);
     const Outputs alone = run(in, options);
     omp_set_num_threads(3);

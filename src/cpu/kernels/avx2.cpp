@@ -10,9 +10,10 @@ struct Avx2 {
   using Ints = std::int32_t __attribute__((vector_size(32)));
   using Mode = FlushToZero<Avx2>;
   static constexpr int kRows = 4;
-  static constexpr int kVectors = 2;
+  static constexpr int kVectors = 3;
   static constexpr bool kLimitsPairs = true;
 
+  static Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
   static Floats widen_fp16(const void* source) {
     return _mm256_cvtph_ps(_mm_loadu_si128(static_cast<const __m128i*>(source)));
   }

@@ -14,6 +14,7 @@ struct Portable {
   static constexpr int kVectors = 2;
   static constexpr bool kLimitsPairs = false;
 
+  static Floats max(Floats a, Floats b) { return a > b ? a : b; }
   static Floats widen_fp16(const void* source) {
     const auto* codes = static_cast<const Fp16::Code*>(source);
     Floats values{};

@@ -85,7 +85,7 @@ class Product {
 
     void issue() {
       constexpr int kLine = 64;
-      for (int i = 0; i < 4 * Isa::kRows * kLine / 2 && bytes > 0; i += kLine) {
+      for (int line = 0; line < 2 * Isa::kRows && bytes > 0; ++line) {
         __builtin_prefetch(from, 0, 2);
         from += kLine;
         bytes -= kLine;

@@ -5,9 +5,11 @@
 // the standard library included (see kernel.hpp). `Isa` has:
 //   Floats, Ints       vectors of float and int32, of at most `kPanel` lanes
 //   kRows, kVectors    the block of sums that its registers hold
+//   max(a, b)          a > b ? a : b
 //   widen_fp16(p)      loads one vector of fp16
 //   Mode               an object that sets the floating-point mode while it lives
 //   dot_bf16, dot_int8 optional: add the products within each 32-bit word to a sum
+//   exp2               optional: a faster `Simd::exp2`
 //   kLimitsPairs       see `Kernel::limits_pairs`
 #pragma once
 
@@ -39,10 +41,11 @@ struct Simd {
   static Floats splat(float x) { return x - Floats{}; }
 
   /// Gives `x` if either is NaN.
-  static Floats at_least(Floats x, Floats least) { return least > x ? least : x; }
+  static Floats at_least(Floats x, Floats least) { return Isa::max(least, x); }
 
-  /// 2^x for x <= 0, to 2 parts in 10^7: exactly 1 at 0, and 0 from -126.5 down. NaN stays NaN.
+  /// 2^x for x <= 0, to 2 parts in 10^7: exactly 1 at 0, and 0 for -inf. NaN stays NaN.
   static Floats exp2(Floats x) {
+    if constexpr (requires { Isa::exp2(x); }) return Isa::exp2(x);
     // Adding this leaves round(x), with the exponent's bias, in the lowest bits.
     constexpr float kShift = 0x1.8p23F + 127;
     x = at_least(x, splat(-127));

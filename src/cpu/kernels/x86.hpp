@@ -30,9 +30,23 @@ struct Avx512Base {
   static constexpr int kRows = 8;
   static constexpr int kVectors = 2;
 
+  /// The unmasked intrinsics draw a false warning about an uninitialised value from GCC 12.
+  static constexpr __mmask16 kEveryLane = 0xffff;
+
   static __m512i raw(Ints x) { return __builtin_bit_cast(__m512i, x); }
+  static Floats max(Floats a, Floats b) { return _mm512_maskz_max_ps(kEveryLane, a, b); }
+  static Floats exp2(Floats x) {
+    // x - floor(x), which is 0 for -inf; VSCALEFPS then multiplies by 2^floor(x).
+    const Floats f = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+    Floats p = f * 0.00186713057F + 0.00901702925F;
+    p = p * f + 0.0557999139F;
+    p = p * f + 0.24016445F;
+    p = p * f + 0.693151312F;
+    return _mm512_maskz_scalef_ps(kEveryLane, p * f + 1.0F, x);
+  }
   static Floats widen_fp16(const void* source) {
-    return _mm512_maskz_cvtph_ps(0xffff, _mm256_loadu_si256(static_cast<const __m256i*>(source)));
+    return _mm512_maskz_cvtph_ps(kEveryLane,
+                                 _mm256_loadu_si256(static_cast<const __m256i*>(source)));
   }
 };
 
