@@ -7,7 +7,9 @@
 // environment the call synchronises and throws ValueError instead.
 #pragma once
 
+#include <array>
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <optional>
 #include <span>
@@ -27,6 +29,11 @@ struct Inputs {
   std::optional<Tensor> mask{};
   /// int32 [B]: how many leading keys count. What lies past them never affects the result.
   std::optional<Tensor> kv_lengths{};
+  /// VSA's gates, like Q in shape and type. The output is `gate * coarse + fine_gate * fine`; an
+  /// absent `gate` counts as 0, and an absent `fine_gate` as 1.
+  std::optional<Tensor> gate{}, fine_gate{};
+  /// For `BlockSparse`.
+  std::optional<BlockPattern> pattern{};
 };
 
 struct Outputs {
@@ -63,6 +70,17 @@ Plan plan(const Inputs& inputs, const Options& options = {});
 /// Runs every stage.
 void attention(const Plan& plan, const Inputs& inputs, const Outputs& outputs, Buffer workspace,
                Stream stream = {});
+
+/// Plans `route`. It needs `options.sparse`, and ignores `inputs.v`, the gates and the summaries.
+Plan plan_route(const Inputs& inputs, const Options& options);
+
+/// [B,H,Nq,Nk]: the shape of a sparse plan's routes.
+std::array<std::int64_t, 4> route_shape(const Plan& plan);
+
+/// Fills the contiguous boolean `routes` with the blocks that `attention` computes exactly for
+/// these inputs and options. Blocks are counted in the mode's own token order.
+void route(const Plan& plan, const Inputs& inputs, const Tensor& routes, Buffer workspace,
+           Stream stream = {});
 
 /// Plans `prepare`. It ignores `inputs.q`, `options.scale` and `options.causal`, and takes only a
 /// mask that broadcasts from [B,1,1,Sk].

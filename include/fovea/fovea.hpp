@@ -6,4 +6,5 @@
 #include "fovea/info.hpp"
 #include "fovea/kv_format.hpp"
 #include "fovea/options.hpp"
+#include "fovea/sparse.hpp"
 #include "fovea/tensor.hpp"

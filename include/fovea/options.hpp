@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <optional>
 
+#include "fovea/sparse.hpp"
+
 namespace fovea {
 
 /// Axis order of Q, K, V and the output: [B,S,H,D] or [B,H,S,D].
@@ -43,6 +45,9 @@ struct Options {
   /// Query i sees keys j <= i + Sk - Sq, with `kv_lengths` in place of Sk where it is given.
   bool causal = false;
   Backend backend = Backend::kAuto;
+  /// Empty is dense attention. Only `plan` and `plan_route` take a sparse mode.
+  std::optional<Sparse> sparse{};
+  std::optional<Grid> grid{};
 };
 
 /// Throws ValueError unless `recipe` is one that fovea has. Returns it with `k_block` filled in.

@@ -8,7 +8,9 @@
 #include <string>
 #include <vector>
 
+#include "core/sparsity.hpp"
 #include "core/views.hpp"
+#include "fovea/errors.hpp"
 #include "fovea/kv_format.hpp"
 
 namespace fovea::detail {
@@ -51,6 +53,7 @@ struct Problem {
   bool dense_mask = false;
   /// `Engine::reads_in_place` holds for Q.
   bool q_in_place = false;
+  Sparsity sparse{};
 };
 
 struct KernelChoice {
@@ -99,6 +102,15 @@ class Engine {
   virtual void prepare(const KvFormat& format, const PrepareArgs& args, Queue queue) const = 0;
   virtual void attend(const Problem& problem, const KernelChoice& kernel, const AttendArgs& args,
                       Queue queue) const = 0;
+  /// A sparse call has no prepared buffer: its scratch is the whole workspace. `problem.kv` is a
+  /// completed format that describes the caller's K and V, and there is no dense mask.
+  [[nodiscard]] virtual KernelChoice choose_sparse(const Problem& /*problem*/) const {
+    throw NotImplementedError("this backend has no sparse attention");
+  }
+  /// Runs every stage of a sparse call, or what `routes_only` needs of them.
+  virtual void attend_sparse(const Problem& /*problem*/, const KernelChoice& /*kernel*/,
+                             const PrepareArgs& /*keys*/, const AttendArgs& /*args*/,
+                             const SparseArgs& /*sparse*/, Queue /*queue*/) const {}
   /// A part whose LSE is -inf adds nothing, whatever its output holds.
   virtual void finish(std::span<const Result> parts, const Shape& shape, const Result& merged,
                       Queue queue) const = 0;

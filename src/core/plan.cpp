@@ -109,6 +109,8 @@ Plan make_plan(const Engine& engine, Problem problem, const Inputs& inputs, cons
                bool whole_call) {
   problem.scale = resolve_scale(options.scale, problem.q.head_dim);
   problem.causal = options.causal;
+  if (options.sparse)
+    fail<NotImplementedError>("sparse is given; this build has dense kernels only");
   auto plan = std::make_shared<PlanData>(PlanData{.whole_call = whole_call,
                                                   .inputs = without_addresses(inputs),
                                                   .layout = options.layout,

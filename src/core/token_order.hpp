@@ -1,0 +1,119 @@
+// The order in which sparse attention cuts tokens into blocks. A slot is a place in that order.
+#pragma once
+
+#include <cstdint>
+
+#include "core/numerics.hpp"
+
+namespace fovea::detail {
+
+struct Ordering {
+  enum class Kind : std::uint8_t { kNative, kTiles, kMorton, kHilbert };
+  static constexpr int kTileSide = 4;
+  static constexpr int kPadding = -1;
+  /// Three coordinates must fit one 64-bit key.
+  static constexpr int kMaxSide = 1 << 21;
+
+  Kind kind = Kind::kNative;
+  /// Unused in the native order.
+  int frames = 1, rows = 1, columns = 1;
+  /// On a curve, these tokens are no part of the grid, and keep their places.
+  int fixed_begin = 0, fixed_end = 0;
+
+  [[nodiscard]] FOVEA_HOST_DEVICE constexpr std::int64_t tiles() const {
+    return std::int64_t{ceil_div(frames, kTileSide)} * ceil_div(rows, kTileSide) *
+           ceil_div(columns, kTileSide);
+  }
+
+  /// Slots for a sequence: only tiles have more of them than tokens.
+  [[nodiscard]] FOVEA_HOST_DEVICE constexpr std::int64_t slots(std::int64_t tokens) const {
+    return kind == Kind::kTiles ? tiles() * kBlock : tokens;
+  }
+
+  /// The token in a slot of a tile, or `kPadding`. A partial tile's tokens are packed at its front.
+  [[nodiscard]] FOVEA_HOST_DEVICE constexpr int tile_token(int slot) const {
+    const int tile = slot / kBlock;
+    const int across = ceil_div(columns, kTileSide);
+    const int down = ceil_div(rows, kTileSide);
+    const int t = tile / across / down * kTileSide;
+    const int y = tile / across % down * kTileSide;
+    const int x = tile % across * kTileSide;
+    const int height = clipped(y, kTileSide, rows);
+    const int width = clipped(x, kTileSide, columns);
+    const int i = slot % kBlock;
+    if (i >= clipped(t, kTileSide, frames) * height * width) return kPadding;
+    return ((t + i / width / height) * rows + y + i / width % height) * columns + x + i % width;
+  }
+
+  /// On a curve, the grid's point with raster index r is token `position(r)`, and lies in slot
+  /// `position(curve_rank(r))`.
+  [[nodiscard]] FOVEA_HOST_DEVICE constexpr int position(int index) const {
+    return index < fixed_begin ? index : index + fixed_end - fixed_begin;
+  }
+
+  /// How many points of the grid come before this one on the curve. Both curves finish a cube of
+  /// side 2^n before they leave it, so it is the volume of the earlier cubes at each scale.
+  [[nodiscard]] FOVEA_HOST_DEVICE constexpr int curve_rank(int raster) const {
+    const int t = raster / columns / rows;
+    const int y = raster / columns % rows;
+    const int x = raster % columns;
+    const std::uint64_t own = curve_key(t, y, x);
+    int rank = 0;
+    for (int level = 0; level < levels(); ++level) {
+      const int side = 1 << level;
+      for (int other = 1; other < 8; ++other) {
+        const int t0 = (t ^ ((other >> 2) * side)) & -side;
+        const int y0 = (y ^ (((other >> 1) & 1) * side)) & -side;
+        const int x0 = (x ^ ((other & 1) * side)) & -side;
+        if (t0 < frames && y0 < rows && x0 < columns && curve_key(t0, y0, x0) < own) {
+          rank += clipped(t0, side, frames) * clipped(y0, side, rows) * clipped(x0, side, columns);
+        }
+      }
+    }
+    return rank;
+  }
+
+  /// Ascends along the curve. Hilbert's is computed by Skilling's method.
+  [[nodiscard]] FOVEA_HOST_DEVICE constexpr std::uint64_t curve_key(int t, int y, int x) const {
+    const int bits = levels();
+    if (kind == Kind::kHilbert) {
+      for (int bit = 1 << (bits - 1); bit > 1; bit /= 2) {
+        if ((t & bit) != 0) t ^= bit - 1;
+        turn(t, y, bit);
+        turn(t, x, bit);
+      }
+      y ^= t;
+      x ^= y;
+      int flip = 0;
+      for (int bit = 1 << (bits - 1); bit > 1; bit /= 2) flip ^= (x & bit) != 0 ? bit - 1 : 0;
+      t ^= flip;
+      y ^= flip;
+      x ^= flip;
+    }
+    std::uint64_t key = 0;
+    for (int bit = bits - 1; bit >= 0; --bit) {
+      key = key * 8 + ((((t >> bit) & 1) << 2) | (((y >> bit) & 1) << 1) | ((x >> bit) & 1));
+    }
+    return key;
+  }
+
+ private:
+  static FOVEA_HOST_DEVICE constexpr int clipped(int start, int length, int size) {
+    return size - start < length ? size - start : length;
+  }
+
+  /// Below `bit`: inverts `first` if `other` has that bit, and otherwise exchanges the two.
+  static FOVEA_HOST_DEVICE constexpr void turn(int& first, int& other, int bit) {
+    const int change = (other & bit) != 0 ? bit - 1 : (first ^ other) & (bit - 1);
+    if ((other & bit) == 0) other ^= change;
+    first ^= change;
+  }
+
+  [[nodiscard]] FOVEA_HOST_DEVICE constexpr int levels() const {
+    int bits = 1;
+    while ((((frames - 1) | (rows - 1) | (columns - 1)) >> bits) != 0) ++bits;
+    return bits;
+  }
+};
+
+}  // namespace fovea::detail
