@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import operator
 from dataclasses import dataclass
 
 import torch
@@ -63,8 +64,10 @@ def to_recipe(quant: object) -> str | None:
         return None
     if not isinstance(quant, Sage):
         raise wrong_type("quant", quant, "None or a fovea.Sage")
-    blocks = f"{quant.q_block},{quant.k_block},{quant.v_block}"
-    return f"{quant.qk},{quant.pv},{blocks},{quant.smooth},{quant.rotate}"
+    # `index` fixes a size that the compiler has made symbolic.
+    sizes = (quant.q_block, quant.k_block, quant.v_block)
+    q_block, k_block, v_block = (None if size is None else operator.index(size) for size in sizes)
+    return f"{quant.qk},{quant.pv},{q_block},{k_block},{v_block},{quant.smooth},{quant.rotate}"
 
 
 def _from_recipe(recipe: str) -> _core.Sage:

@@ -4,7 +4,7 @@
 
 namespace fovea::cpu {
 
-constinit const Fp8Table kFp8Table = [] {
+constexpr Fp8Table kFp8Table = [] {
   Fp8Table table{};
   for (int code = 0; code < 256; ++code) {
     table.values[code] = Fp8::decode(static_cast<Fp8::Code>(code));

@@ -211,7 +211,7 @@ TEST_P(CpuKernel, KeepsPaddingOutOfScales) {
 TEST_P(CpuKernel, ShowsValuesThatAreNotFinite) {
   in_every_mode([&](const Options& options) {
     for (const double bad : {kNan, kInf, -kInf}) {
-      for (Tensor Inputs::*member : {&Inputs::q, &Inputs::k, &Inputs::v}) {
+      for (Tensor Inputs::* member : {&Inputs::q, &Inputs::k, &Inputs::v}) {
         const Inputs in = inputs(1, 70, 32);
         store(in.*member, {1, member == &Inputs::q ? 0 : 66, 0, 5}, bad);
         const Tensor out = run(in, options).out;
@@ -271,9 +271,10 @@ TEST_P(CpuKernel, RoundsWeightsToFp8) {
   fill(in.v, [](const Index& i) { return i[1]; });
   in.mask = fill(pool_.tensor(kFp32, {2}),
                  [](const Index& i) { return i[0] ? -std::numbers::ln2 / 2 : 0; });
-  const Outputs got = run(in, {.quant = Sage{.pv = PvFormat::kFp8}});
-  EXPECT_NEAR(load(got.out, {}), 320.0 / (448 + 320), 1e-6);
-  EXPECT_NEAR(load(*got.lse, {}), std::log(1 + std::sqrt(0.5)), 1e-6);
+  const auto [out, lse] = run(in, {.quant = Sage{.pv = PvFormat::kFp8}});
+  if (!lse) FAIL();
+  EXPECT_NEAR(load(out, {}), 320.0 / (448 + 320), 1e-6);
+  EXPECT_NEAR(load(*lse, {}), std::log(1 + std::sqrt(0.5)), 1e-6);
 }
 
 TEST_P(CpuKernel, GivesEqualBitsOnAnyNumberOfThreads) {

@@ -4,9 +4,9 @@ import functools
 
 import pytest
 import torch
-from support import MAIN_MODES, MODES, Random
 
 import fovea
+from support import MAIN_MODES, MODES, Random
 
 
 def pytest_configure(config):

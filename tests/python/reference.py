@@ -4,7 +4,8 @@ import math
 
 import torch
 
-_CHUNK = 2**24  # elements of the largest temporary
+# Elements in a chunk of scores: few enough for the cache, or enough to fill a GPU.
+_CHUNK = {"cpu": 2**21, "cuda": 2**25}
 
 
 def attention(
@@ -27,10 +28,10 @@ def attention(
     for b, length in enumerate(lengths):
         if length == 0:
             continue
-        for h in _chunks(heads, length * max(head_dim, len(rows))):
+        for h in _chunks(heads, length * max(head_dim, len(rows)), q.device):
             kv_heads = torch.arange(heads, device=q.device)[h] // group
             kh, vh = k[b, kv_heads, :length].double(), v[b, kv_heads, :length].double()
-            for r in _chunks(len(rows), length * len(kv_heads)):
+            for r in _chunks(len(rows), length * len(kv_heads), q.device):
                 scores = scale * (q[b, h][:, rows[r]].double() @ kh.mT)
                 if mask is not None:
                     scores = _masked(scores, mask[b, h][:, rows[r], :length])
@@ -39,12 +40,12 @@ def attention(
                     scores = _masked(scores, torch.arange(length, device=q.device) <= last)
                 lse[b, h, r] = scores.logsumexp(-1)
                 no_keys = lse[b, h, r, None] == -math.inf
-                out[b, h, r] = scores.softmax(-1).masked_fill(no_keys, 0) @ vh
+                out[b, h, r] = (scores.softmax(-1) @ vh).masked_fill(no_keys, 0)
     return (out.transpose(1, 2) if layout == "NHD" else out), lse
 
 
-def _chunks(count, elements_each):
-    step = max(1, _CHUNK // elements_each)
+def _chunks(count, elements_each, device):
+    step = max(1, _CHUNK[device.type] // elements_each)
     return [slice(start, start + step) for start in range(0, count, step)]
 
 

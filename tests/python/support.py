@@ -3,10 +3,10 @@
 import math
 from dataclasses import dataclass
 
-import reference
 import torch
 
 import fovea
+import reference
 from fovea import Sage
 
 MODES = {
@@ -51,8 +51,9 @@ class Random:
 
     def normal(self, *shape, std=1.0, mean=0.0, dtype=torch.bfloat16):
         generator = self._generator(shape)
-        values = torch.empty(shape, dtype=dtype, device=generator.device)
-        return values.normal_(mean, std, generator=generator).to(self.device)
+        drawn = torch.float32 if generator is self._host else dtype  # the faster of the two
+        values = torch.empty(shape, dtype=drawn, device=generator.device)
+        return values.normal_(mean, std, generator=generator).to(dtype).to(self.device)
 
     def keep(self, *shape, share=0.5):
         generator = self._generator(shape)

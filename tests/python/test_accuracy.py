@@ -1,12 +1,12 @@
 """The accuracy that the documentation promises, on the synthetic inputs at full size."""
 
 import pytest
-import reference
 import torch
-from support import MODES, cosine, error, sample_rows
 
 import fovea
+import reference
 from fovea import Sage, _synthetic
+from support import MODES, cosine, error, sample_rows
 
 GRID = (24, 48, 64)
 ROWS = torch.arange(0, 73728, 72)

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from support import assert_same_bits, check
 from torch.autograd import forward_ad
 
 import fovea
+from support import assert_same_bits, check
 
 
 def _staged(q, k, v, mask):

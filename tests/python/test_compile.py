@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-from support import assert_matches, assert_same_bits
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import fovea
 from fovea import Sage
+from support import assert_matches, assert_same_bits
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
 

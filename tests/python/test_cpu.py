@@ -1,11 +1,11 @@
 """What is particular to the CPU: a kernel for each instruction set, fp32 inputs, and threads."""
 
 import pytest
-import reference
 import torch
-from support import MODES, Random, additive, assert_result, assert_same_bits, check, error
 
 import fovea
+import reference
+from support import MODES, Random, additive, assert_result, assert_same_bits, check, error
 
 
 @pytest.fixture

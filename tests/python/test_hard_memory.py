@@ -5,9 +5,9 @@ import math
 
 import pytest
 import torch
-from support import MODES, assert_matches, assert_same_bits, check, sample_rows
 
 import fovea
+from support import MODES, assert_matches, assert_same_bits, check, sample_rows
 
 LENGTHS = (1, 9, 63, 65, 127, 129, 257)
 

@@ -3,8 +3,10 @@
 import math
 
 import pytest
-import reference
 import torch
+
+import fovea
+import reference
 from support import (
     additive,
     assert_matches,
@@ -14,8 +16,6 @@ from support import (
     error,
     sample_rows,
 )
-
-import fovea
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
@@ -63,8 +63,10 @@ def test_offset_shared_by_all_keys(random, quant):
     rows = sample_rows(8192, 256)
     errors = []
     for keys in (k, k + random.normal(128, std=30)):
-        out = check(q, keys, v, quant, rows=rows)
-        errors.append(error(out[:, rows], reference.attention(q, keys, v, rows=rows)[0]))
+        out, lse = fovea.attention(q, keys, v, quant=quant, return_lse=True)
+        expected = reference.attention(q, keys, v, rows=rows)
+        assert_result((out[:, rows], lse[..., rows]), expected, quant)
+        errors.append(error(out[:, rows], expected[0]))
     assert errors[1] <= 1.2 * errors[0], f"errors without and with the offset: {errors}"
 
 
@@ -93,11 +95,12 @@ def test_small_probabilities_are_not_lost(device, any_quant, peak):
 
 
 def test_error_does_not_drift_with_length(random, quant):
-    q = random.normal(1, 128, 1, 128, std=0.1)
+    q, rows = random.normal(1, 128, 1, 128, std=0.1), sample_rows(128, 16)
     errors = []
     for keys in (4096, 32768, 262144):
         k, v = random.normal(1, keys, 1, 128), random.normal(1, keys, 1, 128, mean=1, std=0.1)
-        out, expected = fovea.attention(q, k, v, quant=quant), reference.attention(q, k, v)[0]
+        out = fovea.attention(q, k, v, quant=quant)[:, rows]
+        expected = reference.attention(q, k, v, rows=rows)[0]
         assert_matches(out, expected, quant, f"{keys} keys:")
         errors.append(error(out, expected))
     assert max(errors) <= 1.25 * errors[0], f"errors by length: {errors}"

@@ -3,11 +3,11 @@
 import math
 
 import pytest
-import reference
 import torch
-from support import additive, assert_result, assert_same_bits, check
 
 import fovea
+import reference
+from support import additive, assert_result, assert_same_bits, check
 
 MASK_DTYPES = [torch.bool, torch.bfloat16, torch.float16, torch.float32]
 

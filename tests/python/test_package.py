@@ -11,9 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import Random, assert_same_bits
 
 import fovea
+from support import Random, assert_same_bits
 
 # Programs are written against these. An argument may be appended; nothing else may change.
 SIGNATURES = {

@@ -3,6 +3,7 @@
 import torch
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
+
 from support import MODES, Random, additive, check
 
 LENGTHS = st.integers(1, 400) | st.sampled_from([63, 64, 65, 127, 128, 129, 191, 192, 193, 256])

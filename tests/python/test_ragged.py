@@ -6,11 +6,11 @@ Inputs and references are made on the host, so that nearly all of the GPU's work
 """
 
 import pytest
-import reference
 import torch
-from support import MODES, Random, additive, assert_result
 
 import fovea
+import reference
+from support import MODES, Random, additive, assert_result
 
 pytestmark = pytest.mark.ragged
 

@@ -4,10 +4,10 @@ import math
 
 import pytest
 import torch
-from support import assert_same_bits
 
 import fovea
 from fovea import Sage
+from support import assert_same_bits
 
 RESERVED = ["sparse", "window", "softcap", "sinks", "grid", "gate", "fine_gate"]
 

@@ -3,11 +3,11 @@
 import math
 
 import pytest
-import reference
 import torch
-from support import assert_matches, assert_same_bits, check, sample_rows
 
 import fovea
+import reference
+from support import assert_matches, assert_same_bits, check, sample_rows
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -39,9 +39,10 @@ def test_grouped_heads(random, quant, heads, kv_heads):
 def test_lengths_around_the_accumulator_flush(random, quant, head_dim, keys):
     """The GPU moves its 8-bit accumulators into fp32 every 2,048 keys."""
     q, k, v = random.qkv(1, 200, 1, head_dim, keys=keys)
-    # The largest score keeps rising, so every window rescales those before it.
-    q[..., 0] = 1
-    k[0, :, 0, 0] = torch.linspace(-1, 1, keys, device=k.device) * head_dim**0.5
+    # Scores are 0.5 N on a ramp from -2 to 2, so that each window rescales those before it.
+    q *= 0.5
+    q[..., 0] = head_dim**0.25
+    k[0, :, 0, 0] = torch.linspace(-2, 2, keys, device=k.device) * head_dim**0.25
     check(q, k, v, quant)
 
 

@@ -5,12 +5,12 @@ import io
 import math
 
 import pytest
-import reference
 import torch
-from support import assert_matches, assert_result, assert_same_bits
 
 import fovea
+import reference
 from fovea import PreparedKV, Sage
+from support import assert_matches, assert_result, assert_same_bits
 
 
 @pytest.mark.parametrize("head_dim", [40, 128])

@@ -3,11 +3,11 @@
 import math
 
 import pytest
-import reference
 import torch
-from support import Random, assert_matches, assert_same_bits, check
 
 import fovea
+import reference
+from support import Random, assert_matches, assert_same_bits, check
 
 pytestmark = pytest.mark.gpu
 

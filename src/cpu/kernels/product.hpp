@@ -12,9 +12,8 @@ class Product {
   using Ints = typename V::Ints;
 
  public:
-  static constexpr bool kMultipliesBf16 = requires(Floats sum, Ints x) {
-    Isa::dot_bf16(sum, x, x);
-  };
+  static constexpr bool kMultipliesBf16 =
+      requires(Floats sum, Ints x) { Isa::dot_bf16(sum, x, x); };
   static constexpr bool kMultipliesInt8 = requires(Ints x) { Isa::dot_int8(x, x, x); };
 
   struct Operands {
