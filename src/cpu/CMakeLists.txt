@@ -1,15 +1,19 @@
 # An object library, so that the flags below reach these files alone.
 add_library(fovea_cpu OBJECT
   attend.cpp
+  attend_sparse.cpp
   block_mask.cpp
   columns.cpp
   dispatch.cpp
   engine.cpp
   finish.cpp
   layout.cpp
+  pool.cpp
   prepare.cpp
   query_tile.cpp
+  routers.cpp
   rows.cpp
+  slots.cpp
   kernels/portable.cpp)
 target_include_directories(fovea_cpu PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(fovea_cpu PRIVATE OpenMP::OpenMP_CXX)

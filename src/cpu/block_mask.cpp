@@ -24,15 +24,13 @@ float biased(float score, float bias) {
 
 }  // namespace
 
-void BlockMask::read(const TileJob& job, std::int64_t block, std::int64_t diagonal) {
+void BlockMask::read(const TileJob& job, std::int64_t block, const Biases& key_biases) {
   const std::int64_t first_key = block * kBlock;
-  key_biases_ = &object_at<Biases>(job.args.prepared, job.layout.biases_at(job.first.batch, block));
+  key_biases_ = &key_biases;
   diagonal_ =
-      static_cast<int>(std::clamp<std::int64_t>(diagonal - first_key, -kTileQueries, kBlock));
+      static_cast<int>(std::clamp<std::int64_t>(job.diagonal() - first_key, -kTileQueries, kBlock));
 
-  const auto present = std::min<std::int64_t>(job.problem.kv.tokens - first_key, kBlock);
-  int count =
-      live_keys(*key_biases_, std::clamp(diagonal_ + job.count, 0, static_cast<int>(present)));
+  int count = live_keys(*key_biases_, std::clamp(diagonal_ + job.count, 0, kBlock));
   has_dense_biases_ = false;
   if (job.problem.dense_mask && count > 0) count = read_dense(job, first_key, count);
   keys_ = detail::round_up(count, kPanel);
@@ -53,18 +51,18 @@ int BlockMask::read_dense(const TileJob& job, std::int64_t first_key, int count)
   return live;
 }
 
-void BlockMask::apply(const TileJob& job, Tile& tile) const {
+void BlockMask::apply(const TileJob& job, ScoreRow* rows) const {
   const int lanes = job.lanes();
   if (has_dense_biases_) {
     for (int key = 0; key < keys_; ++key) {
-      float* scores = tile.scores[key];
+      float* scores = rows[key];
       for (int i = 0; i < lanes; ++i) scores[i] = biased(scores[i], by_key_[key][i]);
     }
   }
   if (has_key_biases_) {
     for (int key = 0; key < keys_; ++key) {
       const float bias = (*key_biases_)[key];
-      float* scores = tile.scores[key];
+      float* scores = rows[key];
       if (bias == -kInfinity) {
         std::fill_n(scores, lanes, bias);
       } else if (bias != 0) {
@@ -73,7 +71,7 @@ void BlockMask::apply(const TileJob& job, Tile& tile) const {
     }
   }
   for (int key = std::max(diagonal_ + 1, 0); key < keys_; ++key) {
-    std::fill_n(tile.scores[key], std::min(key - diagonal_, lanes), -kInfinity);
+    std::fill_n(rows[key], std::min(key - diagonal_, lanes), -kInfinity);
   }
 }
 

@@ -7,11 +7,11 @@ namespace fovea::cpu {
 
 class BlockMask {
  public:
-  /// Looks at the masks of one block. Query i of the tile sees keys up to `diagonal + i`.
-  void read(const TileJob& job, std::int64_t block, std::int64_t diagonal);
+  /// Looks at the masks of one block. `key_biases` must last until `apply`.
+  void read(const TileJob& job, std::int64_t block, const Biases& key_biases);
   /// Leading keys that hold all that count, as whole panels. Zero means: skip the block.
   [[nodiscard]] int keys() const { return keys_; }
-  void apply(const TileJob& job, Tile& tile) const;
+  void apply(const TileJob& job, ScoreRow* rows) const;
 
  private:
   int read_dense(const TileJob& job, std::int64_t first_key, int count);

@@ -33,13 +33,16 @@ enum class Coding : std::uint8_t { kFloat32, kFloat16, kBFloat16, kInt8, kFp8 };
 
 // NOLINTBEGIN(*-avoid-c-arrays)
 
+/// One key's scores with the queries of a tile.
+using ScoreRow = float[kPitch];
+
 /// The state of up to `kTileQueries` queries. Queries lie along the vector lanes, so that the
 /// softmax needs no operation across lanes and both products broadcast their packed operand.
 struct alignas(64) Tile {
   /// Floats, or words of bf16 or INT8 if the kernel multiplies those.
   float queries[kMaxChannels][kPitch];
-  /// The scores of one key block, and then its weights.
-  float scores[kBlock][kPitch];
+  /// The scores of a key block, and then its weights. Skip-softmax holds two blocks' at once.
+  ScoreRow scores[detail::kSkipKeys];
   /// Weighted sums of values, relative to `max`.
   float out[kMaxChannels][kPitch];
   /// One panel as floats, for kernels that cannot multiply its coding.
@@ -72,6 +75,8 @@ struct KeyBlock {
   /// One per key; null in exact attention.
   const float* key_scales;
   const std::byte* values;
+  /// Its rows of `Tile::scores`.
+  ScoreRow* scores;
   /// Keys to work on, a multiple of `kPanel`.
   int count;
   /// Bytes from this block to the next of the walk, which is prefetched.
@@ -83,9 +88,9 @@ struct Kernel {
   bool multiplies_bf16, multiplies_int8;
   /// Its INT8 product saturates unless each pair of a query's channels sums to at most 128.
   bool limits_pairs;
-  /// Fills `Tile::scores`.
+  /// Fills `KeyBlock::scores`.
   void (*score)(Tile&, const KeyBlock&);
-  /// Folds `Tile::scores` and the block's values into the running softmax.
+  /// Folds the block's scores and values into the running softmax.
   void (*accumulate)(Tile&, const KeyBlock&);
 };
 

@@ -4,30 +4,83 @@
 #include <algorithm>
 #include <concepts>
 #include <cstdint>
+#include <span>
 
-#include "cpu/kernel.hpp"
+#include "cpu/query_tile.hpp"
 
 namespace fovea::cpu {
 
-/// A walk only saves work: within each block, masks and lengths still decide which keys count.
+/// Within each block of a walk, its biases, causality and a dense mask decide which keys count.
 template <class W>
 concept KeyWalk = requires(const W walk, int step) {
   { walk.steps() } -> std::same_as<int>;
   { walk.block(step) } -> std::same_as<int>;
+  { walk.biases(step) } -> std::same_as<const Biases&>;
 };
 
-/// Every block that holds one of the first `keys` keys: dense and causal attention.
+/// Every block up to the last key that the tile can see: dense and causal attention.
 class PrefixWalk {
  public:
-  explicit PrefixWalk(std::int64_t keys)
-      : steps_(static_cast<int>(
-            detail::ceil_div<std::int64_t>(std::max<std::int64_t>(keys, 0), kBlock))) {}
+  explicit PrefixWalk(const TileJob& job)
+      : biases_(job.biases()),
+        steps_(static_cast<int>(detail::ceil_div<std::int64_t>(
+            std::clamp<std::int64_t>(job.diagonal() + job.count, 0, job.length()), kBlock))) {}
 
   [[nodiscard]] int steps() const { return steps_; }
   [[nodiscard]] static int block(int step) { return step; }
+  [[nodiscard]] const Biases& biases(int step) const { return biases_[step]; }
 
  private:
+  const Biases* biases_;
   int steps_;
+};
+
+/// The blocks of a route, which has a flag for each `Sparsity::block_size` keys.
+class RouteWalk {
+ public:
+  /// `list` has room for every block of keys.
+  RouteWalk(const TileJob& job, std::span<const std::uint8_t> route, int* list)
+      : biases_(job.biases()), list_(list) {
+    const int group = job.problem.sparse.block_size / kBlock;
+    for (int first = 0; const std::uint8_t exact : route) {
+      const auto end =
+          static_cast<int>(std::min<std::int64_t>(first + group, job.layout.key_blocks));
+      for (int block = first; exact != 0 && block < end; ++block) list[steps_++] = block;
+      first = end;
+    }
+  }
+
+  [[nodiscard]] int steps() const { return steps_; }
+  [[nodiscard]] int block(int step) const { return list_[step]; }
+  [[nodiscard]] const Biases& biases(int step) const { return biases_[list_[step]]; }
+
+ private:
+  const Biases* biases_;
+  const int* list_;
+  int steps_ = 0;
+};
+
+/// The blocks of proxies, with those dropped whose keys the route visits.
+class ProxyWalk {
+ public:
+  /// `biases` has room for every block of proxies.
+  ProxyWalk(const TileJob& job, std::span<const std::uint8_t> route, Biases* biases)
+      : biases_(biases),
+        first_(static_cast<int>(job.layout.key_blocks)),
+        steps_(static_cast<int>(job.layout.blocks) - first_) {
+    std::copy_n(job.biases() + first_, steps_, biases);
+    for (int proxy = 0; proxy < job.layout.proxies; ++proxy) {
+      if (route[proxy] != 0) biases[proxy / kBlock][proxy % kBlock] = -kInfinity;
+    }
+  }
+
+  [[nodiscard]] int steps() const { return steps_; }
+  [[nodiscard]] int block(int step) const { return first_ + step; }
+  [[nodiscard]] const Biases& biases(int step) const { return biases_[step]; }
+
+ private:
+  const Biases* biases_;
+  int first_, steps_;
 };
 
 }  // namespace fovea::cpu

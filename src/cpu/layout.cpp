@@ -18,17 +18,23 @@ std::size_t bytes_of_block(Coding coding, int channels) {
 
 }  // namespace
 
-KvLayout::KvLayout(const KvFormat& format)
+KvLayout::KvLayout(const KvFormat& format, const detail::Sparsity& sparse)
     : key_coding(coding_of(format.dtype)),
       value_coding(key_coding),
       depth(detail::round_up(static_cast<int>(format.head_dim), 4)),
       channels(detail::round_up(static_cast<int>(format.head_dim), kPanel)),
       heads(format.heads),
-      blocks(detail::ceil_div<std::int64_t>(format.tokens, kBlock)) {
+      key_blocks(detail::ceil_div<std::int64_t>(sparse.order.slots(format.tokens), kBlock)),
+      proxies(sparse.proxies && !sparse.routes_only ? sparse.blocks(format.tokens) : 0),
+      blocks(key_blocks + detail::ceil_div<std::int64_t>(proxies, kBlock)) {
   if (format.quantized) {
     key_coding = format.qk == QkFormat::kInt8 ? Coding::kInt8 : Coding::kFp8;
     if (format.pv == PvFormat::kFp8) value_coding = Coding::kFp8;
     if (format.rotate) depth = static_cast<int>(std::bit_ceil(static_cast<unsigned>(depth)));
+  }
+  if (sparse.routes_only) {
+    channels = 0;
+    if (sparse.kind != detail::Sparsity::Kind::kSkip) depth = 0;
   }
   key_scales = bytes_of_block(key_coding, depth);
   values = key_scales + (format.quantized ? kBlock * sizeof(float) : 0);

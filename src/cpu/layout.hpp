@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "core/sparsity.hpp"
 #include "cpu/rows.hpp"
 #include "fovea/kv_format.hpp"
 
@@ -27,8 +28,9 @@ struct HeadStats {
 /// After the header come a `Sequence` per batch entry, `Biases` per batch entry and block,
 /// `HeadStats` per head (8-bit only), and then each head's blocks: panels of keys, key scales
 /// (8-bit only) and panels of values. Dropped keys and padding hold zeros.
+/// In a sparse call the keys lie in the mode's order, and the proxies follow as further blocks.
 struct KvLayout {
-  explicit KvLayout(const KvFormat& format);
+  explicit KvLayout(const KvFormat& format, const detail::Sparsity& sparse = {});
 
   [[nodiscard]] static std::size_t sequence_at(std::int64_t batch) {
     return sizeof(KvFormat) + batch * sizeof(Sequence);
@@ -45,9 +47,10 @@ struct KvLayout {
   }
 
   Coding key_coding, value_coding;
-  /// Channels of K and of V, with their padding.
+  /// Channels of K and of V, with their padding. Zero for one that is not packed.
   int depth, channels;
-  std::int64_t heads, blocks;
+  /// `blocks` counts those of the keys and those of the proxies.
+  std::int64_t heads, key_blocks, proxies, blocks;
   /// Offsets within a block, and its size.
   std::size_t key_scales, values, block_bytes;
   /// Offsets within the buffer, and its size.

@@ -1,24 +1,29 @@
-// Packs K and V into blocks, in three passes: masks, then each head's statistics, then the blocks.
+#include "cpu/prepare.hpp"
+
 #include <algorithm>
 #include <cmath>
 #include <cstring>
 
 #include "cpu/columns.hpp"
-#include "cpu/layout.hpp"
 #include "cpu/stages.hpp"
 
 namespace fovea::cpu {
 namespace {
 
+/// K or V, and what its proxies are made of.
+struct Source {
+  const detail::View &tokens, &summary;
+};
+
 class Packer {
  public:
-  Packer(const KvFormat& format, const detail::PrepareArgs& args)
-      : format_(format),
-        args_(args),
-        layout_(format),
-        head_dim_(static_cast<int>(format.head_dim)) {}
-
-  [[nodiscard]] const KvLayout& layout() const { return layout_; }
+  explicit Packer(const Packing& packing)
+      : packing_(packing),
+        format_(packing.format),
+        args_(packing.args),
+        layout_(packing.layout),
+        head_dim_(static_cast<int>(format_.head_dim)),
+        first_proxy_(layout_.key_blocks * kBlock) {}
 
   void write_sequence(std::int64_t batch) const {
     const detail::LengthsView& lengths = args_.lengths;
@@ -26,16 +31,13 @@ class Packer {
                                                 : static_cast<std::int32_t>(format_.tokens);
     const std::int64_t readable = length <= format_.tokens ? length : 0;
     float top = detail::kNoScore;
-    for (std::int64_t block = 0; block < layout_.blocks; ++block) {
-      auto& biases = object_at<Biases>(args_.prepared, layout_.biases_at(batch, block));
-      const std::int64_t key = block * kBlock;
-      const auto count = static_cast<int>(std::clamp<std::int64_t>(readable - key, 0, kBlock));
-      if (format_.key_mask != KeyMask::kNone) {
-        load_biases(args_.key_mask, {batch, 0, 0}, key, count, biases);
-      } else {
-        for (int i = 0; i < kBlock; ++i) biases[i] = i < count ? 0 : -kInfinity;
-      }
+    for (std::int64_t block = 0; block < layout_.key_blocks; ++block) {
+      Biases& biases = biases_of(batch, block);
+      read_key_mask(batch, block, readable, biases);
       for (const float bias : biases) top = std::max(top, bias);
+    }
+    for (std::int64_t slot = first_proxy_; slot < layout_.blocks * kBlock; ++slot) {
+      bias_of(batch, slot) = std::log2(static_cast<float>(proxy_size(batch, slot - first_proxy_)));
     }
     object_at<Sequence>(args_.prepared, KvLayout::sequence_at(batch)) = {
         .length = length, .least_kept_bias = top - detail::kPaddingBias};
@@ -43,8 +45,9 @@ class Packer {
 
   void write_stats(std::int64_t batch, std::int64_t head) const {
     HeadStats& stats = stats_of(batch, head);
-    if (format_.smooth_k) stats.key_mean = mean_of(args_.k, batch, head, [](Row&) {});
-    if (layout_.value_coding == Coding::kFp8) write_value_stats(batch, head, stats);
+    if (format_.smooth_k) stats.key_mean = mean_of(keys(), batch, head, [](Row&) {});
+    if (layout_.value_coding == Coding::kFp8 && layout_.channels > 0)
+      write_value_stats(batch, head, stats);
   }
 
   void write_block(std::int64_t batch, std::int64_t head, std::int64_t block) const {
@@ -54,7 +57,7 @@ class Packer {
       const Place first{batch, block * kBlock + key, head};
       write_keys(first, rows, target + layout_.key_scales / kBlock * key,
                  target + layout_.key_scales + key * sizeof(float));
-      write_values(first, rows, target + layout_.values, key);
+      if (layout_.channels > 0) write_values(first, rows, target + layout_.values, key);
     }
   }
 
@@ -63,9 +66,53 @@ class Packer {
     return object_at<HeadStats>(args_.prepared, layout_.stats_at(batch, head));
   }
 
-  [[nodiscard]] float bias_of(std::int64_t batch, std::int64_t key) const {
-    return object_at<Biases>(args_.prepared, layout_.biases_at(batch, key / kBlock))[key % kBlock];
+  [[nodiscard]] Biases& biases_of(std::int64_t batch, std::int64_t block) const {
+    return object_at<Biases>(args_.prepared, layout_.biases_at(batch, block));
   }
+
+  [[nodiscard]] float& bias_of(std::int64_t batch, std::int64_t slot) const {
+    return biases_of(batch, slot / kBlock)[slot % kBlock];
+  }
+
+  /// The biases of `count` consecutive tokens.
+  void read_run(std::int64_t batch, std::int64_t key, int count, Biases& biases) const {
+    if (format_.key_mask != KeyMask::kNone) {
+      return load_biases(args_.key_mask, {batch, 0, 0}, key, count, biases);
+    }
+    for (int i = 0; i < kBlock; ++i) biases[i] = i < count ? 0 : -kInfinity;
+  }
+
+  void read_key_mask(std::int64_t batch, std::int64_t block, std::int64_t length,
+                     Biases& biases) const {
+    const std::int64_t first = block * kBlock;
+    if (packing_.slots.is_native()) {
+      const auto count = static_cast<int>(std::clamp<std::int64_t>(length - first, 0, kBlock));
+      return read_run(batch, first, count, biases);
+    }
+    Biases one;
+    for (int i = 0; i < kBlock; ++i) {
+      const std::int64_t key = packing_.slots.token(first + i);
+      read_run(batch, key, key != Slots::kPadding && key < length ? 1 : 0, one);
+      biases[i] = one[0];
+    }
+  }
+
+  /// How many keys a proxy stands for. Only SOL's leave out the keys that are dropped.
+  [[nodiscard]] std::int64_t proxy_size(std::int64_t batch, std::int64_t proxy) const {
+    const detail::Sparsity& sparse = packing_.sparse;
+    if (proxy >= layout_.proxies) return 0;
+    if (sparse.kind == detail::Sparsity::Kind::kSol) return present_keys(biases_of(batch, proxy));
+    return std::min<std::int64_t>(sparse.block_size, format_.tokens - proxy * sparse.block_size);
+  }
+
+  /// Reads the key or the value in a slot, which may be a proxy's.
+  void load(const Source& source, Place slot, Row& row) const {
+    const bool proxy = slot.token >= first_proxy_;
+    slot.token = proxy ? slot.token - first_proxy_ : packing_.slots.token(slot.token);
+    load_input(proxy ? source.summary : source.tokens, slot, head_dim_, row.data());
+  }
+  [[nodiscard]] Source keys() const { return {args_.k, packing_.k_summary}; }
+  [[nodiscard]] Source values() const { return {args_.v, packing_.v_summary}; }
 
   /// Whether a key enters means and scales.
   [[nodiscard]] bool is_kept(std::int64_t batch, std::int64_t key) const {
@@ -75,14 +122,14 @@ class Packer {
 
   /// The mean over the kept tokens, as `visit` leaves them; zero if there are none.
   template <class Visit>
-  [[nodiscard]] Row mean_of(const detail::View& view, std::int64_t batch, std::int64_t head,
+  [[nodiscard]] Row mean_of(const Source& source, std::int64_t batch, std::int64_t head,
                             Visit visit) const {
     std::array<double, kMaxChannels> sums{};
     double count = 0;
     Row row{};
-    for (std::int64_t key = 0; key < format_.tokens; ++key) {
+    for (std::int64_t key = 0; key < first_proxy_; ++key) {
       if (!is_kept(batch, key)) continue;
-      load_input(view, {batch, key, head}, head_dim_, row.data());
+      load(source, {batch, key, head}, row);
       visit(row);
       for (int c = 0; c < head_dim_; ++c) sums[c] += row[c];
       ++count;
@@ -96,12 +143,20 @@ class Packer {
     Row& max = stats.value_max;
     min.fill(kInfinity);
     max.fill(-kInfinity);
-    const Row mean = mean_of(args_.v, batch, head, [&](const Row& row) {
+    const auto widen_range = [&](const Row& row) {
       for (int c = 0; c < head_dim_; ++c) {
         min[c] = std::min(min[c], row[c]);
         max[c] = std::max(max[c], row[c]);
       }
-    });
+    };
+    const Row mean = mean_of(values(), batch, head, widen_range);
+    // A caller's summaries need not lie within the range of the values.
+    Row summary;
+    for (std::int64_t slot = first_proxy_; slot < first_proxy_ + layout_.proxies; ++slot) {
+      if (bias_of(batch, slot) == -kInfinity) continue;
+      load(values(), {batch, slot, head}, summary);
+      widen_range(summary);
+    }
     if (format_.smooth_v) stats.value_mean = mean;
     for (int c = 0; c < head_dim_; ++c) {
       if (min[c] > max[c]) min[c] = max[c] = 0;
@@ -110,8 +165,8 @@ class Packer {
     }
     if (!format_.smooth_v) return;
     // Values on a bf16 grid, once shifted by their mean, round with a bias. Take it out.
-    const Row mean_code = mean_of(args_.v, batch, head, [&](Row& row) {
-      scale_values(stats, row);
+    const Row mean_code = mean_of(values(), batch, head, [&](Row& row) {
+      scale_values(stats.value_mean, stats.value_scale, row);
       for (int c = 0; c < head_dim_; ++c) row[c] = Fp8::decode(Fp8::encode(row[c]));
     });
     for (int c = 0; c < head_dim_; ++c) {
@@ -119,21 +174,18 @@ class Packer {
     }
   }
 
-  void scale_values(const HeadStats& stats, Row& row) const {
-    for (int c = 0; c < head_dim_; ++c) {
-      row[c] = (row[c] - stats.value_mean[c]) / stats.value_scale[c];
-    }
+  void scale_values(const Row& centre, const Row& scale, Row& row) const {
+    for (int c = 0; c < head_dim_; ++c) row[c] = (row[c] - centre[c]) / scale[c];
   }
 
   /// Loads a panel's tokens and passes each to `adjust`. Dropped ones are never read.
   template <class Adjust>
-  void load_panel(const detail::View& view, Place place, int width, Rows& rows,
-                  Adjust adjust) const {
+  void load_panel(const Source& source, Place place, int width, Rows& rows, Adjust adjust) const {
     for (Row& row : rows) {
       const bool dropped = bias_of(place.batch, place.token) == -kInfinity;
       std::fill(row.begin() + (dropped ? 0 : head_dim_), row.begin() + width, 0.0F);
       if (!dropped) {
-        load_input(view, place, head_dim_, row.data());
+        load(source, place, row);
         adjust(row);
       }
       ++place.token;
@@ -141,23 +193,25 @@ class Packer {
   }
 
   void write_keys(Place first, Rows& rows, std::byte* panel, std::byte* scales_target) const {
-    load_panel(args_.k, first, layout_.depth, rows, [&](Row& row) {
+    load_panel(keys(), first, layout_.depth, rows, [&](Row& row) {
       if (!format_.quantized) return;
       const Row& mean = stats_of(first.batch, first.head).key_mean;
       for (int c = 0; c < head_dim_; ++c) row[c] -= mean[c];
     });
-    Columns keys(rows, layout_.depth);
+    Columns columns(rows, layout_.depth);
     if (format_.quantized) {
-      if (format_.rotate) keys.rotate();
-      const PerToken scales = keys.fit(group_magnitudes(first, keys), layout_.key_coding);
+      if (format_.rotate) columns.rotate();
+      const PerToken scales = columns.fit(group_magnitudes(first, columns), layout_.key_coding);
       std::memcpy(scales_target, scales.data(), sizeof scales);
     }
-    with_codec(layout_.key_coding, [&]<class Codec>(Codec) { keys.pack_as<Codec>(panel); });
+    with_codec(layout_.key_coding, [&]<class Codec>(Codec) { columns.pack_as<Codec>(panel); });
   }
 
   /// For each key, the largest magnitude among the kept keys of its group; NaN if it holds one.
+  /// A proxy is a group by itself.
   [[nodiscard]] PerToken group_magnitudes(Place first, const Columns& keys) const {
     PerToken magnitudes = keys.magnitudes(/*pairs=*/false);
+    if (first.token >= first_proxy_) return magnitudes;
     for (int start = 0; start < kPanel; start += format_.k_block) {
       const int end = start + format_.k_block;
       float largest = 0;
@@ -171,9 +225,12 @@ class Packer {
 
   /// `key` is the place of the first token within its block.
   void write_values(Place first, Rows& rows, std::byte* panels, int key) const {
-    load_panel(args_.v, first, layout_.channels, rows, [&](Row& row) {
-      if (layout_.value_coding == Coding::kFp8)
-        scale_values(stats_of(first.batch, first.head), row);
+    load_panel(values(), first, layout_.channels, rows, [&](Row& row) {
+      if (layout_.value_coding != Coding::kFp8) return;
+      const HeadStats& stats = stats_of(first.batch, first.head);
+      // The offset makes up for a rounding bias that proxies do not share.
+      scale_values(first.token < first_proxy_ ? stats.value_mean : stats.value_offset,
+                   stats.value_scale, row);
     });
     with_codec(layout_.value_coding, [&]<class Codec>(Codec) {
       for (int channel = 0; channel < layout_.channels; channel += kPanel) {
@@ -183,25 +240,32 @@ class Packer {
     });
   }
 
+  const Packing& packing_;
   const KvFormat& format_;
   const detail::PrepareArgs& args_;
-  KvLayout layout_;
+  const KvLayout& layout_;
   int head_dim_;
+  /// The slot after the last block of keys.
+  std::int64_t first_proxy_;
 };
 
 }  // namespace
 
-void prepare_blocks(const KvFormat& format, const detail::PrepareArgs& args) {
-  const Packer packer(format, args);
-  std::memset(args.prepared, 0, packer.layout().data);
-  if (args.write_header) std::memcpy(args.prepared, &format, sizeof format);
+void pack_masks(const Packing& packing) {
+  const Packer packer(packing);
+  const KvFormat& format = packing.format;
+  std::memset(packing.args.prepared, 0, packing.layout.data);
+#pragma omp parallel for if (format.batch > 1 && format.batch * format.tokens >= kLeastSharedWork)
+  for (std::int64_t batch = 0; batch < format.batch; ++batch) packer.write_sequence(batch);
+}
 
+void pack_blocks(const Packing& packing) {
+  const Packer packer(packing);
+  const KvFormat& format = packing.format;
   const std::int64_t heads = format.batch * format.heads;
-  const std::int64_t blocks = packer.layout().blocks;
+  const std::int64_t blocks = packing.layout.blocks;
 #pragma omp parallel if (heads * format.tokens * format.head_dim >= kLeastSharedWork)
   {
-#pragma omp for
-    for (std::int64_t batch = 0; batch < format.batch; ++batch) packer.write_sequence(batch);
     if (format.quantized) {
       // One thread sums a whole head, so the order of its sums is fixed.
 #pragma omp for schedule(dynamic)
@@ -213,6 +277,14 @@ void prepare_blocks(const KvFormat& format, const detail::PrepareArgs& args) {
       packer.write_block(i / blocks / format.heads, i / blocks % format.heads, i % blocks);
     }
   }
+}
+
+void prepare_blocks(const KvFormat& format, const detail::PrepareArgs& args) {
+  const KvLayout layout(format);
+  const Packing packing{.format = format, .args = args, .layout = layout};
+  pack_masks(packing);
+  if (args.write_header) std::memcpy(args.prepared, &format, sizeof format);
+  pack_blocks(packing);
 }
 
 }  // namespace fovea::cpu

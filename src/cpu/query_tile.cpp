@@ -45,7 +45,20 @@ void store_queries(const Kernel& kernel, const Columns& queries, int lane, Tile&
   }
 }
 
-void write_query(const TileJob& job, const Tile& tile, int lane, float lse_offset, Row& row) {
+void blend(const Gates& gates, Place query, int channels, Row& row) {
+  Row gate;
+  if (gates.fine_gate.data != nullptr) {
+    load_row(gates.fine_gate, query, channels, gate.data());
+    for (int c = 0; c < channels; ++c) row[c] *= gate[c];
+  }
+  if (gates.gate.data != nullptr) {
+    load_row(gates.gate, query, channels, gate.data());
+    for (int c = 0; c < channels; ++c) row[c] += gate[c] * gates.coarse[c];
+  }
+}
+
+void write_query(const TileJob& job, const Tile& tile, const Gates& gates, int lane,
+                 float lse_offset, Row& row) {
   const detail::Result& result = job.args.result;
   const Place query = job.query(lane);
   const int channels = job.head_dim();
@@ -62,6 +75,7 @@ void write_query(const TileJob& job, const Tile& tile, int lane, float lse_offse
                           stats.value_max[c]);
     }
   }
+  blend(gates, query, channels, row);
   store_row(result.out, query, channels, row.data());
   if (result.lse.data != nullptr) {
     result.lse.at(query.batch, query.token, query.head) =
@@ -97,13 +111,20 @@ LseOffsets open_tile(const TileJob& job, const Kernel& kernel, Tile& tile) {
   return offsets;
 }
 
-void close_tile(const TileJob& job, const LseOffsets& offsets, const Tile& tile) {
+void close_tile(const TileJob& job, const LseOffsets& offsets, const Tile& tile,
+                const Gates& gates) {
   Rows rows;
   for (int start = 0; start < job.count; start += kPanel) {
     transpose(&tile.out[0][start], kPitch, tile.channels, kPanel, rows[0].data(), kMaxChannels);
     for (int lane = start; lane < std::min(start + kPanel, job.count); ++lane) {
-      write_query(job, tile, lane, offsets[lane], rows[lane - start]);
+      write_query(job, tile, gates, lane, offsets[lane], rows[lane - start]);
     }
+  }
+}
+
+void reject_tile(const TileJob& job) {
+  for (int i = 0; i < job.count; ++i) {
+    fill_result(job.args.result, job.query(i), job.head_dim(), kNaN, kNaN);
   }
 }
 

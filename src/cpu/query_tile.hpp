@@ -2,20 +2,24 @@
 #pragma once
 
 #include "cpu/layout.hpp"
+#include "cpu/slots.hpp"
 
 namespace fovea::cpu {
 
-/// Up to `kTileQueries` consecutive queries of one head, and the prepared head that they attend to.
+/// The queries in up to `kTileQueries` consecutive slots of one head, and the prepared head that
+/// they attend to.
 struct TileJob {
   const detail::Problem& problem;
   const detail::AttendArgs& args;
   const KvLayout& layout;
+  Slots slots;
+  /// Its `token` is a slot.
   Place first;
   int count;
   std::int64_t kv_head;
 
   [[nodiscard]] Place query(int index) const {
-    return {first.batch, first.token + index, first.head};
+    return {first.batch, slots.token(first.token + index), first.head};
   }
   [[nodiscard]] int head_dim() const { return static_cast<int>(problem.q.head_dim); }
   /// Lanes to keep defined: kernels work on whole vectors.
@@ -23,6 +27,26 @@ struct TileJob {
   [[nodiscard]] const HeadStats& stats() const {
     return object_at<HeadStats>(args.prepared, layout.stats_at(first.batch, kv_head));
   }
+  /// Of every block of the batch entry.
+  [[nodiscard]] const Biases* biases() const {
+    return &object_at<Biases>(args.prepared, layout.biases_at(first.batch, 0));
+  }
+  [[nodiscard]] std::int64_t length() const {
+    return object_at<Sequence>(args.prepared, KvLayout::sequence_at(first.batch)).length;
+  }
+  [[nodiscard]] bool has_valid_length() const {
+    return length() >= 0 && length() <= problem.kv.tokens;
+  }
+  /// Query i of the tile sees keys up to `diagonal() + i`.
+  [[nodiscard]] std::int64_t diagonal() const {
+    return problem.causal ? first.token + length() - problem.q.tokens : detail::kMaxTokens;
+  }
+};
+
+/// VSA's blend of a tile's result with its coarse term. Null `data` leaves a gate out.
+struct Gates {
+  detail::View gate, fine_gate;
+  const float* coarse = nullptr;
 };
 
 /// Per query, what smoothing the keys took out of the LSE.
@@ -31,6 +55,9 @@ using LseOffsets = std::array<float, kTileQueries>;
 /// Loads the queries in the form that `kernel` multiplies, and clears the running softmax.
 LseOffsets open_tile(const TileJob& job, const Kernel& kernel, Tile& tile);
 /// Normalises, and writes the output and the LSE.
-void close_tile(const TileJob& job, const LseOffsets& offsets, const Tile& tile);
+void close_tile(const TileJob& job, const LseOffsets& offsets, const Tile& tile,
+                const Gates& gates = {});
+/// Writes NaN in place of the results.
+void reject_tile(const TileJob& job);
 
 }  // namespace fovea::cpu

@@ -1,6 +1,7 @@
 // Moves tokens and masks between the caller's strided tensors and arrays of floats.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
@@ -17,6 +18,10 @@ using Row = std::array<float, kMaxChannels>;
 using Rows = std::array<Row, kPanel>;
 /// The biases of one block's keys, in log2 units. -inf drops a key.
 using Biases = std::array<float, kBlock>;
+
+inline int present_keys(const Biases& biases) {
+  return kBlock - static_cast<int>(std::ranges::count(biases, -kInfinity));
+}
 
 /// The vector that every processor has, for loops that compilers do not vectorise by themselves.
 using Quad = float __attribute__((vector_size(16)));

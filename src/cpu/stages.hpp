@@ -15,11 +15,17 @@ constexpr std::int64_t kLeastSharedWork = 1 << 15;
 
 void prepare_blocks(const KvFormat& format, const detail::PrepareArgs& args);
 
-/// How many pieces `attend_tiles` can share out between threads.
-std::int64_t tile_count(const detail::Shape& q);
+/// How many pieces a call can share out between threads.
+std::int64_t tile_count(const detail::Problem& problem);
 std::size_t scratch_bytes_per_thread();
 void attend_tiles(const detail::Problem& problem, const Kernel& kernel, int threads,
                   const detail::AttendArgs& args);
+
+std::size_t sparse_workspace_bytes(const detail::Problem& problem, int threads);
+/// Every stage of a sparse call, in the workspace `args.scratch`.
+void attend_sparse_tiles(const detail::Problem& problem, const Kernel& kernel, int threads,
+                         detail::PrepareArgs keys, detail::AttendArgs args,
+                         const detail::SparseArgs& sparse);
 
 void merge_parts(std::span<const detail::Result> parts, const detail::Shape& shape,
                  const detail::Result& merged);

@@ -25,7 +25,7 @@ class Step {
     [[maybe_unused]] const typename Isa::Mode mode;
     typename P::Operands in{block.keys, tile.key_coding, tile.depth, tile.queries[0], block.ahead};
     for (int key = 0; key < block.count; key += kPanel) {
-      auto* scores = tile.scores + key;
+      ScoreRow* scores = block.scores + key;
       const float* factor = tile.factor;
       if (block.key_scales == nullptr) {
         P::multiply(tile, in, [=](int row, int lane, Floats sums) {
@@ -42,8 +42,9 @@ class Step {
 
   static void accumulate(Tile& tile, const KeyBlock& block) {
     [[maybe_unused]] const typename Isa::Mode mode;
-    for (int lane = 0; lane < tile.count; lane += V::kLanes) softmax(tile, lane, block.count);
-    typename P::Operands in{block.values, tile.value_coding, block.count, tile.scores[0],
+    for (int lane = 0; lane < tile.count; lane += V::kLanes)
+      softmax(tile, block.scores, lane, block.count);
+    typename P::Operands in{block.values, tile.value_coding, block.count, block.scores[0],
                             block.ahead};
     for (int channel = 0; channel < tile.channels; channel += kPanel) {
       // Each block's sums start from zero, so rounding errors grow with blocks and not with keys.
@@ -61,19 +62,19 @@ class Step {
   };
 
   /// Replaces one vector of queries' scores by their weights, in the form that the product reads.
-  static void softmax(Tile& tile, int lane, int keys) {
-    const Floats block_max = highest_score(tile, lane, keys);
+  static void softmax(Tile& tile, ScoreRow* scores, int lane, int keys) {
+    const Floats block_max = highest_score(scores, lane, keys);
     const Floats old_max = V::load(tile.max + lane);
     const Floats max = V::at_least(old_max, block_max);
     const Floats decay = V::exp2(old_max - max);
 
     Sums sums;
     if (tile.value_coding == Coding::kFp8) {
-      sums = weigh_fp8(tile, lane, keys, max, block_max);
+      sums = weigh_fp8(scores, lane, keys, max, block_max);
     } else if (P::kMultipliesBf16 && tile.value_coding == Coding::kBFloat16) {
-      sums = weigh_bf16(tile, lane, keys, max);
+      sums = weigh_bf16(scores, lane, keys, max);
     } else {
-      sums = weigh(tile, lane, keys, max);
+      sums = weigh(scores, lane, keys, max);
     }
     V::store(tile.max + lane, max);
     V::store(tile.decay + lane, decay);
@@ -82,8 +83,8 @@ class Step {
   }
 
   /// Passes over NaN, which reaches the result through its weight.
-  static Floats highest_score(const Tile& tile, int lane, int keys) {
-    const auto at = [&](int key) { return V::load(tile.scores[key] + lane); };
+  static Floats highest_score(const ScoreRow* scores, int lane, int keys) {
+    const auto at = [&](int key) { return V::load(scores[key] + lane); };
     // Four chains hide the latency of a maximum.
     Floats a = V::splat(detail::kNoScore);
     Floats b = a;
@@ -98,27 +99,27 @@ class Step {
     return V::at_least(V::at_least(a, b), V::at_least(c, d));
   }
 
-  static Sums weigh(Tile& tile, int lane, int keys, Floats max) {
+  static Sums weigh(ScoreRow* scores, int lane, int keys, Floats max) {
     Floats sum{};
     for (int key = 0; key < keys; key += 2) {
-      const Floats even = V::exp2(V::load(tile.scores[key] + lane) - max);
-      const Floats odd = V::exp2(V::load(tile.scores[key + 1] + lane) - max);
-      V::store(tile.scores[key] + lane, even);
-      V::store(tile.scores[key + 1] + lane, odd);
+      const Floats even = V::exp2(V::load(scores[key] + lane) - max);
+      const Floats odd = V::exp2(V::load(scores[key + 1] + lane) - max);
+      V::store(scores[key] + lane, even);
+      V::store(scores[key + 1] + lane, odd);
       sum += even + odd;
     }
     return {sum, sum};
   }
 
   /// Two keys share a word, so the weights overwrite only scores that have been read.
-  static Sums weigh_bf16(Tile& tile, int lane, int keys, Floats max) {
+  static Sums weigh_bf16(ScoreRow* scores, int lane, int keys, Floats max) {
     Sums sums{};
     for (int key = 0; key < keys; key += 2) {
-      const Floats even = V::exp2(V::load(tile.scores[key] + lane) - max);
-      const Floats odd = V::exp2(V::load(tile.scores[key + 1] + lane) - max);
+      const Floats even = V::exp2(V::load(scores[key] + lane) - max);
+      const Floats odd = V::exp2(V::load(scores[key + 1] + lane) - max);
       const Floats low = V::round_to_bf16(even);
       const Floats high = V::round_to_bf16(odd);
-      V::store(tile.scores[key / 2] + lane, ((V::bits(low) >> 16) & 0xffff) | V::bits(high));
+      V::store(scores[key / 2] + lane, ((V::bits(low) >> 16) & 0xffff) | V::bits(high));
       sums.exact += even + odd;
       sums.rounded += low + high;
     }
@@ -127,13 +128,13 @@ class Step {
 
   /// Rounds relative to the block's own maximum: relative to the row's, a diffuse background
   /// would underflow behind one sharp peak.
-  static Sums weigh_fp8(Tile& tile, int lane, int keys, Floats max, Floats block_max) {
+  static Sums weigh_fp8(ScoreRow* scores, int lane, int keys, Floats max, Floats block_max) {
     const Floats unit = V::exp2(block_max - max) / detail::kFp8Max;
     Sums sums{};
     for (int key = 0; key < keys; ++key) {
-      const Floats weight = V::exp2(V::load(tile.scores[key] + lane) - block_max) * detail::kFp8Max;
+      const Floats weight = V::exp2(V::load(scores[key] + lane) - block_max) * detail::kFp8Max;
       const Floats rounded = V::round_to_fp8(weight) * unit;
-      V::store(tile.scores[key] + lane, rounded);
+      V::store(scores[key] + lane, rounded);
       sums.exact += weight * unit;
       sums.rounded += rounded;
     }

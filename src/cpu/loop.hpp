@@ -1,0 +1,139 @@
+// The attention loop. A thread takes a tile of queries from its first key to its last, so results
+// do not depend on the number of threads.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <span>
+
+#include "cpu/block_mask.hpp"
+#include "cpu/key_walk.hpp"
+
+namespace fovea::cpu {
+
+/// One thread's state. It lives in the workspace.
+class Loop {
+ public:
+  explicit Loop(const Kernel& kernel) : kernel_(kernel) {}
+
+  void open(const TileJob& job) { offsets_ = open_tile(job, kernel_, tile_); }
+  void close(const TileJob& job, const Gates& gates = {}) const {
+    close_tile(job, offsets_, tile_, gates);
+  }
+
+  template <KeyWalk Walk>
+  void visit(const TileJob& job, const Walk& walk) {
+    for (int step = 0; step < walk.steps(); ++step) accumulate(score(job, walk, step, 0));
+  }
+
+  /// Skip-softmax: visits `kSkipKeys` keys only if one scores at least `margin`, in log2 units,
+  /// above its query's running maximum. Sets the flags in `route` of the blocks that it visits.
+  template <KeyWalk Walk>
+  void visit_or_skip(const TileJob& job, const Walk& walk, float margin,
+                     std::span<std::uint8_t> route) {
+    constexpr int kGroup = detail::kSkipKeys / kBlock;
+    std::array<KeyBlock, kGroup> blocks;
+    for (int step = 0; step < walk.steps(); step += kGroup) {
+      const int count = std::min(kGroup, walk.steps() - step);
+      bool keep = false;
+      for (int i = 0; i < count; ++i) {
+        blocks[i] = score(job, walk, step + i, i * kBlock);
+        keep = keep || reaches(blocks[i], margin);
+      }
+      for (int i = 0; keep && i < count; ++i) {
+        accumulate(blocks[i]);
+        route[walk.block(step + i)] = blocks[i].count > 0 ? 1 : 0;
+      }
+    }
+  }
+
+ private:
+  /// Leaves the masked scores of a step in the tile, from `row` on. If no key of the block counts,
+  /// the result's `count` is zero.
+  template <KeyWalk Walk>
+  KeyBlock score(const TileJob& job, const Walk& walk, int step, int row) {
+    const int index = walk.block(step);
+    mask_.read(job, index, walk.biases(step));
+    if (mask_.keys() == 0) return {};
+
+    const KvLayout& layout = job.layout;
+    const void* prepared = job.args.prepared;
+    const std::size_t start = layout.block_at(job.first.batch, job.kv_head, index);
+    const int next = walk.block(std::min(step + 1, walk.steps() - 1));
+    const KeyBlock block{
+        .keys = &object_at<std::byte>(prepared, start),
+        .key_scales = job.problem.kv.quantized
+                          ? &object_at<float>(prepared, start + layout.key_scales)
+                          : nullptr,
+        .values = &object_at<std::byte>(prepared, start + layout.values),
+        .scores = tile_.scores + row,
+        .count = mask_.keys(),
+        .ahead = (next - index) * static_cast<std::ptrdiff_t>(layout.block_bytes),
+    };
+    kernel_.score(tile_, block);
+    mask_.apply(job, block.scores);
+    return block;
+  }
+
+  void accumulate(const KeyBlock& block) {
+    if (block.count > 0) kernel_.accumulate(tile_, block);
+  }
+
+  /// NaN reaches any margin, and so does every key that a query sees first.
+  [[nodiscard]] bool reaches(const KeyBlock& block, float margin) const {
+    for (int key = 0; key < block.count; ++key) {
+      int below = 0;
+      for (int i = 0; i < tile_.count; ++i) {
+        below += block.scores[key][i] - tile_.max[i] < margin ? 1 : 0;
+      }
+      if (below < tile_.count) return true;
+    }
+    return false;
+  }
+
+  Tile tile_;
+  BlockMask mask_;
+  LseOffsets offsets_;
+  const Kernel& kernel_;
+};
+
+/// How a call's queries are cut into tiles.
+class Tiling {
+ public:
+  explicit Tiling(const detail::Problem& problem)
+      : slots_(problem.sparse.order.slots(problem.q.tokens)),
+        size_(size_for(problem.sparse)),
+        per_head_(detail::ceil_div<std::int64_t>(slots_, size_)),
+        count_(problem.q.batch * problem.q.heads * per_head_) {}
+
+  [[nodiscard]] std::int64_t count() const { return count_; }
+
+  /// Head by head, so that threads share its keys in the cache; within a head from the last tile,
+  /// which is the longest when causal.
+  [[nodiscard]] TileJob job(std::int64_t index, const detail::Problem& problem,
+                            const detail::AttendArgs& args, const KvLayout& layout,
+                            Slots slots = {}) const {
+    const std::int64_t heads = problem.q.heads;
+    const Place first{.batch = index / per_head_ / heads,
+                      .token = (per_head_ - 1 - index % per_head_) * size_,
+                      .head = index / per_head_ % heads};
+    const int count = slots.filled(
+        first.token, static_cast<int>(std::min<std::int64_t>(slots_ - first.token, size_)));
+    return {problem, args, layout, slots, first, count, first.head / (heads / problem.kv.heads)};
+  }
+
+ private:
+  /// The queries of a tile share a route. Without attention, one job stands for all that do.
+  static int size_for(const detail::Sparsity& sparse) {
+    if (sparse.kind == detail::Sparsity::Kind::kDense) return kTileQueries;
+    if (sparse.routes_only) return sparse.block_size;
+    return sparse.block_size % kTileQueries == 0 ? kTileQueries : kBlock;
+  }
+
+  std::int64_t slots_;
+  int size_;
+  std::int64_t per_head_, count_;
+};
+
+}  // namespace fovea::cpu
