@@ -25,7 +25,7 @@ def _root(
     *,
     version: Annotated[bool, typer.Option("--version", help="Show the version and exit.")] = False,
 ) -> None:
-    """Exact and 8-bit attention for video and image diffusion. Start with 'fovea demo'."""
+    """Exact, 8-bit and sparse attention for video and image diffusion. Start with 'fovea demo'."""
     if version or context.invoked_subcommand is None:
         print(f"fovea {fovea.build_info().version}" if version else context.get_help())
         raise typer.Exit

@@ -26,8 +26,8 @@ MODES = {
         Mode("int8-k1", 0.055, {"quant": Sage(qk="int8", pv="fp8", k_block=1)}),
         Mode("int8-k4", 0.055, {"quant": Sage(qk="int8", pv="fp8", k_block=4)}),
         Mode("int8-k16", 0.055, {"quant": Sage(qk="int8", pv="fp8", k_block=16)}),
-        Mode("fp8-k1", 0.07, {"quant": Sage(qk="fp8", pv="fp8", k_block=1)}),
-        Mode("fp8-k4", 0.07, {"quant": Sage(qk="fp8", pv="fp8", k_block=4)}),
+        Mode("fp8-k1", 0.055, {"quant": Sage(qk="fp8", pv="fp8", k_block=1)}),
+        Mode("fp8-k4", 0.055, {"quant": Sage(qk="fp8", pv="fp8", k_block=4)}),
     )
 }
 
