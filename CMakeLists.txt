@@ -43,7 +43,10 @@ add_library(fovea STATIC
   src/core/memory.cpp
   src/core/messages.cpp
   src/core/options.cpp
+  src/core/pattern.cpp
   src/core/plan.cpp
+  src/core/sparse_options.cpp
+  src/core/sparse_plan.cpp
   src/core/stages.cpp
   src/core/tensors.cpp)
 add_library(fovea::fovea ALIAS fovea)

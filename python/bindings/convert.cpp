@@ -16,7 +16,8 @@ DType to_dtype(std::string_view name, nb::dlpack::dtype type) {
   if (is(Code::Float, 16)) return DType::kFloat16;
   if (is(Code::Float, 32)) return DType::kFloat32;
   if (is(Code::Bool, 8)) return DType::kBool;
-  if (is(Code::Int, 32)) return DType::kInt32;
+  // Words of bits may be unsigned.
+  if (is(Code::Int, 32) || is(Code::UInt, 32)) return DType::kInt32;
   throw TypeError(std::string(name) + " has " + std::to_string(type.bits) +
                   "-bit elements of DLPack type " + std::to_string(type.code) +
                   "; fovea reads bfloat16, float16, float32, bool and int32");
@@ -58,6 +59,24 @@ Buffer to_buffer(std::string_view name, const std::optional<Array>& array) {
     throw ValueError(std::string(name) + " must be a contiguous tensor of one dimension");
   }
   return {array->data(), array->nbytes()};
+}
+
+BlockPattern to_pattern(const Array& blocks, const std::optional<Array>& indices,
+                        const std::optional<Array>& k_summary,
+                        const std::optional<Array>& v_summary) {
+  BlockPattern pattern{.indices = to_tensor("indices", indices),
+                       .k_summary = to_tensor("k_summary", k_summary),
+                       .v_summary = to_tensor("v_summary", v_summary)};
+  if (indices) {
+    pattern.format = PatternFormat::kBsr;
+    pattern.blocks = to_tensor("indptr", blocks);
+  } else if (blocks.dtype() == nb::dtype<bool>()) {
+    pattern.blocks = to_tensor("block_mask", blocks);
+  } else {
+    pattern.format = PatternFormat::kBits;
+    pattern.blocks = to_tensor("bits", blocks);
+  }
+  return pattern;
 }
 
 }  // namespace fovea::python

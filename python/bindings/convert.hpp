@@ -19,6 +19,10 @@ using Array = nanobind::ndarray<>;
 Tensor to_tensor(std::string_view name, const Array& array);
 std::optional<Tensor> to_tensor(std::string_view name, const std::optional<Array>& array);
 Buffer to_buffer(std::string_view name, const std::optional<Array>& array);
+/// Blocks with indices are BSR offsets. Without, they are a mask if boolean, and otherwise bits.
+BlockPattern to_pattern(const Array& blocks, const std::optional<Array>& indices,
+                        const std::optional<Array>& k_summary,
+                        const std::optional<Array>& v_summary);
 
 /// The Python spellings of an enumeration, in the order of its values.
 template <class Enum, std::size_t N>
@@ -47,6 +51,8 @@ constexpr Names<Layout, 2> kLayouts{"layout", {"NHD", "HND"}};
 constexpr Names<Backend, 4> kBackends{"backend", {"auto", "cpu", "sm90", "sm80"}};
 constexpr Names<QkFormat, 2> kQkFormats{"qk", {"int8", "fp8"}};
 constexpr Names<PvFormat, 3> kPvFormats{"pv", {"auto", "fp8", "16bit"}};
+constexpr Names<SolThreshold, 2> kSolThresholds{"thresh_type", {"diag", "exact"}};
+constexpr Names<TokenOrder, 3> kTokenOrders{"token_order", {"native", "morton", "hilbert"}};
 constexpr Names<DType, 5> kDTypes{"dtype", {"bfloat16", "float16", "float32", "bool", "int32"}};
 
 }  // namespace fovea::python

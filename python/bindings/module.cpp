@@ -1,12 +1,15 @@
 // fovea._core: the C++ API with DLPack capsules for tensors and an integer for the stream.
 // The caller keeps every tensor alive, as in C++.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
+#include <array>
 #include <cstdint>
 #include <exception>
 #include <span>
@@ -44,6 +47,28 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
   }
 }
 
+template <class Mode>
+void construct(Mode* self, const Mode& mode) {
+  validate(mode);
+  new (self) Mode(mode);
+}
+
+void bind_sparse_modes(nb::module_& module) {
+  nb::class_<Vsa>(module, "Vsa").def("__init__", [](Vsa* self, double sparsity) {
+    construct(self, {sparsity});
+  });
+  nb::class_<Sol>(module, "Sol")
+      .def("__init__", [](Sol* self, double tau, std::string_view thresh_type, std::int64_t start,
+                          std::int64_t stop, std::string_view token_order) {
+        construct(self, {tau, kSolThresholds.parse(thresh_type), TokenRange{start, stop},
+                         kTokenOrders.parse(token_order)});
+      });
+  nb::class_<SkipSoftmax>(module, "SkipSoftmax")
+      .def("__init__", [](SkipSoftmax* self, double factor) { construct(self, {factor}); });
+  nb::class_<BlockSparse>(module, "BlockSparse")
+      .def("__init__", [](BlockSparse* self, int block_size) { construct(self, {block_size}); });
+}
+
 void bind_arguments(nb::module_& module) {
   nb::class_<Sage>(module, "Sage")
       .def(
@@ -59,11 +84,14 @@ void bind_arguments(nb::module_& module) {
       .def(
           "__init__",
           [](Options* self, std::optional<Sage> quant, std::string_view layout,
-             std::optional<double> scale, bool causal, std::string_view backend) {
-            new (self)
-                Options{quant, kLayouts.parse(layout), scale, causal, kBackends.parse(backend)};
+             std::optional<double> scale, bool causal, std::string_view backend,
+             std::optional<Sparse> sparse, std::optional<std::array<std::int64_t, 3>> grid) {
+            new (self) Options{quant,  kLayouts.parse(layout),   scale,
+                               causal, kBackends.parse(backend), sparse};
+            if (grid) self->grid = {(*grid)[0], (*grid)[1], (*grid)[2]};
           },
-          "quant"_a.none(), "layout"_a, "scale"_a.none(), "causal"_a, "backend"_a);
+          "quant"_a.none(), "layout"_a, "scale"_a.none(), "causal"_a, "backend"_a,
+          "sparse"_a.none(), "grid"_a.none());
 
   nb::class_<Inputs>(module, "Inputs")
       .def(
@@ -75,7 +103,18 @@ void bind_arguments(nb::module_& module) {
                        to_tensor("v", v).value_or(Tensor{}), to_tensor("mask", mask),
                        to_tensor("kv_lengths", lengths)};
           },
-          "q"_a.none(), "k"_a.none(), "v"_a.none(), "mask"_a.none(), "kv_lengths"_a.none());
+          "q"_a.none(), "k"_a.none(), "v"_a.none(), "mask"_a.none(), "kv_lengths"_a.none())
+      .def(
+          "set_sparse",
+          [](Inputs& self, const MaybeArray& gate, const MaybeArray& fine_gate,
+             const MaybeArray& blocks, const MaybeArray& indices, const MaybeArray& k_summary,
+             const MaybeArray& v_summary) {
+            self.gate = to_tensor("gate", gate);
+            self.fine_gate = to_tensor("fine_gate", fine_gate);
+            if (blocks) self.pattern = to_pattern(*blocks, indices, k_summary, v_summary);
+          },
+          "gate"_a.none(), "fine_gate"_a.none(), "blocks"_a.none(), "indices"_a.none(),
+          "k_summary"_a.none(), "v_summary"_a.none());
 }
 
 void bind_descriptions(nb::module_& module) {
@@ -122,6 +161,8 @@ void bind_stages(nb::module_& module) {
   module.def("plan", &plan);
   module.def("plan_prepare", &plan_prepare);
   module.def("plan_attend", &plan_attend);
+  module.def("plan_route", &plan_route);
+  module.def("route_shape", &route_shape);
 
   module.def(
       "attention",
@@ -132,6 +173,15 @@ void bind_stages(nb::module_& module) {
       },
       "plan"_a, "inputs"_a, "out"_a, "lse"_a.none(), "workspace"_a.none(), "stream"_a,
       WithoutGil());
+
+  module.def(
+      "route",
+      [](const Plan& plan, const Inputs& inputs, const Array& routes, const MaybeArray& workspace,
+         std::uintptr_t stream) {
+        route(plan, inputs, to_tensor("routes", routes), to_buffer("workspace", workspace),
+              to_stream(stream));
+      },
+      "plan"_a, "inputs"_a, "routes"_a, "workspace"_a.none(), "stream"_a, WithoutGil());
 
   module.def(
       "prepare",
@@ -171,6 +221,7 @@ void bind_stages(nb::module_& module) {
 
 NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   nanobind::register_exception_translator(fovea::python::translate);
+  fovea::python::bind_sparse_modes(module);
   fovea::python::bind_arguments(module);
   fovea::python::bind_descriptions(module);
   fovea::python::bind_stages(module);

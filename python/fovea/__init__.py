@@ -1,4 +1,4 @@
-"""Exact and 8-bit attention for video and image diffusion."""
+"""Exact, 8-bit and sparse attention for video and image diffusion."""
 
 # Before the extension, so that both use PyTorch's OpenMP runtime and its thread count.
 import torch as _torch  # noqa: F401
@@ -7,13 +7,19 @@ from fovea._attention import Plan, attention, explain
 from fovea._core import __version__
 from fovea._info import BuildInfo, build_info
 from fovea._options import Sage
+from fovea._route import route
+from fovea._sparse import BlockSparse, SkipSoftmax, Sol, Vsa
 from fovea._stages import PreparedKV, attend, merge, prepare
 
 __all__ = [
+    "BlockSparse",
     "BuildInfo",
     "Plan",
     "PreparedKV",
     "Sage",
+    "SkipSoftmax",
+    "Sol",
+    "Vsa",
     "__version__",
     "attend",
     "attention",
@@ -21,4 +27,5 @@ __all__ = [
     "explain",
     "merge",
     "prepare",
+    "route",
 ]

@@ -1,6 +1,7 @@
 """Attention as one call, and the explanation of how it would run."""
 
 import inspect
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,9 +10,10 @@ from torch import Tensor
 
 from fovea import _launch, _ops
 from fovea._checks import check_keys, check_tensor, check_type, to_scale
-from fovea._options import Sage, core_options, to_recipe
+from fovea._options import Sage, core_options, sparse_options, to_mode, to_pattern, to_recipe
+from fovea._sparse import Sparse
 
-_UNSUPPORTED = ("sparse", "window", "softcap", "sinks", "grid", "gate", "fine_gate")
+_UNSUPPORTED = ("window", "softcap", "sinks")
 
 
 def _check_options(layout: str, causal: bool, backend: str, *unsupported: object) -> None:
@@ -23,6 +25,16 @@ def _check_options(layout: str, causal: bool, backend: str, *unsupported: object
             raise NotImplementedError(
                 f"{name} is not supported by this version of fovea; leave it as None"
             )
+
+
+def _sparse_tensors(
+    sparse: object, gate: Tensor | None, fine_gate: Tensor | None
+) -> tuple[Tensor | None, ...]:
+    if gate is not None:
+        check_tensor("gate", gate)
+    if fine_gate is not None:
+        check_tensor("fine_gate", fine_gate)
+    return (gate, fine_gate, *to_pattern(sparse))
 
 
 def _check_copy(out: Tensor, q: Tensor) -> None:
@@ -40,7 +52,7 @@ def attention(
     v: Tensor,
     *,
     quant: Sage | None = None,
-    sparse: None = None,
+    sparse: Sparse | None = None,
     layout: str = "NHD",
     scale: float | None = None,
     causal: bool = False,
@@ -49,9 +61,9 @@ def attention(
     kv_lengths: Tensor | None = None,
     softcap: None = None,
     sinks: None = None,
-    grid: None = None,
-    gate: None = None,
-    fine_gate: None = None,
+    grid: Sequence[int] | None = None,
+    gate: Tensor | None = None,
+    fine_gate: Tensor | None = None,
     return_lse: bool = False,
     out: Tensor | None = None,
     backend: str = "auto",
@@ -62,30 +74,39 @@ def attention(
         q, k, v: [B,S,H,D] or [B,H,S,D], with any strides; bf16 or fp16, and fp32 on the CPU. K
             and V may have another length than Q, and fewer heads.
         quant: None for exact attention, or a `Sage` for 8-bit.
+        sparse: None for dense attention, or a `Vsa`, `Sol`, `SkipSoftmax` or `BlockSparse`.
         layout: "NHD" or "HND".
         scale: Multiplies the scores. The default is 1 / sqrt(D).
         causal: Query i sees keys j <= i + Sk - Sq, with `kv_lengths` in place of Sk if given.
         mask: Boolean (true keeps) or additive, broadcastable to [B,H,Sq,Sk].
         kv_lengths: int32 [B] on the tensors' device: how many leading keys count.
+        grid: The (frames, rows, columns) of the tokens, for `Vsa` and for `Sol` on a curve.
+        gate, fine_gate: `Vsa`'s gates, like `q`. The output is gate * coarse + fine_gate * fine;
+            without `gate` there is no coarse term.
         return_lse: Also return fp32 [B,H,Sq], the natural log of each softmax denominator.
         out: Where to write the output: shaped like `q`, in its dtype or fp32.
         backend: "auto", "cpu" or "sm90".
-        sparse, window, softcap, sinks, grid, gate, fine_gate: Reserved; they must be None.
+        window, softcap, sinks: Reserved; they must be None.
 
     Returns:
         The output, shaped like `q`, or (output, lse). A row with no keys gives zeros and -inf.
     """
     check_tensor("q", q)
     check_keys(k, v, mask, kv_lengths)
-    _check_options(layout, causal, backend, sparse, window, softcap, sinks, grid, gate, fine_gate)
+    _check_options(layout, causal, backend, window, softcap, sinks)
     check_type("return_lse", return_lse, bool)
     if out is not None:
         check_tensor("out", out)
     recipe, scale = to_recipe(quant), to_scale(scale)
+    dense = sparse is None and grid is None and gate is None and fine_gate is None
+    extras = () if dense else _sparse_tensors(sparse, gate, fine_gate)
 
-    if _ops.can_bypass(q, k, v, mask, kv_lengths, out):
-        options = core_options(recipe, layout, scale, causal, backend)
-        plan, inputs = _launch.plan(q, k, v, mask, kv_lengths, options)
+    if _ops.can_bypass(q, k, v, mask, kv_lengths, out, *extras):
+        if dense:
+            options = core_options(recipe, layout, scale, causal, backend)
+        else:
+            options = sparse_options(recipe, layout, scale, causal, backend, to_mode(sparse, grid))
+        plan, inputs = _launch.plan(q, k, v, mask, kv_lengths, options, extras)
         result = _launch.empty_output(q, None) if out is None else out
         lse = _launch.empty_lse(q, layout) if return_lse else None
         _launch.attention(plan, inputs, q, result, lse)
@@ -93,9 +114,13 @@ def attention(
             torch.autograd.graph.increment_version(out)
     else:
         dtype = None if out is None else out.dtype
-        result, lse = _ops.attention(
-            q, k, v, mask, kv_lengths, recipe, scale, causal, backend, layout, dtype, return_lse
-        )
+        tensors = (q, k, v, mask, kv_lengths)
+        settings = (recipe, scale, causal, backend, layout, dtype, return_lse)
+        if dense:
+            result, lse = _ops.attention(*tensors, *settings)
+        else:
+            mode = to_mode(sparse, grid)
+            result, lse = _ops.sparse_attention(*tensors, *extras, *mode, *settings)
         if out is not None:
             _check_copy(out, q)
             result = out.copy_(result)
@@ -134,8 +159,16 @@ def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Plan:
     check_tensor("q", q)
     check_keys(k, v, mask, kv_lengths)
     _check_options(layout, causal, backend, *(given[name] for name in _UNSUPPORTED))
-    settings = core_options(
-        to_recipe(given["quant"]), layout, to_scale(given["scale"]), causal, backend
-    )
-    plan, _ = _launch.plan(q, k, v, mask, kv_lengths, settings)
+    gate, fine_gate = given["gate"], given["fine_gate"]
+    extras = _sparse_tensors(given["sparse"], gate, fine_gate)
+    recipe, scale = to_recipe(given["quant"]), to_scale(given["scale"])
+    mode = to_mode(given["sparse"], given["grid"])
+    settings = sparse_options(recipe, layout, scale, causal, backend, mode)
+    plan, _ = _launch.plan(q, k, v, mask, kv_lengths, settings, extras)
+    # C++ refuses this when it sees the outputs, which a plan does not.
+    if given["return_lse"] and (gate is not None or fine_gate is not None):
+        raise ValueError(
+            f"{'fine_gate' if gate is None else 'gate'} is given with return_lse, but a gated "
+            "output is no softmax and has no LSE; leave out one of the two"
+        )
     return Plan(plan.backend, plan.kernel, plan.workspace_bytes, plan.reason)

@@ -1,6 +1,7 @@
 """The checks that only Python can make: of types. Shapes and values are checked in C++."""
 
 import numbers
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -50,9 +51,37 @@ def check_keys(k: object, v: object, mask: object, kv_lengths: object) -> None:
         check_tensor("kv_lengths", kv_lengths, (torch.int32,))
 
 
+def to_number(name: str, value: object, expected: str = "a number") -> float:
+    if isinstance(value, bool) or not isinstance(value, (float, int, numbers.Real)):
+        raise wrong_type(name, value, expected)
+    try:
+        return float(value)
+    except OverflowError:
+        raise ValueError(f"{name} is too large for a float; it must be finite") from None
+
+
 def to_scale(scale: object) -> float | None:
     if scale is None or isinstance(scale, float):
         return scale
-    if isinstance(scale, bool) or not isinstance(scale, (int, numbers.Real)):
-        raise wrong_type("scale", scale, "a number or None")
-    return float(scale)
+    return to_number("scale", scale, "a number or None")
+
+
+def to_int(name: str, value: object) -> int:
+    """A count of tokens. One that the compiler has made symbolic stays so."""
+    if isinstance(value, torch.SymInt):
+        return cast(int, value)
+    if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral)):
+        raise wrong_type(name, value, "an int")
+    count = value if isinstance(value, int) else int(value)
+    if not torch.compiler.is_compiling() and abs(count) >= 2**31:
+        raise ValueError(f"{name} is {count}; a count of tokens must be from 0 to 2**31 - 1")
+    return count
+
+
+def to_ints(name: str, values: object, *parts: str) -> tuple[int, ...]:
+    """One int for each of `parts`."""
+    if not isinstance(values, (tuple, list)):
+        raise wrong_type(name, values, f"a tuple ({', '.join(parts)})")
+    if len(values) != len(parts):
+        raise ValueError(f"{name} has {len(values)} entries; expected ({', '.join(parts)})")
+    return tuple(to_int(f"{name}[{index}]", value) for index, value in enumerate(values))

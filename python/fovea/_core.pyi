@@ -19,9 +19,32 @@ class Sage:
         rotate: bool,
     ) -> None: ...
 
+class Vsa:
+    def __init__(self, sparsity: float, /) -> None: ...
+
+class Sol:
+    def __init__(
+        self, tau: float, thresh_type: str, start: int, stop: int, token_order: str, /
+    ) -> None: ...
+
+class SkipSoftmax:
+    def __init__(self, threshold_scale_factor: float, /) -> None: ...
+
+class BlockSparse:
+    def __init__(self, block_size: int, /) -> None: ...
+
+_Sparse: TypeAlias = Vsa | Sol | SkipSoftmax | BlockSparse
+
 class Options:
     def __init__(
-        self, quant: Sage | None, layout: str, scale: float | None, causal: bool, backend: str
+        self,
+        quant: Sage | None,
+        layout: str,
+        scale: float | None,
+        causal: bool,
+        backend: str,
+        sparse: _Sparse | None,
+        grid: Sequence[int] | None,
     ) -> None: ...
 
 class Inputs:
@@ -32,6 +55,15 @@ class Inputs:
         v: _Array | None,
         mask: _Array | None,
         kv_lengths: _Array | None,
+    ) -> None: ...
+    def set_sparse(
+        self,
+        gate: _Array | None,
+        fine_gate: _Array | None,
+        blocks: _Array | None,
+        indices: _Array | None,
+        k_summary: _Array | None,
+        v_summary: _Array | None,
     ) -> None: ...
 
 class Plan:
@@ -69,6 +101,11 @@ def build_info() -> BuildInfo: ...
 def plan(inputs: Inputs, options: Options, /) -> Plan: ...
 def plan_prepare(inputs: Inputs, options: Options, /) -> KvFormat: ...
 def plan_attend(format: KvFormat, inputs: Inputs, options: Options, /) -> Plan: ...
+def plan_route(inputs: Inputs, options: Options, /) -> Plan: ...
+def route_shape(plan: Plan, /) -> list[int]: ...
+def route(
+    plan: Plan, inputs: Inputs, routes: _Array, workspace: _Array | None, stream: int
+) -> None: ...
 def attention(
     plan: Plan,
     inputs: Inputs,

@@ -29,6 +29,10 @@ def _inputs(*tensors: Tensor | None) -> _core.Inputs:
     return _core.Inputs(*[None if tensor is None else to_dlpack(tensor) for tensor in tensors])
 
 
+def _set_sparse(inputs: _core.Inputs, *tensors: Tensor | None) -> None:
+    inputs.set_sparse(*[None if tensor is None else to_dlpack(tensor) for tensor in tensors])
+
+
 def _workspace(plan: _core.Plan, q: Tensor) -> object:
     # The caching allocator reuses it only for later work on the same stream.
     size = plan.workspace_bytes
@@ -47,9 +51,15 @@ def plan(
     mask: Tensor | None,
     kv_lengths: Tensor | None,
     options: _core.Options,
+    sparse: Sequence[Tensor | None] = (),
 ) -> tuple[_core.Plan, _core.Inputs]:
-    """The first two arguments of `attention`. They hold while the tensors live."""
+    """The first two arguments of `attention`. They hold while the tensors live.
+
+    `sparse` is empty, or holds the two gates and a pattern's four tensors.
+    """
     inputs = _inputs(q, k, v, mask, kv_lengths)
+    if sparse:
+        _set_sparse(inputs, *sparse)
     return _core.plan(inputs, options), inputs
 
 
@@ -58,6 +68,23 @@ def attention(
 ) -> None:
     lse_array = None if lse is None else to_dlpack(lse)
     _core.attention(chosen, inputs, to_dlpack(out), lse_array, _workspace(chosen, q), _stream(q))
+
+
+def route(
+    q: Tensor,
+    k: Tensor,
+    mask: Tensor | None,
+    kv_lengths: Tensor | None,
+    blocks: Tensor | None,
+    indices: Tensor | None,
+    options: _core.Options,
+) -> Tensor:
+    inputs = _inputs(q, k, None, mask, kv_lengths)
+    _set_sparse(inputs, None, None, blocks, indices, None, None)
+    chosen = _core.plan_route(inputs, options)
+    routes = q.new_empty(_core.route_shape(chosen), dtype=torch.bool)
+    _core.route(chosen, inputs, to_dlpack(routes), _workspace(chosen, q), _stream(q))
+    return routes
 
 
 def plan_prepare(

@@ -1,5 +1,6 @@
 """The stages as torch operators, for the compiler, autograd and everything else that traces."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fovea import _launch
-from fovea._options import core_options
+from fovea._options import core_options, sparse_options
 
 _library = torch.library.Library("fovea", "DEF")
 
@@ -42,7 +43,7 @@ def _define(schema: str, real: Callable[..., object], fake: Callable[..., object
 
 def _note_sizes(ctx: Any, inputs: Sequence[object], output: object) -> None:
     def size(value: object) -> object:
-        if isinstance(value, list):
+        if isinstance(value, list) and any(isinstance(item, Tensor) for item in value):
             return [size(item) for item in value]
         return value.shape if isinstance(value, Tensor) and value.requires_grad else None
 
@@ -108,6 +109,74 @@ attention = _define(
     " -> (Tensor, Tensor)",
     _attention,
     lambda q, *rest: _empty_results(q, *rest[-3:]),
+)
+
+_MODE = "str? method, float amount, SymInt[]? sizes, SymInt[]? grid"
+
+
+def _sparse_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    kv_lengths: Tensor | None,
+    *rest: Any,
+) -> tuple[Tensor, Tensor]:
+    tensors, mode = rest[:6], rest[6:10]
+    recipe, scale, causal, backend, layout, dtype, return_lse = rest[10:]
+    options = sparse_options(recipe, layout, scale, causal, backend, mode)
+    plan, inputs = _launch.plan(q, k, v, mask, kv_lengths, options, tensors)
+    out, lse = _empty_results(q, layout, dtype, return_lse)
+    _launch.attention(plan, inputs, q, out, lse if return_lse else None)
+    return out, lse
+
+
+sparse_attention = _define(
+    "sparse_attention(Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? kv_lengths, Tensor? gate,"
+    " Tensor? fine_gate, Tensor? blocks, Tensor? indices, Tensor? k_summary, Tensor? v_summary,"
+    f" {_MODE}, str? recipe, float? scale, bool causal, str backend, str layout,"
+    " ScalarType? dtype, bool return_lse) -> (Tensor, Tensor)",
+    _sparse_attention,
+    lambda q, *rest: _empty_results(q, *rest[-3:]),
+)
+
+
+def run_route(
+    q: Tensor,
+    k: Tensor,
+    mask: Tensor | None,
+    kv_lengths: Tensor | None,
+    blocks: Tensor | None,
+    indices: Tensor | None,
+    recipe: str | None,
+    scale: float | None,
+    causal: bool,
+    layout: str,
+    *mode: Any,
+) -> Tensor:
+    options = sparse_options(recipe, layout, scale, causal, "auto", mode)
+    return _launch.route(q, k, mask, kv_lengths, blocks, indices, options)
+
+
+def _empty_routes(q: Tensor, k: Tensor, *rest: Any) -> Tensor:
+    """`route_shape` for symbolic sizes. Bad arguments get some shape, and are refused when run."""
+    layout, method, _, sizes, grid = rest[-5:]
+    if q.dim() != 4 or k.dim() != 4:
+        return q.new_empty(0, 0, 0, 0, dtype=torch.bool)
+    heads, tokens = (1, 2) if layout == "HND" else (2, 1)
+    if method == "vsa" and grid is not None:
+        rows = columns = math.prod((torch.sym_max(side, 0) + 3) // 4 for side in grid)
+    else:
+        size = torch.sym_max(sizes[0], 1) if method == "block_sparse" else 64
+        rows, columns = ((x.shape[tokens] + size - 1) // size for x in (q, k))
+    return q.new_empty(q.shape[0], q.shape[heads], rows, columns, dtype=torch.bool)
+
+
+route = _define(
+    "route(Tensor q, Tensor k, Tensor? mask, Tensor? kv_lengths, Tensor? blocks, Tensor? indices,"
+    f" str? recipe, float? scale, bool causal, str layout, {_MODE}) -> Tensor",
+    run_route,
+    _empty_routes,
 )
 
 merge = _define(

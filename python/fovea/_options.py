@@ -3,12 +3,21 @@
 import atexit
 import functools
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import torch
+from torch import Tensor
 
 from fovea import _core
-from fovea._checks import check_type, wrong_type
+from fovea._checks import check_type, to_ints, wrong_type
+from fovea._sparse import BlockSparse, SkipSoftmax, Sol, Vsa
+
+SPARSE_MODES = "a fovea.Vsa, Sol, SkipSoftmax or BlockSparse"
+
+#: `sparse` and `grid` as (method, amount, sizes, grid). The sizes are a sink or a block size.
+Mode: TypeAlias = tuple[str | None, float, Sequence[int] | None, Sequence[int] | None]
 
 
 @dataclass(frozen=True)
@@ -78,12 +87,64 @@ def _from_recipe(recipe: str) -> _core.Sage:
     )
 
 
+def to_mode(sparse: object, grid: object) -> Mode:
+    """Sizes stay numbers, so that one compiled graph serves every grid and sink."""
+    sides = None if grid is None else to_ints("grid", grid, "frames", "rows", "columns")
+    if sparse is None:
+        return None, 0.0, None, sides
+    if isinstance(sparse, Vsa):
+        return "vsa", float(sparse.sparsity), None, sides
+    if isinstance(sparse, Sol):
+        sink = None if sparse.sink is None else to_ints("sink", sparse.sink, "start", "stop")
+        return f"sol,{sparse.thresh_type},{sparse.token_order}", float(sparse.tau), sink, sides
+    if isinstance(sparse, SkipSoftmax):
+        return "skip_softmax", float(sparse.threshold_scale_factor), None, sides
+    if isinstance(sparse, BlockSparse):
+        return "block_sparse", 0.0, (sparse.block_size,), sides
+    raise wrong_type("sparse", sparse, f"None or {SPARSE_MODES}")
+
+
+def to_pattern(sparse: object) -> tuple[Tensor | None, ...]:
+    """The blocks, indices, key summary and value summary."""
+    return sparse._tensors if isinstance(sparse, BlockSparse) else (None, None, None, None)
+
+
+def _from_method(method: str, amount: float, sizes: Sequence[int]) -> "_core._Sparse":
+    if method == "vsa":
+        return _core.Vsa(amount)
+    if method == "skip_softmax":
+        return _core.SkipSoftmax(amount)
+    if method == "block_sparse":
+        return _core.BlockSparse(*sizes)
+    _, thresh_type, token_order = method.split(",", 2)
+    start, stop = sizes or (0, 0)
+    return _core.Sol(amount, thresh_type, start, stop, token_order)
+
+
 @functools.lru_cache(maxsize=256)
 def core_options(
-    recipe: str | None, layout: str, scale: float | None, causal: bool, backend: str
+    recipe: str | None,
+    layout: str,
+    scale: float | None,
+    causal: bool,
+    backend: str,
+    method: str | None = None,
+    amount: float = 0.0,
+    sizes: tuple[int, ...] = (),
+    grid: tuple[int, ...] = (),
 ) -> _core.Options:
     quant = None if recipe is None else _from_recipe(recipe)
-    return _core.Options(quant, layout, scale, causal, backend)
+    sparse = None if method is None else _from_method(method, amount, sizes)
+    return _core.Options(quant, layout, scale, causal, backend, sparse, grid or None)
+
+
+def sparse_options(
+    recipe: str | None, layout: str, scale: float | None, causal: bool, backend: str, mode: Mode
+) -> _core.Options:
+    # An operator gets lists, which the cache cannot hash.
+    method, amount, sizes, grid = mode
+    hashable = (method, amount, tuple(sizes or ()), tuple(grid or ()))
+    return core_options(recipe, layout, scale, causal, backend, *hashable)
 
 
 # PyTorch's operator registry keeps this cache alive past the interpreter's end, and nanobind would

@@ -3,8 +3,10 @@
 #include <array>
 #include <cstdlib>
 #include <string_view>
+#include <vector>
 
 #include "core/messages.hpp"
+#include "core/pattern.hpp"
 
 namespace fovea::detail {
 namespace {
@@ -12,6 +14,62 @@ namespace {
 bool enabled() {
   const char* value = std::getenv("FOVEA_CHECK");
   return value != nullptr && std::string_view(value) == "1";
+}
+
+/// A host copy of the span of an int32 tensor, taken in one transfer.
+class HostCopy {
+ public:
+  bool read(const Engine& engine, const Tensor& tensor, Queue queue) {
+    if (is_empty(tensor)) return true;
+    std::int64_t last = 0;
+    for (int axis = 0; axis < tensor.rank; ++axis) {
+      const std::int64_t reach = stride_of(tensor, axis) * (tensor.shape[axis] - 1);
+      (reach < 0 ? first_ : last) += reach;
+    }
+    values_.resize(last - first_ + 1);
+    return engine.read(values_.data(), static_cast<const std::int32_t*>(tensor.data) + first_,
+                       values_.size() * sizeof(std::int32_t), queue);
+  }
+
+  std::int32_t operator[](std::int64_t offset) const { return values_[offset - first_]; }
+
+ private:
+  std::int64_t first_ = 0;
+  std::vector<std::int32_t> values_;
+};
+
+struct BsrRow {
+  std::int64_t batch = 0, head = 0, block = 0;
+};
+
+std::ostream& operator<<(std::ostream& os, BsrRow row) {
+  return os << "query block " << row.block << " of batch entry " << row.batch << ", head "
+            << row.head;
+}
+
+void check_row(const PatternView& view, const HostCopy& indptr, const HostCopy& indices, BsrRow row,
+               int key_blocks) {
+  const std::int64_t offset = view.row_offset(row.batch, row.head, row.block);
+  const std::int64_t begin = indptr[offset];
+  const std::int64_t end = indptr[offset + view.row_stride];
+  if (begin < 0 || end < begin || end > view.index_count) {
+    fail("indptr has offsets ", begin, " and ", end, " for ", row,
+         "; they must not decrease, and must lie from 0 to the length of indices, ",
+         view.index_count);
+  }
+  std::int32_t previous = -1;
+  for (std::int64_t i = begin; i < end; ++i) {
+    const std::int32_t index = indices[i * view.index_stride];
+    if (index < 0 || index >= key_blocks) {
+      fail("indices[", i, "] is ", index, ", in ", row, "; it must be at least 0 and below the ",
+           "number of key blocks, ", key_blocks);
+    }
+    if (index <= previous) {
+      fail("indices[", i, "] is ", index, " after ", previous, ", in ", row,
+           "; a row's indices must be strictly increasing");
+    }
+    previous = index;
+  }
 }
 
 }  // namespace
@@ -35,6 +93,25 @@ void check_device_header(const Engine& engine, const KvFormat& format, const voi
   if (read_kv_format(header) != format) {
     fail("prepared holds another format than the plan was made for; plan with the format of ",
          "this buffer");
+  }
+}
+
+void check_device_pattern(const Engine& engine, const Problem& problem, const BlockPattern& pattern,
+                          Queue queue) {
+  if (!pattern.indices || !enabled()) return;
+  HostCopy indptr;
+  HostCopy indices;
+  if (!indptr.read(engine, pattern.blocks, queue)) return;
+  if (!indices.read(engine, *pattern.indices, queue)) return;
+  const PatternView view = pattern_view(pattern, problem.q.heads);
+  const int query_blocks = problem.sparse.blocks(problem.q.tokens);
+  const int key_blocks = problem.sparse.blocks(problem.kv.tokens);
+  for (std::int64_t batch = 0; batch < problem.q.batch; ++batch) {
+    for (std::int64_t head = 0; head < problem.q.heads; head += view.heads_per_pattern) {
+      for (int block = 0; block < query_blocks; ++block) {
+        check_row(view, indptr, indices, {batch, head, block}, key_blocks);
+      }
+    }
   }
 }
 

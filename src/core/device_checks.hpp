@@ -10,5 +10,8 @@ void check_device_lengths(const Engine& engine, const KvFormat& format, LengthsV
                           Queue queue);
 void check_device_header(const Engine& engine, const KvFormat& format, const void* prepared,
                          Queue queue);
+/// Looks at every row of a BSR pattern. The other formats cannot be malformed.
+void check_device_pattern(const Engine& engine, const Problem& problem, const BlockPattern& pattern,
+                          Queue queue);
 
 }  // namespace fovea::detail

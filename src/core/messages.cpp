@@ -1,5 +1,7 @@
 #include "core/messages.hpp"
 
+#include <array>
+#include <charconv>
 #include <cstddef>
 #include <initializer_list>
 
@@ -41,6 +43,24 @@ std::ostream& operator<<(std::ostream& os, Layout layout) {
 
 std::ostream& operator<<(std::ostream& os, Backend backend) {
   return spell(os, backend, {"auto", "cpu", "sm90", "sm80"});
+}
+
+std::ostream& operator<<(std::ostream& os, Exact number) {
+  std::array<char, 32> text{};
+  std::to_chars(text.data(), text.data() + text.size() - 1, number.value);
+  return os << text.data();
+}
+
+std::ostream& operator<<(std::ostream& os, Grid grid) {
+  return os << '(' << grid.frames << ", " << grid.rows << ", " << grid.columns << ')';
+}
+
+std::ostream& operator<<(std::ostream& os, TokenRange range) {
+  return os << '(' << range.start << ", " << range.stop << ')';
+}
+
+std::ostream& operator<<(std::ostream& os, TokenOrder order) {
+  return spell(os, order, {"native", "morton", "hilbert"});
 }
 
 }  // namespace fovea::detail

@@ -19,6 +19,11 @@ struct Name {
   int part = -1;
 };
 
+/// Printed with all the digits that tell it from its neighbours.
+struct Exact {
+  double value = 0;
+};
+
 using Dims = std::span<const std::int64_t>;
 
 /// The tensor's rank must have been checked.
@@ -31,6 +36,10 @@ std::ostream& operator<<(std::ostream& os, DType dtype);
 std::ostream& operator<<(std::ostream& os, Device device);
 std::ostream& operator<<(std::ostream& os, Layout layout);
 std::ostream& operator<<(std::ostream& os, Backend backend);
+std::ostream& operator<<(std::ostream& os, Exact number);
+std::ostream& operator<<(std::ostream& os, Grid grid);
+std::ostream& operator<<(std::ostream& os, TokenRange range);
+std::ostream& operator<<(std::ostream& os, TokenOrder order);
 
 template <class... Pieces>
 std::string concat(Pieces... pieces) {

@@ -28,7 +28,9 @@ FOVEA_HOST_DEVICE inline float mask_bias(float value) {
 }
 
 /// A key whose bias lies more than this below the largest of its key mask counts as padding, as
-/// with masks of -10000: it is attended to, but enters no mean and no scale.
+/// with masks of -10000: it is attended to, but enters no mean and no scale. That is right
+/// only while every query also sees the largest, so in 8 bits an additive key mask is never folded
+/// into keys of which a query may see just a part.
 constexpr float kPaddingBias = 1000 * kLog2E;
 
 /// Q and K are multiplied by these signs before the Hadamard transform, which would otherwise

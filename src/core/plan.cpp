@@ -4,10 +4,12 @@
 #include <limits>
 #include <memory>
 #include <utility>
+#include <variant>
 
 #include "core/backends.hpp"
 #include "core/format.hpp"
 #include "core/messages.hpp"
+#include "core/sparse_plan.hpp"
 #include "core/tensors.hpp"
 
 namespace fovea {
@@ -97,40 +99,98 @@ void apply_recipe(const std::optional<Sage>& quant, KvFormat& format) {
   format.rotate = recipe.rotate;
 }
 
+void forget_address(std::optional<Tensor>& tensor) {
+  if (tensor) tensor->data = nullptr;
+}
+
 Inputs without_addresses(Inputs inputs) {
   inputs.q.data = inputs.k.data = inputs.v.data = nullptr;
-  if (inputs.mask) inputs.mask->data = nullptr;
-  if (inputs.kv_lengths) inputs.kv_lengths->data = nullptr;
+  for (auto* tensor : {&inputs.mask, &inputs.kv_lengths, &inputs.gate, &inputs.fine_gate}) {
+    forget_address(*tensor);
+  }
+  if (auto& pattern = inputs.pattern) {
+    pattern->blocks.data = nullptr;
+    for (auto* tensor : {&pattern->indices, &pattern->k_summary, &pattern->v_summary}) {
+      forget_address(*tensor);
+    }
+  }
   return inputs;
 }
 
-/// Chooses the kernel and lays out the workspace. `problem` has its shapes and its mask.
+void check_stage_is_dense(const char* stage, const Inputs& inputs, const Options& options) {
+  if (options.sparse || inputs.gate || inputs.fine_gate || inputs.pattern) {
+    fail<NotImplementedError>(options.sparse ? "sparse" : "a gate or a pattern", " is given but ",
+                              stage, " is a stage of dense attention; use attention");
+  }
+}
+
+/// Chooses the kernel and lays out the workspace. `problem` has its shapes, its mask and its mode.
 Plan make_plan(const Engine& engine, Problem problem, const Inputs& inputs, const Options& options,
-               bool whole_call) {
+               Call call) {
   problem.scale = resolve_scale(options.scale, problem.q.head_dim);
   problem.causal = options.causal;
-  if (options.sparse)
-    fail<NotImplementedError>("sparse is given; this build has dense kernels only");
-  auto plan = std::make_shared<PlanData>(PlanData{.whole_call = whole_call,
+  auto plan = std::make_shared<PlanData>(PlanData{.call = call,
                                                   .inputs = without_addresses(inputs),
                                                   .layout = options.layout,
                                                   .requested = options.backend,
                                                   .engine = &engine,
                                                   .problem = problem,
                                                   .kernel = {}});
-  if (has_rows(problem.q)) {
+  if (has_rows(problem.q) && (call != Call::kRoute || problem.kv.tokens > 0)) {
     plan->problem.q_in_place = engine.reads_in_place(view_of(inputs.q, options.layout), problem.q);
-    plan->kernel = engine.choose(plan->problem);
-    Arena workspace(whole_call ? problem.kv.bytes : 0);
+    const bool sparse = is_sparse(problem);
+    plan->kernel = sparse ? engine.choose_sparse(plan->problem) : engine.choose(plan->problem);
+    Arena workspace(call == Call::kAttention && !sparse ? problem.kv.bytes : 0);
     plan->scratch_offset = workspace.take(plan->kernel.scratch_bytes);
     plan->workspace_bytes = workspace.size();
   } else {
     plan->kernel.name = "none";
+    plan->kernel.reason = "The output is empty, so nothing runs.";
   }
   return Plan(std::move(plan));
 }
 
+/// Plans `attention` or `route`, which both start from the caller's K.
+Plan plan_whole(const Inputs& inputs, const Options& options, Call call) {
+  const Layout layout = options.layout;
+  const Place place{inputs.q.device, {"q"}};
+  const Shape q = check_input({"q"}, inputs.q, layout, place);
+  Problem problem{.kv = check_keys(inputs, layout, place), .q = q};
+  KvFormat& kv = problem.kv;
+  check_query(q, inputs.q.dtype, {"k"}, kv, layout);
+  check_value_size(inputs);
+  if (inputs.mask) check_mask(*inputs.mask, q, kv.tokens, place);
+  apply_recipe(options.quant, kv);
+
+  kv.key_mask = key_mask_of(inputs);
+  // See `kPaddingBias`. The sparse modes have no dense mask to turn to, and refuse this.
+  if (kv.quantized && kv.key_mask == KeyMask::kAdditive && options.causal && !options.sparse) {
+    kv.key_mask = KeyMask::kNone;
+  }
+  problem.dense_mask = has_mask(inputs) && kv.key_mask == KeyMask::kNone;
+  // V's mean would take in values that such a mask hides, and round the visible ones coarsely.
+  if (problem.dense_mask) kv.smooth_v = false;
+  problem.sparse = plan_sparsity(problem, inputs, options);
+  problem.sparse.routes_only = call == Call::kRoute;
+
+  const Engine& engine = engine_for(options.backend, place.device);
+  kv.backend = engine.backend();
+  kv.in_place = !kv.quantized && has_rows(q) &&
+                problem.sparse.order.kind == Ordering::Kind::kNative &&
+                engine.reads_in_place(view_of(inputs.k, layout), shape_of(kv)) &&
+                engine.reads_in_place(view_of(inputs.v, layout), shape_of(kv));
+  kv = engine.complete(kv);
+  return make_plan(engine, problem, inputs, options, call);
+}
+
 }  // namespace
+
+Inputs route_inputs(Inputs inputs) {
+  inputs.v = inputs.k;
+  inputs.gate = inputs.fine_gate = std::nullopt;
+  if (inputs.pattern) inputs.pattern->k_summary = inputs.pattern->v_summary = std::nullopt;
+  return inputs;
+}
 
 KvFormat check_prepare_inputs(const Inputs& inputs, Layout layout) {
   const Place place{inputs.k.device, {"k"}};
@@ -146,30 +206,29 @@ KvFormat check_prepare_inputs(const Inputs& inputs, Layout layout) {
 using namespace detail;
 
 Plan plan(const Inputs& inputs, const Options& options) {
-  const Layout layout = options.layout;
-  const Place place{inputs.q.device, {"q"}};
-  const Shape q = check_input({"q"}, inputs.q, layout, place);
-  KvFormat kv = check_keys(inputs, layout, place);
-  check_query(q, inputs.q.dtype, {"k"}, kv, layout);
-  check_value_size(inputs);
-  if (inputs.mask) check_mask(*inputs.mask, q, kv.tokens, place);
-  apply_recipe(options.quant, kv);
+  return plan_whole(inputs, options, Call::kAttention);
+}
 
-  kv.key_mask = key_mask_of(inputs);
-  const bool dense_mask = has_mask(inputs) && kv.key_mask == KeyMask::kNone;
-  // V's mean would take in values that such a mask hides, and round the visible ones coarsely.
-  if (dense_mask) kv.smooth_v = false;
+Plan plan_route(const Inputs& inputs, const Options& options) {
+  if (!options.sparse) {
+    fail("sparse is missing; route needs Vsa, Sol, SkipSoftmax or BlockSparse");
+  }
+  Options settings = options;
+  if (settings.quant) settings.quant = resolve(*settings.quant);
+  // The other modes choose their routes before anything is rounded.
+  if (!std::holds_alternative<SkipSoftmax>(*options.sparse)) settings.quant.reset();
+  return plan_whole(route_inputs(inputs), settings, Call::kRoute);
+}
 
-  const Engine& engine = engine_for(options.backend, place.device);
-  kv.backend = engine.backend();
-  kv.in_place = !kv.quantized && has_rows(q) &&
-                engine.reads_in_place(view_of(inputs.k, layout), shape_of(kv)) &&
-                engine.reads_in_place(view_of(inputs.v, layout), shape_of(kv));
-  return make_plan(engine, {.kv = engine.complete(kv), .q = q, .dense_mask = dense_mask}, inputs,
-                   options, true);
+std::array<std::int64_t, 4> route_shape(const Plan& plan) {
+  const Problem& problem = plan.data().problem;
+  if (!is_sparse(problem)) fail("plan is for dense attention; only a sparse plan has routes");
+  return {problem.q.batch, problem.q.heads, problem.sparse.blocks(problem.q.tokens),
+          problem.sparse.blocks(problem.kv.tokens)};
 }
 
 KvFormat plan_prepare(const Inputs& inputs, const Options& options) {
+  check_stage_is_dense("prepare", inputs, options);
   KvFormat format = check_prepare_inputs(inputs, options.layout);
   apply_recipe(options.quant, format);
   const Engine& engine = engine_for(options.backend, inputs.k.device);
@@ -178,6 +237,7 @@ KvFormat plan_prepare(const Inputs& inputs, const Options& options) {
 }
 
 Plan plan_attend(const KvFormat& format, const Inputs& inputs, const Options& options) {
+  check_stage_is_dense("attend", inputs, options);
   const Place place{inputs.q.device, {"q"}};
   const Shape q = check_input({"q"}, inputs.q, options.layout, place);
   const Engine& engine = engine_for(format, place.device);
@@ -191,12 +251,19 @@ Plan plan_attend(const KvFormat& format, const Inputs& inputs, const Options& op
   }
   if (inputs.mask) check_mask(*inputs.mask, q, format.tokens, place);
   const bool dense_mask = has_mask(inputs);
+  // See `kPaddingBias`.
+  if (format.quantized && format.key_mask == KeyMask::kAdditive && (options.causal || dense_mask)) {
+    fail<NotImplementedError>(
+        options.causal ? "causal is true" : "mask is given",
+        " but the 8-bit keys were prepared with an additive mask, so a query might see only keys ",
+        "that the scales leave out as padding; a boolean mask works in prepare");
+  }
   if (dense_mask && format.smooth_v) {
     fail("mask is given but the prepared values were smoothed over all keys; pass a ",
          "[batch, 1, 1, keys] mask to prepare instead, or prepare with smooth turned off");
   }
   return make_plan(engine, {.kv = format, .q = q, .dense_mask = dense_mask}, inputs, options,
-                   false);
+                   Call::kAttend);
 }
 
 Backend Plan::backend() const { return data_->problem.kv.backend; }
@@ -207,7 +274,7 @@ std::size_t Plan::workspace_bytes() const { return data_->workspace_bytes; }
 
 std::string Plan::reason() const {
   const Problem& problem = data_->problem;
-  if (!has_rows(problem.q)) return "The output is empty, so nothing runs.";
+  if (data_->kernel.name == "none") return data_->kernel.reason;
   std::string text =
       data_->requested == Backend::kAuto
           ? concat("Tensors on ", data_->inputs.q.device, " use backend ", backend(), ". ")
@@ -217,7 +284,7 @@ std::string Plan::reason() const {
     text += " The mask varies only by key, so it is folded into the prepared keys.";
   }
   if (problem.kv.smooth_k && !problem.kv.smooth_v) {
-    text += " The mask varies by head or query, so V is not smoothed.";
+    text += " The mask is applied to each query's scores, so V is not smoothed.";
   }
   return text;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 
 #include "core/engine.hpp"
 #include "fovea/attention.hpp"
@@ -10,9 +11,11 @@ namespace fovea::detail {
 
 constexpr bool has_rows(const Shape& q) { return q.batch > 0 && q.tokens > 0 && q.heads > 0; }
 
+/// The function that a plan is for.
+enum class Call : std::uint8_t { kAttention, kAttend, kRoute };
+
 struct PlanData {
-  /// For `attention`; otherwise for `attend`.
-  bool whole_call = false;
+  Call call = Call::kAttention;
   /// The tensors that were planned for, without their addresses.
   Inputs inputs;
   Layout layout = Layout::kNHD;
@@ -21,10 +24,17 @@ struct PlanData {
   const Engine* engine = nullptr;
   Problem problem;
   KernelChoice kernel;
-  /// The workspace of a whole call starts with the prepared keys and values.
+  /// The workspace of dense `attention` starts with the prepared keys and values.
   std::size_t scratch_offset = 0;
   std::size_t workspace_bytes = 0;
 };
+
+constexpr bool is_sparse(const Problem& problem) {
+  return problem.sparse.kind != Sparsity::Kind::kDense;
+}
+
+/// Without the gates and the summaries, and with K in place of V, whose checks it then passes.
+Inputs route_inputs(Inputs inputs);
 
 /// Checks K, V, a key mask and lengths, and returns the fields of a format that follow from them.
 KvFormat check_prepare_inputs(const Inputs& inputs, Layout layout);

@@ -1,5 +1,7 @@
 // The calls that queue work. Each checks what its plan could not know, then hands over to an
 // engine.
+#include <algorithm>
+#include <array>
 #include <cstddef>
 #include <vector>
 
@@ -8,7 +10,9 @@
 #include "core/format.hpp"
 #include "core/memory.hpp"
 #include "core/messages.hpp"
+#include "core/pattern.hpp"
 #include "core/plan.hpp"
+#include "core/sparse_plan.hpp"
 #include "core/tensors.hpp"
 #include "fovea/attention.hpp"
 
@@ -17,6 +21,15 @@ namespace fovea {
 using namespace detail;
 
 namespace {
+
+void check_call(const PlanData& plan, Call call) {
+  if (plan.call == call) return;
+  constexpr std::array kCalls{"attention", "attend", "route"};
+  constexpr std::array kPlanners{"fovea::plan", "plan_attend", "plan_route"};
+  const auto wanted = static_cast<std::size_t>(call);
+  fail("plan is from ", kPlanners.at(static_cast<std::size_t>(plan.call)), "; ", kCalls.at(wanted),
+       " needs one from ", kPlanners.at(wanted));
+}
 
 /// Checks an output, or a part to be merged, against `like`, the tensor that `place` names.
 Result check_result(const Outputs& result, int part, const Tensor& like, Layout layout,
@@ -39,27 +52,48 @@ void check_still_in_place(const PlanData& plan, Name name, const View& view, con
   }
 }
 
+/// Checks what a call reads besides Q, V and the mask against its plan.
+void check_keys_as_planned(const PlanData& plan, const Inputs& inputs) {
+  check_as_planned({"k"}, inputs.k, plan.inputs.k);
+  check_as_planned({"kv_lengths"}, inputs.kv_lengths, plan.inputs.kv_lengths);
+  check_as_planned({"gate"}, inputs.gate, plan.inputs.gate);
+  check_as_planned({"fine_gate"}, inputs.fine_gate, plan.inputs.fine_gate);
+  check_as_planned(inputs.pattern, plan.inputs.pattern);
+}
+
+void check_queries_as_planned(const PlanData& plan, const Inputs& inputs) {
+  check_as_planned({"q"}, inputs.q, plan.inputs.q);
+  check_as_planned({"mask"}, inputs.mask, plan.inputs.mask);
+}
+
+/// The checks and arguments of every call that reads Q, once `memory` has its outputs.
+AttendArgs check_queries(const PlanData& plan, const Inputs& inputs, Buffer workspace,
+                         MemoryCheck& memory) {
+  memory.writes({"workspace"}, used_bytes({"workspace"}, workspace, plan.workspace_bytes));
+  memory.reads({"q"}, inputs.q);
+  memory.reads({"mask"}, inputs.mask);
+
+  AttendArgs args;
+  args.q = view_of(inputs.q, plan.layout);
+  if (plan.problem.q_in_place) check_still_in_place(plan, {"q"}, args.q, plan.problem.q);
+  if (plan.problem.dense_mask) args.dense_mask = mask_view(inputs.mask);
+  args.scratch = static_cast<std::byte*>(workspace.data) + plan.scratch_offset;
+  return args;
+}
+
 /// The checks and arguments that `attention` and `attend` share.
 AttendArgs check_attend(const PlanData& plan, const Inputs& inputs, const Outputs& outputs,
                         Buffer workspace, MemoryCheck& memory) {
-  check_as_planned({"q"}, inputs.q, plan.inputs.q);
-  check_as_planned({"mask"}, inputs.mask, plan.inputs.mask);
-  AttendArgs args;
-  args.result = check_result(outputs, -1, inputs.q, plan.layout, {inputs.q.device, {"q"}});
+  check_queries_as_planned(plan, inputs);
+  const Result result = check_result(outputs, -1, inputs.q, plan.layout, {inputs.q.device, {"q"}});
   if (outputs.out.dtype != inputs.q.dtype && outputs.out.dtype != DType::kFloat32) {
     fail<TypeError>("out has dtype ", outputs.out.dtype, "; expected float32 or that of q, ",
                     inputs.q.dtype);
   }
   memory.writes({"out"}, outputs.out);
   memory.writes({"lse"}, outputs.lse);
-  memory.writes({"workspace"}, used_bytes({"workspace"}, workspace, plan.workspace_bytes));
-  memory.reads({"q"}, inputs.q);
-  memory.reads({"mask"}, inputs.mask);
-
-  args.q = view_of(inputs.q, plan.layout);
-  if (plan.problem.q_in_place) check_still_in_place(plan, {"q"}, args.q, plan.problem.q);
-  if (plan.problem.dense_mask) args.dense_mask = mask_view(inputs.mask);
-  args.scratch = static_cast<std::byte*>(workspace.data) + plan.scratch_offset;
+  AttendArgs args = check_queries(plan, inputs, workspace, memory);
+  args.result = result;
   return args;
 }
 
@@ -73,6 +107,49 @@ PrepareArgs check_prepare(const KvFormat& format, const Inputs& inputs, Layout l
           .v = view_of(inputs.v, layout),
           .key_mask = format.key_mask == KeyMask::kNone ? MaskView{} : mask_view(inputs.mask),
           .lengths = lengths_view(inputs.kv_lengths)};
+}
+
+/// Lets the kernel read the caller's K and V, if the plan says so.
+void lend_keys(const PlanData& plan, const PrepareArgs& keys, AttendArgs& args) {
+  const KvFormat& format = plan.problem.kv;
+  if (!format.in_place) return;
+  check_still_in_place(plan, {"k"}, keys.k, shape_of(format));
+  if (plan.call != Call::kRoute) check_still_in_place(plan, {"v"}, keys.v, shape_of(format));
+  args.k = keys.k;
+  args.v = keys.v;
+}
+
+/// The checks and arguments that sparse `attention` and `route` share.
+SparseArgs check_sparse(const PlanData& plan, const Inputs& inputs, const MemoryCheck& memory,
+                        Queue queue) {
+  memory.reads({"gate"}, inputs.gate);
+  memory.reads({"fine_gate"}, inputs.fine_gate);
+  if (const auto& pattern = inputs.pattern) {
+    memory.reads(blocks_name(*pattern), pattern->blocks);
+    memory.reads({"indices"}, pattern->indices);
+    memory.reads({"k_summary"}, pattern->k_summary);
+    memory.reads({"v_summary"}, pattern->v_summary);
+    check_device_pattern(*plan.engine, plan.problem, *pattern, queue);
+  }
+  return sparse_args(plan.problem, inputs, plan.layout);
+}
+
+void check_routes(const Tensor& routes, Dims shape, const Place& place) {
+  check_tensor({"routes"}, routes, place);
+  if (routes.dtype != DType::kBool) {
+    fail<TypeError>("routes has dtype ", routes.dtype, "; expected bool");
+  }
+  if (!std::ranges::equal(shape_of(routes), shape)) {
+    fail("routes has shape ", shape_of(routes),
+         "; expected [batch, heads, query blocks, key blocks] = ", shape);
+  }
+  if (is_empty(routes)) return;
+  std::int64_t stride = 1;
+  for (int axis = routes.rank - 1; axis >= 0; stride *= shape[axis--]) {
+    if (shape[axis] > 1 && routes.strides[axis] != stride) {
+      fail("routes has strides ", strides_of(routes), "; it must be contiguous");
+    }
+  }
 }
 
 void check_fits_format(const Inputs& inputs, Layout layout, const KvFormat& given,
@@ -102,27 +179,53 @@ void check_fits_format(const Inputs& inputs, Layout layout, const KvFormat& give
 void attention(const Plan& plan, const Inputs& inputs, const Outputs& outputs, Buffer workspace,
                Stream stream) {
   const PlanData& data = plan.data();
-  if (!data.whole_call) fail("plan is from plan_attend; attention needs one from fovea::plan");
+  check_call(data, Call::kAttention);
   const KvFormat& format = data.problem.kv;
-  check_as_planned({"k"}, inputs.k, data.inputs.k);
+  check_keys_as_planned(data, inputs);
   check_as_planned({"v"}, inputs.v, data.inputs.v);
-  check_as_planned({"kv_lengths"}, inputs.kv_lengths, data.inputs.kv_lengths);
+  if (outputs.lse && (inputs.gate || inputs.fine_gate)) {
+    fail(inputs.gate ? "gate" : "fine_gate", " is given with return_lse, but a gated output is no ",
+         "softmax and has no LSE; leave out one of the two");
+  }
   MemoryCheck memory;
   AttendArgs attend_args = check_attend(data, inputs, outputs, workspace, memory);
   if (!has_rows(data.problem.q)) return;
 
   PrepareArgs prepare_args = check_prepare(format, inputs, data.layout, memory);
-  attend_args.prepared = prepare_args.prepared = workspace.data;
-  if (format.in_place) {
-    check_still_in_place(data, {"k"}, prepare_args.k, shape_of(format));
-    check_still_in_place(data, {"v"}, prepare_args.v, shape_of(format));
-    attend_args.k = prepare_args.k;
-    attend_args.v = prepare_args.v;
-  }
+  lend_keys(data, prepare_args, attend_args);
   const Queue queue{inputs.q.device, stream};
   check_device_lengths(*data.engine, format, prepare_args.lengths, queue);
+  if (is_sparse(data.problem)) {
+    const SparseArgs sparse = check_sparse(data, inputs, memory, queue);
+    data.engine->attend_sparse(data.problem, data.kernel, prepare_args, attend_args, sparse, queue);
+    return;
+  }
+  attend_args.prepared = prepare_args.prepared = workspace.data;
   data.engine->prepare(format, prepare_args, queue);
   data.engine->attend(data.problem, data.kernel, attend_args, queue);
+}
+
+void route(const Plan& plan, const Inputs& inputs, const Tensor& routes, Buffer workspace,
+           Stream stream) {
+  const PlanData& data = plan.data();
+  check_call(data, Call::kRoute);
+  const Inputs used = route_inputs(inputs);
+  check_keys_as_planned(data, used);
+  check_queries_as_planned(data, used);
+  check_routes(routes, route_shape(plan), {used.q.device, {"q"}});
+  MemoryCheck memory;
+  memory.writes({"routes"}, routes);
+  AttendArgs attend_args = check_queries(data, used, workspace, memory);
+  if (is_empty(routes)) return;
+
+  PrepareArgs keys = check_prepare(data.problem.kv, used, data.layout, memory);
+  keys.v.data = nullptr;
+  lend_keys(data, keys, attend_args);
+  const Queue queue{used.q.device, stream};
+  check_device_lengths(*data.engine, data.problem.kv, keys.lengths, queue);
+  SparseArgs sparse = check_sparse(data, used, memory, queue);
+  sparse.routes = static_cast<std::uint8_t*>(routes.data);
+  data.engine->attend_sparse(data.problem, data.kernel, keys, attend_args, sparse, queue);
 }
 
 void prepare(const KvFormat& format, const Inputs& inputs, Layout layout, Buffer prepared,
@@ -145,7 +248,7 @@ void prepare(const KvFormat& format, const Inputs& inputs, Layout layout, Buffer
 void attend(const Plan& plan, const Inputs& inputs, Buffer prepared, const Outputs& outputs,
             Buffer workspace, Stream stream) {
   const PlanData& data = plan.data();
-  if (data.whole_call) fail("plan is from fovea::plan; attend needs one from plan_attend");
+  check_call(data, Call::kAttend);
   MemoryCheck memory;
   AttendArgs args = check_attend(data, inputs, outputs, workspace, memory);
   memory.reads({"prepared"}, used_bytes({"prepared"}, prepared, data.problem.kv.bytes));

@@ -36,10 +36,6 @@ namespace {
 /// With at most this many elements between a tensor's ends, byte offsets and their sums fit int64.
 constexpr std::int64_t kMaxReach = std::int64_t{1} << 58;
 
-std::int64_t stride_of(const Tensor& tensor, int axis) {
-  return axis < 0 || tensor.shape[axis] <= 1 ? 0 : tensor.strides[axis];
-}
-
 /// The size of a mask along an axis of [B,H,Sq,Sk]. Missing leading axes have size 1.
 std::int64_t mask_size(const Tensor& mask, int axis) {
   const int own_axis = axis + mask.rank - Tensor::kMaxRank;
@@ -71,6 +67,16 @@ void check_rank(Name name, const Tensor& tensor) {
   }
 }
 
+void check_mask_type(const Tensor& mask, const Place& place) {
+  check_tensor({"mask"}, mask, place);
+  if (mask.dtype != DType::kBool && !is_float(mask.dtype)) {
+    fail<TypeError>("mask has dtype ", mask.dtype,
+                    "; expected bool (true keeps), or bfloat16, float16 or float32 (additive)");
+  }
+}
+
+}  // namespace
+
 void check_tensor(Name name, const Tensor& tensor, const Place& place) {
   check_rank(name, tensor);
   const Device device = tensor.device;
@@ -86,16 +92,6 @@ void check_tensor(Name name, const Tensor& tensor, const Place& place) {
   }
   check_reach(name, tensor);
 }
-
-void check_mask_type(const Tensor& mask, const Place& place) {
-  check_tensor({"mask"}, mask, place);
-  if (mask.dtype != DType::kBool && !is_float(mask.dtype)) {
-    fail<TypeError>("mask has dtype ", mask.dtype,
-                    "; expected bool (true keeps), or bfloat16, float16 or float32 (additive)");
-  }
-}
-
-}  // namespace
 
 void check_limits(Name name, const Shape& shape) {
   if (shape.head_dim < 1) {
@@ -220,6 +216,10 @@ bool is_empty(const Tensor& tensor) {
 
 bool is_key_mask(const Tensor& mask) {
   return stride_of(mask, mask.rank - 3) == 0 && stride_of(mask, mask.rank - 2) == 0;
+}
+
+std::int64_t stride_of(const Tensor& tensor, int axis) {
+  return axis < 0 || tensor.shape[axis] <= 1 ? 0 : tensor.strides[axis];
 }
 
 View view_of(const Tensor& tensor, Layout layout) {

@@ -19,6 +19,9 @@ struct Place {
   Name owner;
 };
 
+/// Checks what holds for every tensor: its rank, device, sizes and span.
+void check_tensor(Name name, const Tensor& tensor, const Place& place);
+
 /// Checks the limits of engine.hpp.
 void check_limits(Name name, const Shape& shape);
 
@@ -40,6 +43,9 @@ void check_as_planned(Name name, const std::optional<Tensor>& given,
 bool is_empty(const Tensor& tensor);
 /// Whether a mask is the same for every head and query.
 bool is_key_mask(const Tensor& mask);
+
+/// Zero for an axis of size 1, and for a negative one, which stands for a missing leading axis.
+std::int64_t stride_of(const Tensor& tensor, int axis);
 
 View view_of(const Tensor& tensor, Layout layout);
 MaskView mask_view(const std::optional<Tensor>& mask);

@@ -25,6 +25,12 @@ SIGNATURES = {
     "prepare": "(k, v, *, quant=None, layout='NHD', mask=None, kv_lengths=None, backend='auto')",
     "attend": "(q, prepared, *, layout='NHD', scale=None, causal=False, mask=None)",
     "Sage": "(qk='int8', pv='auto', q_block=1, k_block=None, v_block=1, smooth=True, rotate=True)",
+    "route": "(q, k, sparse, *, grid=None, layout='NHD', scale=None, causal=False, mask=None, "
+    "kv_lengths=None, quant=None)",
+    "Vsa": "(sparsity=0.9)",
+    "Sol": "(tau=1.0, thresh_type='diag', sink=None, token_order='native')",
+    "SkipSoftmax": "(threshold_scale_factor)",
+    "BlockSparse": "(block_mask, block_size=64, *, k_summary=None, v_summary=None)",
     "Plan": "(backend, kernel, workspace_bytes, reason)",
     "BuildInfo": "(version, compiler, cuda_version, gpu_architectures, cpu_kernels, cpu_kernel)",
     "build_info": "()",

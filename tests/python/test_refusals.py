@@ -9,7 +9,7 @@ import fovea
 from fovea import Sage
 from support import assert_same_bits
 
-RESERVED = ["sparse", "window", "softcap", "sinks", "grid", "gate", "fine_gate"]
+RESERVED = ["window", "softcap", "sinks"]
 
 
 def _each(change):
