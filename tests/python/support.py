@@ -86,9 +86,13 @@ def cosine(out, expected):
     return torch.cosine_similarity(out.double().flatten(), expected.flatten(), 0, eps=0).item()
 
 
-def assert_matches(out, expected, quant, label=""):
+def _place_of_largest(x):
+    return [index.item() for index in torch.unravel_index(x.argmax().cpu(), x.shape)]
+
+
+def assert_matches(out, expected, quant, label="", bounds=None):
     """Within the mode's bounds overall and in the worst row. A row of zeros must be exact."""
-    bounds = EXACT if quant is None else EIGHT_BIT
+    bounds = bounds or (EXACT if quant is None else EIGHT_BIT)
     assert out.shape == expected.shape, label
     wrong = (out.double() - expected).norm(dim=-1)
     size = expected.double().norm(dim=-1)
@@ -98,9 +102,11 @@ def assert_matches(out, expected, quant, label=""):
     if not (overall <= bounds.overall and worst <= bounds.worst_row):
         bad = (~(by_row <= bounds.worst_row)).nonzero()
         raise AssertionError(
-            f"{label} error {overall:.4g} (bound {bounds.overall}), worst row {worst:.4g} (bound "
-            f"{bounds.worst_row}); {len(bad)} of {by_row.numel()} rows are past it, first "
-            f"{bad[:4].tolist()}; {(~out.isfinite()).sum().item()} values are not finite"
+            f"{label} error {overall:.4g} (bound {bounds.overall}), worst row {worst:.4g} at "
+            f"{_place_of_largest(by_row)} (bound {bounds.worst_row}); {len(bad)} of "
+            f"{by_row.numel()} rows are past it, first {bad[:4].tolist()}, last "
+            f"{bad[-2:].tolist()}; median row {by_row.median().item():.4g}; "
+            f"{(~out.isfinite()).sum().item()} values are not finite"
         )
 
 
@@ -109,7 +115,11 @@ def assert_lse_matches(lse, expected, quant, label=""):
     assert (lse.dtype, lse.shape) == (torch.float32, expected.shape), label
     wrong = torch.where(lse == expected, 0, lse - expected)  # equal infinities are right
     worst = wrong.abs().max().item()
-    assert worst <= bound, f"{label} LSE error {worst:.4g}, mean {wrong.mean().item():.4g}"
+    assert worst <= bound, (
+        f"{label} LSE error {worst:.4g} at {_place_of_largest(wrong.abs())} (bound {bound}), mean "
+        f"{wrong.mean().item():.4g}; {(~(wrong.abs() <= bound)).sum().item()} of {wrong.numel()} "
+        "rows are past it"
+    )
 
 
 def assert_result(result, expected, quant, label=""):
