@@ -17,6 +17,7 @@ class Mean {
   void add(const detail::View& view, Place place) {
     Row row;
     load_input(view, place, channels_, row.data());
+#pragma omp simd
     for (int c = 0; c < channels_; ++c) sums_[c] += row[c];
     ++count_;
   }
@@ -46,7 +47,9 @@ Row mean_of_block(const Packing& packing, const detail::View& view, Place block)
   Mean mean(static_cast<int>(packing.format.head_dim));
   for (int i = 0; i < kBlock; ++i) {
     if (biases[i] == -kInfinity) continue;
-    mean.add(view, {block.batch, packing.slots.token(block.token * kBlock + i), block.head});
+    const std::int64_t slot = block.token * kBlock + i;
+    packing.prefetch_after(view, {block.batch, slot, block.head});
+    mean.add(view, {block.batch, packing.slots.token(slot), block.head});
   }
   return mean.rounded(view.dtype);
 }
@@ -120,7 +123,10 @@ void BlockMeans::write_variances(const Packing& packing, std::int64_t batch,
 
 Row mean_query(const TileJob& job, DType dtype) {
   Mean mean(job.head_dim());
-  for (int i = 0; i < job.count; ++i) mean.add(job.args.q, job.query(i));
+  for (int i = 0; i < job.count; ++i) {
+    job.prefetch_after(job.args.q, i);
+    mean.add(job.args.q, job.query(i));
+  }
   return mean.rounded(dtype);
 }
 

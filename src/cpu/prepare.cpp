@@ -108,6 +108,7 @@ class Packer {
   /// Reads the key or the value in a slot, which may be a proxy's.
   void load(const Source& source, Place slot, Row& row) const {
     const bool proxy = slot.token >= first_proxy_;
+    if (!proxy) packing_.prefetch_after(source.tokens, slot);
     slot.token = proxy ? slot.token - first_proxy_ : packing_.slots.token(slot.token);
     load_input(proxy ? source.summary : source.tokens, slot, head_dim_, row.data());
   }

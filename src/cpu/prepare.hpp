@@ -14,6 +14,14 @@ struct Packing {
   Slots slots{};
   /// The proxies' keys and values. Only `pack_blocks` reads them.
   detail::View k_summary{}, v_summary{};
+
+  /// Prefetches for a pass over K or V that has come to `slot`.
+  void prefetch_after(const detail::View& view, Place slot) const {
+    if (slot.token + kRowsAhead >= (slots.is_native() ? format.tokens : layout.key_blocks * kBlock))
+      return;
+    slot.token = slots.token(slot.token + kRowsAhead);
+    if (slot.token != Slots::kPadding) prefetch_row(view, slot, static_cast<int>(format.head_dim));
+  }
 };
 
 /// Writes each entry's `Sequence` and `Biases`, and clears the rest of what precedes the blocks.

@@ -12,6 +12,7 @@ Columns load_queries(const TileJob& job, int lane) {
   Rows rows;
   for (int i = 0; i < kPanel; ++i) {
     const int loaded = lane + i < job.count ? job.head_dim() : 0;
+    job.prefetch_after(job.args.q, lane + i);
     if (loaded > 0) load_input(job.args.q, job.query(lane + i), loaded, rows[i].data());
     std::fill(rows[i].begin() + loaded, rows[i].begin() + job.layout.depth, 0.0F);
   }
@@ -117,6 +118,8 @@ void close_tile(const TileJob& job, const LseOffsets& offsets, const Tile& tile,
   for (int start = 0; start < job.count; start += kPanel) {
     transpose(&tile.out[0][start], kPitch, tile.channels, kPanel, rows[0].data(), kMaxChannels);
     for (int lane = start; lane < std::min(start + kPanel, job.count); ++lane) {
+      for (const detail::View* view : {&gates.gate, &gates.fine_gate, &job.args.result.out})
+        job.prefetch_after(*view, lane);
       write_query(job, tile, gates, lane, offsets[lane], rows[lane - start]);
     }
   }

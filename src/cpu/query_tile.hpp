@@ -27,6 +27,12 @@ struct TileJob {
   [[nodiscard]] const HeadStats& stats() const {
     return object_at<HeadStats>(args.prepared, layout.stats_at(first.batch, kv_head));
   }
+  /// Prefetches for a pass over the tile's rows of `view` that has come to `index`.
+  void prefetch_after(const detail::View& view, int index) const {
+    for (int i = index == 0 ? 1 : index + kRowsAhead; i <= index + kRowsAhead && i < count; ++i) {
+      prefetch_row(view, query(i), head_dim());
+    }
+  }
   /// Of every block of the batch entry.
   [[nodiscard]] const Biases* biases() const {
     return &object_at<Biases>(args.prepared, layout.biases_at(first.batch, 0));

@@ -31,6 +31,14 @@ std::int64_t offset_of(const detail::View& view, Place place) {
 
 }  // namespace
 
+void prefetch_row(const detail::View& view, Place place, int channels) {
+  if (view.data == nullptr || view.channel_stride != 1) return;
+  constexpr int kLine = 64;
+  const int element = detail::element_bytes(view.dtype);
+  const auto* row = static_cast<const std::byte*>(view.data) + offset_of(view, place) * element;
+  for (int byte = 0; byte < channels * element; byte += kLine) __builtin_prefetch(row + byte);
+}
+
 void load_row(const detail::View& view, Place place, int channels, float* row) {
   gather(view.data, view.dtype, offset_of(view, place), view.channel_stride, channels, row,
          [](float x) { return x; });

@@ -38,6 +38,11 @@ struct Place {
   std::int64_t batch, token, head;
 };
 
+/// Starts to fetch a token. Those of one head lie too far apart for the processor to foresee.
+void prefetch_row(const detail::View& view, Place place, int channels);
+/// How many tokens ahead of its loads a pass over a head prefetches.
+constexpr int kRowsAhead = 8;
+
 void load_row(const detail::View& view, Place place, int channels, float* row);
 /// As `load_row`, but an infinity becomes NaN: as a score of -inf it could pass for a masked key.
 void load_input(const detail::View& view, Place place, int channels, float* row);
