@@ -230,11 +230,20 @@ def vsa_routes(q, k, grid, sparsity):
     kept = kept_tiles(sparsity, count)
     if kept == count:
         return _certain(torch.ones_like(scores, dtype=torch.bool))
-    ranked, order = scores.sort(dim=-1, descending=True, stable=True)
-    exact = torch.zeros_like(scores, dtype=torch.bool).scatter_(-1, order[..., :kept], True)
-    rival = torch.where(exact, ranked[..., kept, None], ranked[..., kept - 1, None])
+    best = scores.argsort(dim=-1, descending=True, stable=True)[..., :kept]
+    exact = torch.zeros_like(scores, dtype=torch.bool).scatter_(-1, best, True)
+
+    def rival(highest, lowest):
+        """The best score that is left out, for a kept tile; the worst that is kept, for another."""
+        left_out = highest.masked_fill(exact, -math.inf).amax(-1, keepdim=True)
+        worst_kept = lowest.masked_fill(~exact, math.inf).amin(-1, keepdim=True)
+        return torch.where(exact, left_out, worst_kept)
+
     error = (q_step + _DOT_ERROR * queries.abs()) @ keys.abs().mT + queries.abs() @ k_step.mT
-    return Routes(exact, scores - rival, scale * (error + error.amax(-1, keepdim=True)))
+    error *= scale
+    boundary = rival(scores, scores)
+    doubt = error + (rival(scores + error, scores - error) - boundary).abs()
+    return Routes(exact, scores - boundary, doubt)
 
 
 def vsa_attention(q, k, v, routes, grid, gate=None, fine_gate=None, *, rows=None, scale=None):

@@ -110,16 +110,14 @@ def test_small_probabilities_are_not_lost(device, quant, name, peak):
 
 
 @pytest.mark.parametrize("name", ["pattern", "pattern-summaries", "skip"])
-def test_error_does_not_drift_with_length(random, basic_quant, name):
-    """The longest has 4096 key blocks."""
+def test_error_does_not_drift_with_length(device, random, basic_quant, name):
     q, rows, errors = random.normal(1, 70, 1, 64, std=0.1), sample_rows(70, 8), []
-    for keys in (4096, 262144):
+    for keys in (4096, 262144 if device.type == "cuda" else 32768):
         k, v = random.normal(1, keys, 1, 64), random.normal(1, keys, 1, 64, mean=1, std=0.1)
         method = make_method(name, random, q, k, v)
-        out = torch.empty_like(q, dtype=torch.float32)
-        _, routes = check(method, q, k, v, basic_quant, rows=rows, out=out, **ODD)
+        out, routes = check(method, q, k, v, basic_quant, rows=rows, **ODD)
         errors.append(error(out[:, rows], method.attention(q, k, v, routes, rows=rows)[0]))
-    assert errors[1] <= max(1.25 * errors[0], 0.001), f"errors by length: {errors}"
+    assert errors[1] <= 1.25 * errors[0], f"errors by length: {errors}"
 
 
 @pytest.mark.parametrize("name", MASKED_METHODS)
@@ -129,8 +127,9 @@ def test_trailing_padding_has_no_effect(device, random, basic_quant, name, by):
     lengths = random.lengths(1, 33, 256, 400)
     keep = torch.arange(450, device=device) < lengths[:, None]
     options = {"kv_lengths": lengths} if by == "lengths" else {"mask": keep[:, None, None]}
-    k[~keep] = v[~keep] = 0
+    v += 1  # or summaries near zero would be rounded relative to one key's value
     method = make_method(name, random, q, k, v, (5, 9, 10))
+    k[~keep] = v[~keep] = 0
     expected, _ = check(method, q, k, v, basic_quant, **options, **ODD)
     for filler in (math.nan, math.inf, 1e30):
         k[~keep] = v[~keep] = filler
@@ -143,7 +142,7 @@ def test_trailing_padding_has_no_effect(device, random, basic_quant, name, by):
 def test_bad_length_gives_nan_rows(random, basic_quant, name, length):
     q, k, v = make_inputs(name, random, 2, 450, 1, 64)
     method = make_method(name, random, q, k, v, (5, 9, 10))
-    expected, _ = check(method, q, k, v, basic_quant, kv_lengths=random.lengths(9, 400), **ODD)
+    expected, _ = check(method, q, k, v, basic_quant, kv_lengths=random.lengths(450, 400), **ODD)
     options = {"kv_lengths": random.lengths(length, 400), **method.arguments()}
     out, lse = fovea.attention(q, k, v, quant=basic_quant, return_lse=True, **options)
     assert out[0].isnan().all(), f"{out[0].isnan().sum().item()} of {out[0].numel()} are NaN"

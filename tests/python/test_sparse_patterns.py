@@ -23,6 +23,12 @@ from support import Random, additive, assert_result, assert_same_bits
 FORMS = ["mask", "bsr", "bits"]
 
 
+def _expect_refusal_in_8_bits(request, quant):
+    if quant is not None:
+        reason = "8-bit BlockSparse takes no additive mask"
+        request.applymarker(pytest.mark.xfail(raises=NotImplementedError, reason=reason))
+
+
 @pytest.mark.parametrize("head_dim", [64, 128])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_gauss(random, quant, dtype, head_dim):
@@ -142,13 +148,14 @@ def test_lengths(random, quant, causal):
 
 
 @pytest.mark.parametrize("kind", ["boolean", "additive", "bias", "with causal and lengths"])
-def test_key_mask(random, basic_quant, kind):
+def test_key_mask(request, random, basic_quant, kind):
     q, k, v = random.qkv(2, 200, 2, 128, keys=450)
     keep = random.keep(2, 450)
     keep[0, :130] = keep[1, 192:256] = False
     k[~keep], v[~keep] = 300, -1000
     mask, options = keep, {}
     if kind in ("additive", "bias"):
+        _expect_refusal_in_8_bits(request, basic_quant)
         mask = additive(keep) + (random.normal(2, 450, mean=-20) if kind == "bias" else 0)
     if kind == "with causal and lengths":
         options = {"causal": True, "kv_lengths": random.lengths(440, 230)}
@@ -186,7 +193,9 @@ def test_many_summaries(device, random, basic_quant, key_blocks):
 
 
 @pytest.mark.parametrize("by", ["lengths", "boolean", "bias"])
-def test_masks_leave_summaries_and_their_weights_alone(device, random, basic_quant, by):
+def test_masks_leave_summaries_and_their_weights_alone(request, device, random, basic_quant, by):
+    if by == "bias":
+        _expect_refusal_in_8_bits(request, basic_quant)
     q, k, v = random.qkv(2, 200, 2, 64, keys=450)
     lengths = random.lengths(100, 333)
     keep = (torch.arange(450, device=device) < lengths[:, None])[:, None, None]

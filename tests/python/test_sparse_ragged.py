@@ -47,7 +47,8 @@ def test_attention(device, name, mode, dtype, head_dim):
         cases["misaligned"]["mask"] = host.keep(2, 1, 1, 315)
         cases["lengths"] = {"put": aligned, "kv_lengths": host.lengths(0, 131)}
     if name in ("skip", "pattern"):
-        cases["lengths"] |= {"causal": True, "mask": host.normal(315, std=0.5)}
+        mask = host.normal(315, std=0.5) if mode == "exact" else host.keep(315)
+        cases["lengths"] |= {"causal": True, "mask": mask}
     for label, options in cases.items():
         check(method, *inputs, MODES[mode], gauss=False, label=f"{label}:", **options)
 

@@ -148,7 +148,7 @@ def _draw_method(draw, random, name, q, k, v, grid):
     )
 
 
-def _draw_options(draw, random, name, batch, keys):
+def _draw_options(draw, random, name, quant, batch, keys):
     options = {}
     if name in ("skip", "pattern"):
         options["causal"] = draw(st.booleans())
@@ -159,7 +159,8 @@ def _draw_options(draw, random, name, batch, keys):
         options["kv_lengths"] = random.lengths(*lengths)
     if name != "vsa" and draw(st.booleans()):
         keep = random.keep(batch, 1, 1, keys, share=draw(st.sampled_from([0.3, 0.95])))
-        boolean = name == "sol" or draw(st.booleans())
+        takes_bias = name != "sol" and (quant is None or (name == "skip" and not options["causal"]))
+        boolean = not takes_bias or draw(st.booleans())
         options["mask"] = keep if boolean else additive(keep) + random.normal(keys, std=0.5)
     return options
 
@@ -192,7 +193,7 @@ def test_any_call_matches(device, name, data):
     v += 0.25
 
     method = _draw_method(draw, random, name, q, k, v, grid)
-    options = _draw_options(draw, random, name, batch, keys)
+    options = _draw_options(draw, random, name, quant, batch, keys)
     if draw(st.booleans()):
         options["scale"] = draw(st.sampled_from([-1, 0.3, 0.8])) * head_dim**-0.5
     layout = draw(st.sampled_from(["NHD", "HND"]))
