@@ -40,6 +40,7 @@ add_library(fovea STATIC
   src/core/backends.cpp
   src/core/device_checks.cpp
   src/core/format.cpp
+  src/core/formula.cpp
   src/core/memory.cpp
   src/core/messages.cpp
   src/core/options.cpp

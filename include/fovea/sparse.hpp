@@ -82,6 +82,9 @@ void validate(const Sparse& sparse);
 
 /// Evaluates a checkpoint's calibration formula, such as "a * exp(b * target_sparsity)", to give
 /// `SkipSoftmax::threshold_scale_factor`. The formula is parsed as arithmetic, and never run.
+/// It may hold numbers, names, + - * / **, parentheses, exp, log, sqrt and pow, in at most 1024
+/// bytes and 32 levels. Throws ValueError unless it uses `target_sparsity` and every step is
+/// finite.
 double calibrated_threshold(std::string_view formula,
                             const std::map<std::string, double>& coefficients,
                             double target_sparsity);

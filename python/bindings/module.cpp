@@ -2,6 +2,7 @@
 // The caller keeps every tensor alive, as in C++.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/array.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
@@ -67,6 +68,7 @@ void bind_sparse_modes(nb::module_& module) {
       .def("__init__", [](SkipSoftmax* self, double factor) { construct(self, {factor}); });
   nb::class_<BlockSparse>(module, "BlockSparse")
       .def("__init__", [](BlockSparse* self, int block_size) { construct(self, {block_size}); });
+  module.def("calibrated_threshold", &calibrated_threshold);
 }
 
 void bind_arguments(nb::module_& module) {

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fovea import _core
+from fovea._calibration import Config, checkpoint_threshold
 from fovea._checks import check_tensor, check_type, to_int, to_ints, to_number
 
 
@@ -79,6 +80,20 @@ class SkipSoftmax:
         factor = to_number("threshold_scale_factor", self.threshold_scale_factor)
         if not torch.compiler.is_compiling():
             _core.SkipSoftmax(factor)
+
+    @classmethod
+    def from_checkpoint(cls, config: Config, target_sparsity: float | None = None) -> "SkipSoftmax":
+        """Takes the factor from a checkpoint's calibration formula, which is parsed and never run.
+
+        The config's `ignore` and `disabled_until_timestep` are not applied: the caller decides
+        which layers and steps stay dense.
+
+        Args:
+            config: A transformer's config as a mapping, or the path of its config.json or folder.
+            target_sparsity: From 0 to 1. The default is the checkpoint's; if that has none either,
+                the factor is 0, which skips nothing.
+        """
+        return cls(checkpoint_threshold(config, target_sparsity))
 
 
 class _Packed(NamedTuple):
