@@ -1,7 +1,9 @@
 """`fovea bench`, and how calls are timed."""
 
 import json
+import math
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -18,6 +20,8 @@ def _small(monkeypatch):
     small = {
         "flux": Workload(heads=2, queries=200, keys=640),
         "causal": Workload(heads=2, queries=256, keys=256, batch=2, head_dim=64, causal=True),
+        # Partial tiles along every axis, and a short last block.
+        "cpu-video": Workload(heads=2, queries=990, keys=990, grid=(5, 11, 18), vsa_sparsity=0.75),
     }
     monkeypatch.setattr(workloads, "WORKLOADS", small)
 
@@ -51,7 +55,7 @@ def test_ignored_mask_is_flagged(cli, monkeypatch):
     outcome = cli("bench", "flux", "--mask", "-m", "8bit", "--no-chart")
     assert outcome.status == 1
     assert outcome.out.count("FAILED") == 1
-    assert outcome.err.endswith("wrong against float64: flux 8bit+mask\n")
+    assert outcome.err.endswith("wrong against float64: flux gauss 8bit+mask\n")
     assert [result["passed"] for result in saved()["workloads"][0]["results"]] == [1, 1, 0]
     assert not Path("fovea-bench.png").exists()
 
@@ -61,17 +65,97 @@ def test_interrupted_run_keeps_its_results(cli, monkeypatch):
     real = fovea.attention
 
     def interrupted(**given):
-        if "quant" in given:
+        if given["quant"]:
             raise KeyboardInterrupt
         return real(**given)
 
     monkeypatch.setattr(fovea, "attention", interrupted)
-    assert cli("bench").status != 0
+    outcome = cli("bench")
+    assert outcome.status != 0
+    assert "\nexact " in outcome.out
     assert not saved()["complete"]
     assert saved()["workloads"][0]["results"][-1]["mode"] == "exact"
 
 
+def by_mode(entry):
+    return {result["mode"]: result for result in entry["results"]}
+
+
+@pytest.mark.usefixtures("_small")
+def test_sparse_modes(cli, device):
+    flags = ("-m", "sparse", "--input", "gauss", "--input", "video", "--device", device)
+    text = cli.ok("bench", "cpu-video", *flags).out
+    assert "vsa at sparsity 0.75 with both gates; sol at tau 1" in text
+    entries = {entry["input"]: by_mode(entry) for entry in saved()["workloads"]}
+    assert {kind: list(results)[1:] for kind, results in entries.items()} == {
+        "gauss": ["exact", "vsa", "vsa-8bit", "sol", "sol-8bit", "skip", "skip-8bit"],
+        "video": ["vsa", "vsa-8bit", "sol", "sol-8bit"],
+        "skippable": ["exact", "skip", "skip-8bit"],
+    }
+    assert entries["video"]["vsa-8bit"]["density"] == 8 / 30
+    assert entries["video"]["sol"]["density"] != entries["gauss"]["sol"]["density"]
+    for name in ("skip", "skip-8bit"):
+        for kind, density in (("gauss", 1), ("skippable", 0.25)):
+            result, exact = entries[kind][name], entries[kind]["exact"]
+            assert result["density"] == density
+            assert result["over_exact"] == pytest.approx(exact["ms"] / result["ms"])
+    vsa = entries["gauss"]["vsa"]
+    assert vsa["extra_share"] == pytest.approx(vsa["extra_bytes"] / (3 * 990 * 2 * 128 * 2))
+    assert Path("fovea-bench.png").exists()
+
+
+@pytest.mark.usefixtures("_small")
+@pytest.mark.parametrize(
+    ("mode", "fault"),
+    [
+        ("vsa", {"gate": None}),
+        ("vsa-8bit", {"fine_gate": None}),
+        ("vsa-8bit", {"sparse": fovea.Vsa(0.8)}),
+        ("sol-8bit", {"sparse": fovea.Sol(1.5)}),
+        ("sol", {"sparse": None}),
+        ("skip", {"sparse": fovea.Sol()}),
+    ],
+)
+def test_wrong_sparse_result_is_flagged(cli, monkeypatch, mode, fault):
+    real = fovea.attention
+    monkeypatch.setattr(fovea, "attention", lambda **given: real(**given | fault))
+    outcome = cli("bench", "cpu-video", "-m", mode, "--no-chart")
+    assert outcome.status == 1
+    assert f"cpu-video gauss {mode}" in outcome.err
+    assert not by_mode(saved()["workloads"][0])[mode]["passed"]
+
+
+@pytest.mark.usefixtures("_small")
+def test_modes_that_do_not_apply_are_skipped(cli):
+    text = cli.ok("bench", "causal", "-m", "vsa,sol,skip", "--mask", "--no-chart").out
+    assert "Skipped vsa: the tokens' grid is not known" in text
+    noise, skippable = saved()["workloads"]
+    assert [each["mode"] for each in noise["skipped"]] == ["vsa", "sol"]
+    assert "causal" in noise["skipped"][1]["reason"]
+    assert [result["masked"] for result in noise["results"][1:]] == [False, True, False]
+    # Of the 10 blocks on or below the diagonal, 7 lie in the first tile of keys.
+    assert [by_mode(entry)["skip"]["density"] for entry in (noise, skippable)] == [1, 0.7]
+
+
+def test_grids_and_defaults():
+    for workload in workloads.WORKLOADS.values():
+        assert not workload.grid or math.prod(workload.grid) == workload.queries == workload.keys
+    on_gpu = workloads.select(None, torch.device("cuda"), needs_grid=True)
+    assert list(on_gpu) == ["wan-short", "wan-480p", "wan-720p"]
+    assert list(workloads.select(None, torch.device("cpu"), needs_grid=True)) == ["cpu-video"]
+
+
+def test_three_tiles_in_four_are_skipped_at_full_length(device):
+    workload = replace(workloads.WORKLOADS["wan-720p"], heads=1, queries=200, grid=None)
+    problem = workload.make(workloads.SKIPPABLE, device)
+    skip = workload.settings(workloads.SKIPPABLE, device, gated=False).skip
+    kept = torch.arange(1182, device=device) // 2 % 4 == 0
+    assert (fovea.route(problem.q, problem.k, skip) == kept).all()
+
+
 def test_bad_arguments(cli):
+    cli.refuses("bench", "flux", "--input", "video", saying="flux has none")
+    cli.refuses("bench", "--input", "cats", saying="gauss")
     cli.refuses("bench", "wan", saying="wan-720p")
     cli.refuses("bench", "-o", "no/such/folder.json", saying="cannot write")
     cli.refuses("bench", "-o", "chart.png", saying=".json")

@@ -67,6 +67,7 @@ def test_tensors_are_the_models_own_projections(cli, vit):
         tensor = layer.tensors[name.rpartition(".")[2][0]]
         torch.testing.assert_close(tensor, expected.view(2, 25, 2, 32), atol=1e-4, rtol=1e-4)
         assert (layer.scale, layer.causal) == (pytest.approx(32**-0.5), False)
+        assert (layer.grid, layer.sink) == ((1, 4, 6), (0, 1))
 
 
 def test_capture_feeds_run(cli, vit):
@@ -77,6 +78,7 @@ def test_capture_feeds_run(cli, vit):
         assert 100 < layer["queries"] < 115
         assert layer["dtype"] == "bfloat16"
         assert layer["results"][2]["cosine"] > 0.99
+        assert [each["mode"] for each in layer["skipped"]] == ["vsa", "vsa-8bit"]
 
 
 @pytest.mark.parametrize("family", ["CLIP", "Siglip"])
@@ -85,6 +87,22 @@ def test_vision_tower_of_a_two_tower_model(cli, family):
     config = getattr(transformers, f"{family}Config")(vision_config=tower, text_config=tower)
     cli.ok("capture", save_model("model", config), picture(), "--size", 64)
     assert captured().load(2).q.shape == (1, 64 + (family == "CLIP"), 2, 32)
+    assert captured().load(2).grid == (1, 8, 8)
+    assert captured().load(2).sink == ((0, 1) if family == "CLIP" else None)
+
+
+@pytest.mark.parametrize(
+    ("family", "grid", "sink"),
+    [
+        ("DeiT", (1, 4, 4), (0, 2)),
+        ("Dinov2WithRegisters", (1, 4, 4), (0, 5)),
+        ("ViTMAE", None, None),  # It drops most patches, and shuffles the rest.
+    ],
+)
+def test_grid_is_recorded_only_where_it_is_known(cli, family, grid, sink):
+    config = getattr(transformers, f"{family}Config")(**SMALL, intermediate_size=64, image_size=32)
+    cli.ok("capture", save_model("model", config), picture())
+    assert (captured().load(0).grid, captured().load(0).sink) == (grid, sink)
 
 
 def test_folder_at_the_models_own_size(cli, vit):
@@ -231,9 +249,10 @@ def test_pretrained_dinov2_on_a_photograph(cli):
         pytest.skip(f"the Hugging Face hub is unreachable: {error}")
     Image.fromarray(photographs.astronaut()).save("astronaut.png")
     cli.ok("capture", name, "astronaut.png", "--tokens", 1000)
-    report = cli.ok("run", "capture.safetensors", "--json").json()
+    report = cli.ok("run", "capture.safetensors", "-m", "exact,8bit", "--json").json()
     assert report["input"]["model"] == name
     assert [layer["queries"] for layer in report["layers"]] == [1025] * 12
+    assert (report["layers"][0]["grid"], report["layers"][0]["sink"]) == ([1, 32, 32], [0, 1])
     _, exact, eight = report["summary"]
     assert exact["error"] < 0.005
     assert eight["cosine"] >= 0.999

@@ -69,7 +69,7 @@ def test_reported_error_is_that_of_the_saved_output(cli, dtype, device):
     out = load_file("out.safetensors")["out"]
     rounded = (each.to(out.dtype) for each in tensors.values())
     expected = in_float64(*rounded, scale=0.1, causal=True)
-    sdpa, exact, eight = layer["results"]
+    sdpa, exact, eight, *_ = layer["results"]
     assert [sdpa["mode"], exact["mode"], eight["mode"]] == ["sdpa", "exact", "8bit"]
     assert max(sdpa["error"], exact["error"]) < 0.005
     assert exact["error"] < eight["error"] < 0.055
@@ -78,9 +78,12 @@ def test_reported_error_is_that_of_the_saved_output(cli, dtype, device):
     assert eight["speedup"] == pytest.approx(sdpa["ms"] / eight["ms"])
 
 
-def test_every_mode_is_within_its_bound(cli):
-    summary = cli.ok("run", write(inputs(128, 600)), "-m", "all", "--json").json()["summary"]
-    assert [result["mode"] for result in summary] == ["sdpa", *modes.MODES]
+def test_every_dense_mode_is_within_its_bound(cli):
+    summary = cli.ok("run", write(inputs(128, 600)), "-m", "dense", "--json").json()["summary"]
+    assert [result["mode"] for result in summary] == [
+        "sdpa",
+        *(m.name for m in modes.GROUPS["dense"]),
+    ]
     for result in summary[1:]:
         assert 0 < result["error"] < modes.MODES[result["mode"]].bound
 
@@ -203,6 +206,11 @@ def test_out_of_memory(cli, monkeypatch):
 def test_demo_is_labelled_and_accurate(cli):
     lines = cli.ok("demo").out.splitlines()
     assert "synthetic" in lines[0]
-    errors = {line.split()[0]: line.split()[3] for line in lines if "x  0." in line}
-    assert float(errors["exact"]) < 0.005
-    assert float(errors["8bit"]) < 0.055
+    table = {
+        cells[0]: cells for cells in map(str.split, lines) if cells and cells[0] in modes.MODES
+    }
+    assert list(table) == ["exact", "8bit", *(mode.name for mode in modes.GROUPS["sparse"])]
+    assert float(table["exact"][4]) < 0.005
+    assert float(table["8bit"][4]) < 0.055
+    assert 10 <= float(table["vsa"][3].rstrip("%")) < 11
+    assert any("only an approximation" in line for line in lines)

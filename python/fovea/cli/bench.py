@@ -1,7 +1,8 @@
 """`fovea bench`."""
 
+import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Annotated
@@ -9,12 +10,15 @@ from typing import Annotated
 import typer
 
 from fovea.cli import devices, display, modes, options, paths, timing, workloads
-from fovea.cli.compare import Comparison, Result, check_modes
+from fovea.cli.calls import Settings, applicable, settings_label, skipped_lines
+from fovea.cli.compare import Comparison, Result
 from fovea.cli.display import Json, figure, three_digits
 from fovea.cli.modes import Mode
 from fovea.cli.problem import Problem, shape_label
+from fovea.cli.workloads import Input
 
 _ROWS = 256
+_MODES = ("exact", "8bit")
 
 
 def bench(
@@ -23,14 +27,23 @@ def bench(
         typer.Argument(
             metavar="WORKLOAD...",
             help=f"Any of {', '.join(workloads.WORKLOADS)}. "
-            "The default is all on a GPU, and flux on the CPU.",
+            "The default is all but cpu-video on a GPU, and flux on the CPU; "
+            "with VSA or the video input, only those that have a grid.",
         ),
     ] = None,
     *,
     mode: options.Modes = None,
     device: options.Device = "auto",
+    inputs: Annotated[
+        list[Input] | None,
+        typer.Option(
+            "--input",
+            help="N(0,1) noise, the default, or smooth fields on the grid. Repeat it for both. "
+            "The skip modes have their own inputs.",
+        ),
+    ] = None,
     mask: Annotated[
-        bool, typer.Option("--mask", help="Also time each mode under a key-padding mask.")
+        bool, typer.Option("--mask", help="Also time each dense mode under a key-padding mask.")
     ] = False,
     output: Annotated[
         Path, typer.Option("--output", "-o", metavar="FILE", help="Where to write the JSON.")
@@ -41,8 +54,14 @@ def bench(
     as_json: options.AsJson = False,
 ) -> None:
     """Time the standard workloads beside PyTorch, and write JSON and a chart."""
-    chosen, target = modes.select(mode), devices.choose(device)
-    selected = workloads.select(names, target)
+    chosen, target = modes.select(mode or _MODES), devices.choose(device)
+    plan = _modes_by_input(chosen, inputs or [Input.GAUSS])
+    video = Input.VIDEO.value in plan
+    needs_grid = video or any(mode.router == "vsa" for mode in chosen)
+    selected = workloads.select(names, target, needs_grid=needs_grid)
+    for name, workload in selected.items():
+        if video and workload.grid is None:
+            raise ValueError(f"--input video needs a workload with a grid, and {name} has none")
     paths.check_writable(output)
     picture = output.with_suffix(".png")
     if picture == output:
@@ -61,15 +80,21 @@ def bench(
     }
     if not as_json:
         display.say(devices.label(report["device"]))
-    for position, (name, workload) in enumerate(selected.items(), 1):
-        title = f"{name} ({position} of {len(selected)})"
-        entry: Json = {"name": name}
+    for position, (name, kind) in enumerate(itertools.product(selected, plan), 1):
+        title = f"{name}, {kind} ({position} of {len(selected) * len(plan)})"
+        entry: Json = {"name": name, "input": kind}
         report["workloads"].append(entry)
-        for measured in _measure(title, workload.make(target), chosen, mask=mask):
-            entry |= measured
-            _save(report, output)
-        if not as_json:
-            _print(entry)
+        gated = any(mode.router == "vsa" for mode in plan[kind])
+        problem = selected[name].make(kind, target)
+        settings = selected[name].settings(kind, target, gated=gated)
+        try:
+            for measured in _measure(title, problem, settings, plan[kind], mask=mask):
+                entry |= measured
+                _save(report, output)
+        finally:
+            if "results" in entry and not as_json:
+                _print(entry)
+        del problem, settings
     report["complete"] = True
     _save(report, output)
     if as_json:
@@ -80,7 +105,7 @@ def bench(
         draw(report, picture)
     display.note(f"wrote {output}" + f" and {picture}" * chart)
     failed = [
-        f"{entry['name']} {_label(result)}"
+        f"{entry['name']} {entry['input']} {_label(result)}"
         for entry in report["workloads"]
         for result in entry["results"]
         if not result["passed"]
@@ -89,38 +114,64 @@ def bench(
         raise RuntimeError(f"wrong against float64: {', '.join(failed)}")
 
 
-def _measure(title: str, problem: Problem, chosen: Sequence[Mode], *, mask: bool) -> Iterator[Json]:
+def _modes_by_input(chosen: Sequence[Mode], inputs: Sequence[Input]) -> dict[str, list[Mode]]:
+    """Skip-softmax has two inputs of its own, and is timed beside the exact call on both."""
+    skipping = [mode for mode in chosen if mode.router == "skip"]
+    others = [mode for mode in chosen if mode not in skipping]
+    plan = {kind.value: others for kind in inputs if others}
+    if skipping:
+        for kind in (Input.GAUSS.value, workloads.SKIPPABLE):
+            plan[kind] = list(dict.fromkeys([modes.EXACT, *plan.get(kind, []), *skipping]))
+    return plan
+
+
+def _measure(
+    title: str, problem: Problem, settings: Settings, chosen: Sequence[Mode], *, mask: bool
+) -> Iterator[Json]:
     """Yields a workload's entry each time that it gains a result."""
-    with display.progress(1 + len(chosen) * (1 + mask)) as begin:
+    calls, skipped = applicable(problem, chosen, settings)
+    maskable = [call for call in calls if mask and call.sparse is None]
+    with display.progress(1 + len(calls) + len(maskable)) as begin:
         begin(f"{title}: PyTorch")
-        check_modes(problem, chosen)
         plain = Comparison(problem, _ROWS, timing.SUSTAINED)
         padded = Comparison(workloads.padded(problem), _ROWS, timing.SUSTAINED) if mask else None
         baseline = plain.cudnn() if problem.q.is_cuda else plain.sdpa()
-        results = [_checked(baseline, modes.EXACT)]
-        input_bytes = sum(tensor.nbytes for tensor in problem.tensors.values())
-        entry = {**plain.describe(), "input_bytes": input_bytes, "results": results}
-        yield entry
-        for mode in chosen:
-            begin(f"{title}: {mode.name}")
-            unmasked = plain.mode(mode, baseline)
-            results.append(_checked(unmasked, mode))
-            yield entry
-            if padded:
-                begin(f"{title}: {mode.name}+mask")
-                masked = padded.mode(mode, baseline)
-                results.append(_checked(masked, mode, mask_cost=masked.ms / unmasked.ms - 1))
-                yield entry
+        results: list[Json] = []
+        entry = {
+            **plain.describe(),
+            "input_bytes": sum(tensor.nbytes for tensor in problem.tensors.values()),
+            "settings": settings.describe(),
+            "skipped": skipped,
+            "results": results,
+        }
+        yield _add(entry, baseline, modes.EXACT)
+        for call in calls:
+            begin(f"{title}: {call.mode.name}")
+            unmasked = plain.measure(call, baseline, given_routes=True)
+            yield _add(entry, unmasked, call.mode)
+            if padded and call.sparse is None:
+                begin(f"{title}: {call.mode.name}+mask")
+                masked = padded.measure(replace(call, problem=padded.problem), baseline)
+                yield _add(entry, masked, call.mode, mask_cost=masked.ms / unmasked.ms - 1)
 
 
-def _checked(result: Result, mode: Mode, *, mask_cost: float | None = None) -> Json:
-    return {
-        **asdict(result),
-        "masked": mask_cost is not None,
-        "mask_cost": mask_cost,
-        "bound": mode.bound,
-        "passed": result.error is not None and result.error <= mode.bound,
-    }
+def _add(entry: Json, result: Result, mode: Mode, *, mask_cost: float | None = None) -> Json:
+    """Checks a result and appends it to `entry`, which is returned."""
+    results, extra = entry["results"], result.extra_bytes
+    results.append(
+        {
+            **asdict(result),
+            "extra_share": None if extra is None else extra / entry["input_bytes"],
+            "masked": mask_cost is not None,
+            "mask_cost": mask_cost,
+            "bound": mode.bound,
+            "passed": result.error is not None and result.error <= mode.bound,
+        }
+    )
+    exact = next((each["ms"] for each in results if each["mode"] == modes.EXACT.name), None)
+    for each in results:
+        each["over_exact"] = exact / each["ms"] if exact and each["router"] else None
+    return entry
 
 
 def _save(report: Json, path: Path) -> None:
@@ -132,23 +183,30 @@ def _label(result: Json) -> str:
     return f"{result['mode']}{'+mask' * result['masked']}"
 
 
-def _print(entry: Json) -> None:
-    def cells(result: Json) -> list[str]:
-        extra = result["extra_bytes"]
-        return [
-            _label(result),
-            three_digits(result["ms"]),
-            three_digits(result["tops"]),
-            figure(result["speedup"], ".2f", "x"),
-            figure(result["error"], ".4f"),
-            "ok" if result["passed"] else "FAILED",
-            figure(None if extra is None else extra / 2**20, ",.1f"),
-            figure(result["mask_cost"], "+.1%"),
-        ]
+def _cells(result: Json) -> dict[str, str]:
+    extra = result["extra_bytes"]
+    return {
+        "mode": _label(result),
+        "ms": three_digits(result["ms"]),
+        "TOPS": three_digits(result["tops"]),
+        "speed-up": figure(result["speedup"], ".2f", "x"),
+        "over exact": figure(result["over_exact"], ".3f", "x"),
+        "density": figure(result["density"], ".1%"),
+        "error": figure(result["error"], ".4f"),
+        "check": "ok" if result["passed"] else "FAILED",
+        "extra MiB": figure(None if extra is None else extra / 2**20, ",.1f"),
+        "of QKV": figure(result["extra_share"], ".0%"),
+        "mask cost": figure(result["mask_cost"], "+.1%"),
+    }
 
-    header = ["mode", "ms", "TOPS", "speed-up", "error", "check", "extra MiB"]
-    if any(result["masked"] for result in entry["results"]):
-        header.append("mask cost")
+
+def _print(entry: Json) -> None:
+    rows = [_cells(result) for result in entry["results"]]
+    header = [column for column in rows[0] if any(row[column] != "-" for row in rows)]
     display.say()
-    display.say(f"{entry['name']}: {shape_label(entry)}")
-    display.table(header, (cells(result)[: len(header)] for result in entry["results"]))
+    display.say(f"{entry['name']}, {entry['input']} input: {shape_label(entry)}")
+    if sparse := settings_label(entry["settings"], entry["results"]):
+        display.say(sparse)
+    display.table(header, ([row[column] for column in header] for row in rows))
+    for line in skipped_lines(entry["skipped"]):
+        display.say(line)

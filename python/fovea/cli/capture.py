@@ -108,7 +108,8 @@ def capture(
         for pixels in batch:
             begin("recording")
             forward = partial(model, pixels, resized=wanted is not None)
-            runs.append(recorder.record(forward, selection, _DTYPES[dtype]))
+            calls = recorder.record(forward, selection, _DTYPES[dtype])
+            runs.append({layer: model.place(call, pixels) for layer, call in calls.items()})
     recorded = recorder.concatenate(runs)
     about = {
         "model": display.printable(name),

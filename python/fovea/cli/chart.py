@@ -14,9 +14,11 @@ from fovea.cli.modes import MODES
 
 _BASELINES = {"cudnn": "PyTorch (cuDNN)", "sdpa": "PyTorch SDPA"}
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
-_PALETTE = ("#0072B2", "#E69F00", "#009E73", "#56B4E9", "#CC79A7", "#D55E00", "#F0E442")
-_COLOURS = {name: _PALETTE[index % len(_PALETTE)] for index, name in enumerate(MODES)}
-_GREY, _INK, _FAINT = "#A6ABB3", "#1F2328", "#59636E"
+PALETTE = ("#0072B2", "#E69F00", "#009E73", "#56B4E9", "#CC79A7", "#D55E00", "#F0E442")
+# The 8-bit form of a sparse mode is the lighter.
+_SPARSE_PALETTE = ("#332288", "#9C94D6", "#882255", "#EE99AA", "#225555", "#7CC4B8")
+_COLOURS = dict(zip(MODES, PALETTE + _SPARSE_PALETTE, strict=True))
+_GREY, INK, FAINT = "#A6ABB3", "#1F2328", "#59636E"
 _INCHES_PER_BAR = 0.2
 
 
@@ -43,14 +45,17 @@ def draw(report: Json, path: Path) -> None:
     axes.set_xlim(0, 1.18 * peak * factor)
     axes.set_axis_off()  # Every bar carries its own figure.
     software = report["software"]
+    sparse = any(result.get("router") for entry in entries for result in entry["results"])
+    as_dense = ", counted as if dense" * sparse
     figure.suptitle(
-        f"Attention on {devices.label(report['device'])}", size=13, weight="bold", color=_INK
+        f"Attention on {devices.label(report['device'])}", size=13, weight="bold", color=INK
     )
     figure.supxlabel(
-        f"{unit} over the whole call, and speed-up over PyTorch. Random bfloat16 inputs; "
+        f"{unit} over the whole call{as_dense}, and speed-up over PyTorch. "
+        "Synthetic bfloat16 inputs; "
         f"fovea {software['fovea']['version']}, PyTorch {software['torch']}.",
         size=8.5,
-        color=_FAINT,
+        color=FAINT,
     )
     axes.legend(
         legend.values(),
@@ -86,12 +91,14 @@ def _bar(axes: Axes, row: float, result: Json, factor: float) -> Patch:
         text += "  wrong result"
     elif result["mode"] not in _BASELINES:
         text += f"  ({result['speedup']:.2f}\N{MULTIPLICATION SIGN})"
-    axes.bar_label(bar, [text], padding=4, size=8.5, color=_INK if result["passed"] else "#CF222E")
+    axes.bar_label(bar, [text], padding=4, size=8.5, color=INK if result["passed"] else "#CF222E")
     return bar.patches[0]
 
 
 def _name_workload(axes: Axes, row: float, entry: Json) -> None:
     tokens = f"{entry['queries']:,} \N{MULTIPLICATION SIGN} {entry['keys']:,}"
     write = partial(axes.annotate, xy=(0, row), textcoords="offset points", ha="right")
-    write(entry["name"], xytext=(-8, 2), size=10, weight="bold", color=_INK)
-    write(f"{tokens}, {entry['heads']} heads", xytext=(-8, -9), size=8, color=_FAINT)
+    kind = entry.get("input", "gauss")
+    name = entry["name"] + f", {kind}" * (kind != "gauss")
+    write(name, xytext=(-8, 2), size=10, weight="bold", color=INK)
+    write(f"{tokens}, {entry['heads']} heads", xytext=(-8, -9), size=8, color=FAINT)

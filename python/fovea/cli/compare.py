@@ -1,7 +1,7 @@
 """Measuring PyTorch and fovea's modes on one problem: time, error and memory."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fovea
-from fovea.cli import display, timing
+from fovea.cli import display, sparse_check, timing
+from fovea.cli.calls import Call
 from fovea.cli.display import Json
-from fovea.cli.modes import Mode
 from fovea.cli.problem import Problem
 
 
@@ -29,15 +29,9 @@ class Result:
     extra_bytes: int | None
     speedup: float | None = None
     kernel: str | None = None
-
-
-def check_modes(problem: Problem, modes: Sequence[Mode]) -> None:
-    """Raises fovea's own error if a mode refuses `problem`, before any time is spent on it."""
-    for mode in modes:
-        try:
-            fovea.explain(**problem.arguments, **mode.options)
-        except NotImplementedError as error:
-            raise NotImplementedError(f"mode {mode.name}: {error}") from error
+    #: Both are None unless the mode is sparse.
+    router: str | None = None
+    density: float | None = None
 
 
 def accuracy(out: Tensor, reference: Tensor) -> tuple[float, float]:
@@ -64,7 +58,7 @@ class Comparison:
 
     def sdpa(self) -> Result:
         """PyTorch's attention, on the kernel that PyTorch picks."""
-        result = self._measure("sdpa", self.problem.sdpa())
+        result = self._measure("sdpa", self.problem.sdpa(), self.reference)
         result.speedup = 1.0
         return result
 
@@ -81,24 +75,33 @@ class Comparison:
         result.mode = "cudnn"
         return result
 
-    def mode(self, mode: Mode, baseline: Result) -> Result:
-        arguments = {**self.problem.arguments, **mode.options}
-        plan = fovea.explain(**arguments)
-        result = self._measure(mode.name, partial(fovea.attention, **arguments))
+    def measure(self, call: Call, baseline: Result, *, given_routes: bool = False) -> Result:
+        """The error is against dense attention or, `given_routes`, against the mode's own sum."""
+        reference, density = self.reference, None
+        if call.sparse is not None:
+            routes = call.routes()
+            density = call.density(routes)
+            if given_routes:
+                reference = sparse_check.reference(call, routes, self.rows)
+            del routes
+        plan = fovea.explain(**call.arguments)
+        attention = partial(fovea.attention, **call.arguments)
+        result = self._measure(call.mode.name, attention, reference)
+        result.router, result.density = call.mode.router, density
         result.speedup = baseline.ms / result.ms
         result.kernel = plan.kernel
         if result.extra_bytes is None:
             result.extra_bytes = plan.workspace_bytes
         return result
 
-    def _measure(self, name: str, call: Callable[[], Tensor]) -> Result:
+    def _measure(self, name: str, call: Callable[[], Tensor], reference: Tensor) -> Result:
         device = self.problem.q.device
         start = time.perf_counter()
         out, extra_bytes = _with_extra_bytes(call, device)
         # A GPU's first call is mostly loading kernels, which warms nothing up.
         warmed = time.perf_counter() - start if device.type == "cpu" else 0.0
         finite = bool(out.isfinite().all())
-        error, cosine = accuracy(out[:, self.rows], self.reference) if finite else (None, None)
+        error, cosine = accuracy(out[:, self.rows], reference) if finite else (None, None)
         del out
         seconds, calls = timing.median_time(call, device, self.method, warmed_seconds=warmed)
         tops = self.problem.operations / seconds / 1e12

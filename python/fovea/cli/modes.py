@@ -1,47 +1,62 @@
 """The ways of computing attention that the commands compare."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Literal
 
 from fovea import Sage
+
+Router = Literal["vsa", "sol", "skip"]
 
 
 @dataclass(frozen=True)
 class Mode:
     name: str
-    #: The relative error on N(0,1) inputs above which `bench` calls the result wrong.
-    bound: float
-    #: Keyword arguments of `fovea.attention`.
-    options: Mapping[str, Any]
+    quant: Sage | None = None
+    #: What chooses the blocks to compute. None computes them all.
+    router: Router | None = None
+
+    @property
+    def bound(self) -> float:
+        """The relative error above which `bench` calls the result wrong."""
+        return 0.005 if self.quant is None else 0.055
 
 
-EXACT = Mode("exact", 0.005, {})
+EXACT = Mode("exact")
+EIGHT_BIT = Mode("8bit", Sage())
 
 MODES = {
     mode.name: mode
     for mode in (
         EXACT,
-        Mode("8bit", 0.055, {"quant": Sage()}),
-        Mode("int8-k1", 0.055, {"quant": Sage(qk="int8", pv="fp8", k_block=1)}),
-        Mode("int8-k4", 0.055, {"quant": Sage(qk="int8", pv="fp8", k_block=4)}),
-        Mode("int8-k16", 0.055, {"quant": Sage(qk="int8", pv="fp8", k_block=16)}),
-        Mode("fp8-k1", 0.055, {"quant": Sage(qk="fp8", pv="fp8", k_block=1)}),
-        Mode("fp8-k4", 0.055, {"quant": Sage(qk="fp8", pv="fp8", k_block=4)}),
+        EIGHT_BIT,
+        Mode("int8-k1", Sage(qk="int8", pv="fp8", k_block=1)),
+        Mode("int8-k4", Sage(qk="int8", pv="fp8", k_block=4)),
+        Mode("int8-k16", Sage(qk="int8", pv="fp8", k_block=16)),
+        Mode("fp8-k1", Sage(qk="fp8", pv="fp8", k_block=1)),
+        Mode("fp8-k4", Sage(qk="fp8", pv="fp8", k_block=4)),
+        Mode("vsa", None, "vsa"),
+        Mode("vsa-8bit", Sage(), "vsa"),
+        Mode("sol", None, "sol"),
+        Mode("sol-8bit", Sage(), "sol"),
+        Mode("skip", None, "skip"),
+        Mode("skip-8bit", Sage(), "skip"),
     )
 }
 
-DEFAULT = ("exact", "8bit")
+GROUPS = {
+    "all": list(MODES.values()),
+    "dense": [mode for mode in MODES.values() if not mode.router],
+    "sparse": [mode for mode in MODES.values() if mode.router],
+}
+NAMES = ", ".join([*MODES, *GROUPS])
 
 
-def select(names: Sequence[str] | None) -> list[Mode]:
+def select(names: Sequence[str]) -> list[Mode]:
     """The modes that `--mode` names, each once and in the order given."""
-    chosen: dict[str, Mode] = {}
-    for name in map(str.strip, ",".join(names or DEFAULT).split(",")):
-        if name == "all":
-            chosen |= MODES
-        elif name in MODES:
-            chosen[name] = MODES[name]
-        else:
-            raise ValueError(f"--mode is {name!r}; use all, or any of {', '.join(MODES)}")
-    return list(chosen.values())
+    chosen = []
+    for name in map(str.strip, ",".join(names).split(",")):
+        if name not in MODES and name not in GROUPS:
+            raise ValueError(f"--mode is {name!r}; use any of {NAMES}")
+        chosen += GROUPS.get(name) or [MODES[name]]
+    return list(dict.fromkeys(chosen))

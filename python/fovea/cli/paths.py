@@ -31,6 +31,13 @@ def check_writable(path: Path, *, inputs: Iterable[Path] = ()) -> None:
         raise OSError(f"cannot write {path}: {error.strerror}") from error
 
 
+def check_picture(path: Path, *, inputs: Iterable[Path] = ()) -> None:
+    """As `check_writable`, for a chart, whose name gives its format."""
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise ValueError(f"cannot draw {path}; end its name in .png, .svg or .pdf")
+    check_writable(path, inputs=inputs)
+
+
 def _check_regular(path: Path) -> None:
     if not path.is_file():
         kind = "a folder" if path.is_dir() else "a device or pipe"

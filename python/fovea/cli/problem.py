@@ -11,6 +11,11 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from fovea.cli.display import Json
 
+#: Frames, rows and columns.
+Grid = tuple[int, int, int]
+#: The start and stop of a range of tokens.
+Span = tuple[int, int]
+
 #: The most float64 scores that the reference holds at once (128 MiB).
 _MAX_SCORES = 2**24
 
@@ -25,6 +30,9 @@ class Problem:
     mask: Tensor | None = None
     scale: float | None = None
     causal: bool = False
+    #: For the sparse modes: where the tokens lie, and those, such as text, that lie outside.
+    grid: Grid | None = None
+    sink: Span | None = None
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -50,9 +58,11 @@ class Problem:
             "kv_heads": self.k.shape[2],
             "head_dim": head_dim,
             "dtype": str(self.q.dtype).removeprefix("torch."),
-            "scale": self._score_scale(),
+            "scale": self.score_scale(),
             "causal": self.causal,
             "masked": self.mask is not None,
+            "grid": self.grid,
+            "sink": self.sink,
         }
 
     def sdpa(self) -> Callable[[], Tensor]:
@@ -64,7 +74,7 @@ class Problem:
             mask = mask if mask.dtype == torch.bool else mask.to(q.dtype)
         # PyTorch aligns its causal flag to the top left, and refuses it beside a mask.
         if causal and (mask is not None or q.shape[2] != k.shape[2]):
-            visible = self._visible(torch.arange(q.shape[2], device=q.device))
+            visible = self.visible(torch.arange(q.shape[2], device=q.device))
             mask, causal = visible if mask is None else _hide(mask, ~visible), False
         grouped = q.shape[1] != k.shape[1]
         return lambda: scaled_dot_product_attention(
@@ -91,20 +101,20 @@ class Problem:
                 for start in range(0, len(rows), step):
                     # Each run of queries is replaced by its result.
                     chunk, q = rows[start : start + step], out[b, start : start + step, h]
-                    scores = q @ k.T * self._score_scale()
+                    scores = q @ k.T * self.score_scale()
                     if mask is not None:
                         part = mask[b, h][chunk]
                         scores = _hide(scores, ~part) if part.dtype == torch.bool else scores + part
                     if self.causal:
-                        scores = _hide(scores, ~self._visible(chunk))
+                        scores = _hide(scores, ~self.visible(chunk))
                     # A row with no keys has NaN weights, and is defined to give zeros.
                     q.copy_(scores.softmax(-1).nan_to_num_(0) @ v)
         return out
 
-    def _score_scale(self) -> float:
+    def score_scale(self) -> float:
         return 1 / math.sqrt(self.q.shape[3]) if self.scale is None else self.scale
 
-    def _visible(self, rows: Tensor) -> Tensor:
+    def visible(self, rows: Tensor) -> Tensor:
         """The causal mask of the given query rows, aligned to the bottom right."""
         queries, keys = self.q.shape[1], self.k.shape[1]
         return torch.arange(keys, device=rows.device) <= rows[:, None] + (keys - queries)
@@ -121,4 +131,8 @@ def shape_label(shape: Json) -> str:
     if shape["kv_heads"] != shape["heads"]:
         heads += f" ({shape['kv_heads']} for K and V)"
     flags = [flag for flag in ("causal", "masked") if shape[flag]]
+    if shape["grid"]:
+        flags.append("grid " + "x".join(map(str, shape["grid"])))
+    if shape["sink"]:
+        flags.append("sink " + ":".join(map(str, shape["sink"])))
     return ", ".join([f"batch {shape['batch']}", tokens, heads, shape["dtype"], *flags])

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -99,5 +100,5 @@ def concatenate(runs: list[dict[int, Problem]]) -> dict[int, Problem]:
         mask = first.mask
         if mask is not None and (len(mask) > 1 or not all(map(mask.equal, masks))):
             mask = torch.cat([each.expand(len(first.q), -1, -1, -1) for each in masks])
-        layers[layer] = Problem(q, k, v, mask, first.scale, first.causal)
+        layers[layer] = replace(first, q=q, k=k, v=v, mask=mask)
     return layers

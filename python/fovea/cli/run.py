@@ -1,25 +1,28 @@
 """`fovea run` and `fovea demo`."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 import typer
 
 import fovea
-from fovea import _synthetic
-from fovea.cli import devices, display, modes, options, paths, timing
-from fovea.cli.compare import Comparison, check_modes
-from fovea.cli.display import Json, figure, three_digits
-from fovea.cli.layers import Selection, spell
-from fovea.cli.modes import Mode
-from fovea.cli.problem import Problem, shape_label
+from fovea import SkipSoftmax, Sol, Vsa, _synthetic
+from fovea.cli import devices, display, modes, options, paths, run_report, timing, tokens
+from fovea.cli.calls import SKIP_FACTOR, Call, Settings, applicable, skipped_lines
+from fovea.cli.compare import Comparison
+from fovea.cli.display import Json
+from fovea.cli.layers import Selection
+from fovea.cli.problem import Grid, Problem
 from fovea.cli.tensor_file import TensorFile
 
 _ROWS = 512
+_MODES = ("exact", "8bit", "sparse")
+_MAX_DEMO_TOKENS = 2**18
 
 
 def run(
@@ -42,23 +45,55 @@ def run(
         float | None,
         typer.Option(metavar="X", help="Override the file's scale, or 1/sqrt(head size)."),
     ] = None,
+    grid: Annotated[
+        str | None,
+        typer.Option(metavar="TxYxX", help="Override the file's token grid, such as 21x45x80."),
+    ] = None,
+    sink: Annotated[
+        str | None,
+        typer.Option(
+            metavar="START:STOP",
+            help="Override the file's sink: the tokens outside the grid, which SOL keeps exact.",
+        ),
+    ] = None,
+    drop_sink: Annotated[
+        bool, typer.Option("--drop-sink", help="Leave those tokens out, so that VSA applies.")
+    ] = False,
+    sparsity: options.Sparsity = Vsa.sparsity,
+    tau: options.Tau = Sol.tau,
+    thresh_type: options.ThreshType = Sol.thresh_type,
+    token_order: options.TokenOrder = Sol.token_order,
+    skip_factor: options.SkipFactor = SKIP_FACTOR,
     rows: Annotated[
         int, typer.Option(min=0, metavar="N", help="Query rows to check; 0 checks them all.")
     ] = _ROWS,
     output: Annotated[
         Path | None,
-        typer.Option("--output", "-o", metavar="FILE", help="Save the last mode's output here."),
+        typer.Option(
+            "--output",
+            "-o",
+            metavar="FILE",
+            help="Save the output of the last --mode here, or of 8bit if none is given.",
+        ),
     ] = None,
+    routes: options.Routes = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Compare speed and error with PyTorch's on a file of Q, K and V."""
-    chosen, selection = modes.select(mode), Selection(layers)
-    if scale is not None and not math.isfinite(scale):
-        raise ValueError(f"--scale is {scale}; use a finite number")
+    chosen, selection = modes.select(mode or _MODES), Selection(layers)
+    saved = chosen[-1] if mode else modes.EIGHT_BIT
+    settings = Settings(
+        Vsa(sparsity), Sol(tau, thresh_type, token_order=token_order), SkipSoftmax(skip_factor)
+    )
+    overrides = _overrides(causal, scale, grid, sink)
     source = TensorFile(file)
     selection.check(set(source.layers))
     if output:
         paths.check_writable(output, inputs=[file])
+    if routes:
+        paths.check_picture(routes, inputs=[file])
+        if output and routes.resolve() == output.resolve():
+            raise ValueError(f"--routes and --output are both {output}; give each its own name")
     target = devices.choose(device)
     numbers = [layer for layer in source.layers if layer in selection]
 
@@ -66,45 +101,105 @@ def run(
     with display.progress(len(numbers) * (1 + len(chosen))) as begin:
         for layer in numbers:
             stored = source.load(layer)
-            problem = replace(
-                _on_device(stored, target),
-                scale=stored.scale if scale is None else scale,
-                causal=stored.causal if causal is None else causal,
-            )
-            try:
-                check_modes(problem, chosen)
-            except (ValueError, TypeError, NotImplementedError) as error:
-                where = f"{file}, layer {layer}" if source.is_capture else file
-                raise type(error)(f"{where}: {error}") from error
-            entry = _compare(layer, Comparison(problem, rows, timing.BRIEF), chosen, begin)
-            entries.append({**entry, "cast": problem.q.dtype != stored.q.dtype})
+            where = f"{file}, layer {layer}" if source.is_capture else str(file)
+            with _naming(where):
+                problem = replace(_on_device(stored, target), **overrides)
+                fovea.explain(**problem.arguments)
+                tokens.check(problem)
+                problem = tokens.without_sink(problem) if drop_sink else problem
+                calls, skipped = applicable(problem, chosen, settings)
+                if output and (reason := Call(problem, saved, settings).obstacle()):
+                    raise ValueError(f"cannot save the output of {saved.name}: {reason}")
+            if routes and layer == numbers[0]:
+                _draw(calls, skipped, where, routes)
+            entry = _compare(layer, Comparison(problem, rows, timing.BRIEF), calls, begin)
+            entries.append({**entry, "skipped": skipped, "cast": problem.q.dtype != stored.q.dtype})
             if output:
-                outputs[layer] = fovea.attention(**problem.arguments, **chosen[-1].options).cpu()
-            del stored, problem
+                outputs[layer] = fovea.attention(**Call(problem, saved, settings).arguments).cpu()
+            del stored, problem, calls
     if output:
-        source.save_outputs(output, outputs, chosen[-1].name)
+        source.save_outputs(output, outputs, saved.name)
     about = {"name": str(file), "model": source.metadata.get("model"), "synthetic": False}
-    _finish(_report(about, target, timing.BRIEF, entries), as_json=as_json)
+    report = run_report.build(about, target, timing.BRIEF, settings, entries)
+    run_report.show(report, as_json=as_json)
     if output:
-        display.note(f"saved the output of {chosen[-1].name} to {output}")
+        display.note(f"saved the output of {saved.name} to {output}")
+    if routes:
+        display.note(f"drew the routes in {routes}")
 
 
 def demo(
-    *, mode: options.Modes = None, device: options.Device = "auto", as_json: options.AsJson = False
+    *,
+    mode: options.Modes = None,
+    device: options.Device = "auto",
+    grid: Annotated[
+        str | None,
+        typer.Option(
+            metavar="TxYxX",
+            help="The input's token grid. The default is 21x30x52 on a GPU, 4x24x32 on the CPU.",
+        ),
+    ] = None,
+    sparsity: options.Sparsity = Vsa.sparsity,
+    tau: options.Tau = Sol.tau,
+    thresh_type: options.ThreshType = Sol.thresh_type,
+    token_order: options.TokenOrder = Sol.token_order,
+    skip_factor: options.SkipFactor = SKIP_FACTOR,
+    routes: options.Routes = None,
+    as_json: options.AsJson = False,
 ) -> None:
     """Do as 'run' does on a synthetic video-like input. Needs no download."""
-    chosen, target = modes.select(mode), devices.choose(device)
-    grid, heads, method = _demo_size(target)
+    chosen, target = modes.select(mode or _MODES), devices.choose(device)
+    settings = Settings(
+        Vsa(sparsity), Sol(tau, thresh_type, token_order=token_order), SkipSoftmax(skip_factor)
+    )
+    shape, heads, method = _demo_size(target)
+    shape = shape if grid is None else tokens.parse_grid(grid, "--grid")
+    if math.prod(shape) > _MAX_DEMO_TOKENS:
+        raise ValueError(f"--grid is {grid}; the demo takes at most {_MAX_DEMO_TOKENS:,} tokens")
+    if routes:
+        paths.check_picture(routes)
+    name = "synthetic video-like input"
     with display.progress(1 + len(chosen)) as begin:
-        problem = Problem(*_synthetic.make("video", grid, heads, device=target))
-        check_modes(problem, chosen)
-        entry = _compare(0, Comparison(problem, _ROWS, method), chosen, begin)
-    name = f"synthetic video-like input on a {'x'.join(map(str, grid))} grid"
+        problem = Problem(*_synthetic.make("video", shape, heads, device=target), grid=shape)
+        calls, skipped = applicable(problem, chosen, settings)
+        if routes:
+            _draw(calls, skipped, name, routes)
+        entry = _compare(0, Comparison(problem, _ROWS, method), calls, begin)
     about = {"name": name, "model": None, "synthetic": True}
-    _finish(_report(about, target, method, [{**entry, "cast": False}]), as_json=as_json)
+    entries = [{**entry, "skipped": skipped, "cast": False}]
+    run_report.show(run_report.build(about, target, method, settings, entries), as_json=as_json)
+    if routes:
+        display.note(f"drew the routes in {routes}")
 
 
-def _demo_size(device: torch.device) -> tuple[tuple[int, int, int], int, timing.Method]:
+def _overrides(
+    causal: bool | None, scale: float | None, grid: str | None, sink: str | None
+) -> dict[str, Any]:
+    """The fields of a `Problem` that the options replace."""
+    fields: dict[str, Any] = {}
+    if causal is not None:
+        fields["causal"] = causal
+    if scale is not None:
+        if not math.isfinite(scale):
+            raise ValueError(f"--scale is {scale}; use a finite number")
+        fields["scale"] = scale
+    if grid is not None:
+        fields["grid"] = tokens.parse_grid(grid, "--grid")
+    if sink is not None:
+        fields["sink"] = tokens.parse_sink(sink, "--sink")
+    return fields
+
+
+@contextmanager
+def _naming(where: str) -> Iterator[None]:
+    """Says which input a refusal is about."""
+    try:
+        yield
+    except (ValueError, TypeError, NotImplementedError) as error:
+        raise type(error)(f"{where}: {error}") from error
+
+
+def _demo_size(device: torch.device) -> tuple[Grid, int, timing.Method]:
     if device.type == "cuda":
         return (21, 30, 52), 12, timing.SUSTAINED  # Wan 1.3B at 480p, 81 frames.
     return (4, 24, 32), min(torch.get_num_threads(), 32), timing.BRIEF
@@ -118,101 +213,26 @@ def _on_device(problem: Problem, device: torch.device) -> Problem:
     return replace(problem, q=q, k=k, v=v, mask=mask)
 
 
+def _draw(calls: Sequence[Call], skipped: Sequence[Json], title: str, path: Path) -> None:
+    # Each router once, since 8 bits barely change its routes.
+    drawn: dict[str, Call] = {}
+    for call in calls:
+        if call.mode.router:
+            drawn.setdefault(call.mode.router, call)
+    if not drawn:
+        reasons = skipped_lines(skipped) or ["Add one to --mode"]
+        raise ValueError(". ".join(["--routes needs a sparse mode that applies", *reasons]))
+    from fovea.cli.route_chart import draw  # Here, since matplotlib is slow to import.
+
+    draw(list(drawn.values()), title, path)
+
+
 def _compare(
-    layer: int, comparison: Comparison, chosen: Sequence[Mode], begin: Callable[[str], None]
+    layer: int, comparison: Comparison, calls: Sequence[Call], begin: Callable[[str], None]
 ) -> Json:
     begin(f"layer {layer}: sdpa")
     results = [comparison.sdpa()]
-    for mode in chosen:
-        begin(f"layer {layer}: {mode.name}")
-        results.append(comparison.mode(mode, results[0]))
+    for call in calls:
+        begin(f"layer {layer}: {call.mode.name}")
+        results.append(comparison.measure(call, results[0]))
     return {"layer": layer, **comparison.describe(), "results": list(map(asdict, results))}
-
-
-def _report(about: Json, device: torch.device, method: timing.Method, layers: list[Json]) -> Json:
-    return {
-        "format": "fovea-run",
-        "version": 1,
-        "input": about,
-        "device": devices.describe(device),
-        "software": devices.software(),
-        "method": asdict(method),
-        "layers": layers,
-        "summary": [_summarise(layers, index) for index in range(len(layers[0]["results"]))],
-    }
-
-
-def _summarise(layers: list[Json], index: int) -> Json:
-    """One mode's total time and worst accuracy. An output that is not finite is the worst."""
-    results = {layer["layer"]: layer["results"][index] for layer in layers}
-    broken = [layer for layer, result in results.items() if result["error"] is None]
-    worst = broken[0] if broken else max(results, key=lambda layer: results[layer]["error"])
-    ms = sum(result["ms"] for result in results.values())
-    return {
-        "mode": results[worst]["mode"],
-        "ms": ms,
-        "speedup": sum(layer["results"][0]["ms"] for layer in layers) / ms,
-        "error": results[worst]["error"],
-        "cosine": None if broken else min(result["cosine"] for result in results.values()),
-        "worst_layer": worst,
-    }
-
-
-def _finish(report: Json, *, as_json: bool) -> None:
-    if as_json:
-        print(display.to_json(report))
-    else:
-        _print(report)
-    for result in report["summary"][1:]:
-        if result["error"] is None:
-            raise RuntimeError(
-                f"mode {result['mode']} gave NaN or infinity on layer {result['worst_layer']}"
-            )
-
-
-def _cells(result: Json) -> list[str]:
-    return [
-        result["mode"],
-        three_digits(result["ms"]),
-        figure(result["speedup"], ".2f", "x"),
-        figure(result["error"], ".5f"),
-        figure(result["cosine"], ".6f"),
-    ]
-
-
-def _print(report: Json) -> None:
-    about, layers = report["input"], report["layers"]
-    display.say(f"Input   {about['name']}")
-    if about["model"]:
-        display.say(f"Model   {about['model']:.200}")
-    shapes: dict[str, set[int]] = {}
-    for layer in layers:
-        shapes.setdefault(shape_label(layer), set()).add(layer["layer"])
-    for shape, numbers in shapes.items():
-        display.say(f"Shape   {shape}" + f" (layers {spell(numbers)})" * (len(shapes) > 1))
-    display.say(f"Device  {devices.label(report['device'])}")
-    display.say()
-
-    header = ["mode", "ms", "speed-up", "error", "cosine"]
-    if len(layers) == 1 and layers[0]["layer"] == 0:
-        display.table(header, map(_cells, layers[0]["results"]))
-    else:
-        rows = [[str(each["layer"]), *_cells(r)] for each in layers for r in each["results"]]
-        display.table(["layer", *header], rows, labels=2)
-    if len(layers) > 1:
-        display.say()
-        display.say(f"All {len(layers)} layers: total time, worst error and cosine")
-        rows = [[*_cells(result), str(result["worst_layer"])] for result in report["summary"]]
-        display.table([*header, "worst layer"], rows)
-
-    sampled = [each["checked_rows"] for each in layers if each["checked_rows"] < each["queries"]]
-    display.say()
-    display.say("Times are for the whole call; sdpa is PyTorch's attention.")
-    display.say("Error (relative L2) and cosine are against float64,")
-    display.say(
-        f"on {sampled[0]:,} sampled rows, the last included." if sampled else "on all rows."
-    )
-    if any(layer["cast"] for layer in layers):
-        display.say("The float32 inputs were first cast to bfloat16 for the GPU.")
-    if about["synthetic"]:
-        display.say("This input is synthetic. For a real model's, see 'fovea capture'.")

@@ -2,21 +2,23 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from fovea.cli import paths
+from fovea.cli import paths, tokens
 from fovea.cli.problem import Problem
 
 CAPTURE_FORMAT = "fovea-capture"
 OUTPUT_FORMAT = "fovea-output"
 VERSION = "1"
 
+_T = TypeVar("_T")
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 
@@ -65,7 +67,13 @@ class TensorFile:
         if len({tensors[part].dtype for part in "qkv"}) > 1:
             types = ", ".join(f"{self.name(layer, part)} {tensors[part].dtype}" for part in "qkv")
             raise TypeError(f"{self.path}: the types differ ({types}); use one for all three")
-        return Problem(**tensors, scale=self._scale(layer), causal=self._causal(layer))
+        return Problem(
+            **tensors,
+            scale=self._scale(layer),
+            causal=self._causal(layer),
+            grid=self._parsed(layer, "grid", tokens.parse_grid),
+            sink=self._parsed(layer, "sink", tokens.parse_sink),
+        )
 
     def save_outputs(self, path: Path, outputs: Mapping[int, Tensor], mode: str) -> None:
         tensors = {self.name(layer, "out"): out for layer, out in outputs.items()}
@@ -79,6 +87,10 @@ class TensorFile:
                 f"{self.path} has no tensor {', '.join(missing)} (it holds {held}"
                 f"{', ...' * (len(self._names) > 4)}); give a file of q, k and v, or a capture"
             )
+
+    def _parsed(self, layer: int, part: str, parse: Callable[[str, str], _T]) -> _T | None:
+        name = self.name(layer, part)
+        return parse(self.metadata[name], f"{self.path}: {name}") if name in self.metadata else None
 
     def _scale(self, layer: int) -> float | None:
         name = self.name(layer, "scale")
@@ -128,6 +140,10 @@ def save_capture(path: Path, layers: Mapping[int, Problem], about: Mapping[str, 
         tensors |= {prefix + part: tensor for part, tensor in problem.tensors.items()}
         metadata[prefix + "scale"] = repr(problem.describe()["scale"])
         metadata[prefix + "causal"] = str(problem.causal).lower()
+        if problem.grid:
+            metadata[prefix + "grid"] = tokens.spell_grid(problem.grid)
+        if problem.sink:
+            metadata[prefix + "sink"] = tokens.spell_sink(problem.sink)
     _save(path, tensors, metadata)
 
 

@@ -3,6 +3,7 @@
 import inspect
 import math
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +18,12 @@ from transformers.utils import logging
 from transformers.utils.hub import has_file
 
 from fovea.cli import display
+from fovea.cli.problem import Problem
 
 Size = tuple[int, int]
 
+#: The parameters that models put, as tokens, in front of the patches.
+_LEADING_TOKENS = ("cls_token", "class_embedding", "distillation_token", "register_tokens")
 _SUGGESTION = "use an image model for transformers, such as facebook/dinov2-small"
 
 
@@ -89,6 +93,21 @@ class VisionModel:
         )
         settings = {"interpolate_pos_encoding": True} if ask else {}
         self.model(pixel_values=pixels.to(self.device), **settings)
+
+    def place(self, call: Problem, pixels: Tensor) -> Problem:
+        """Adds the grid and sink to a call that attends over the leading tokens and all patches."""
+        patch = self._patch()
+        if patch is None:
+            return call
+        rows, columns = (side // patch for side in pixels.shape[-2:])
+        leading = sum(
+            math.prod(parameter.shape[:-1])
+            for name, parameter in self.model.named_parameters()
+            if name.rpartition(".")[2] in _LEADING_TOKENS
+        )
+        if not call.q.shape[:2] == call.k.shape[:2] == (1, leading + rows * columns):
+            return call
+        return replace(call, grid=(1, rows, columns), sink=(0, leading) if leading else None)
 
     def _patch(self) -> int | None:
         patch = getattr(self.model.config, "patch_size", None)

@@ -1,14 +1,32 @@
-"""The named shapes that `bench` times."""
+"""The named shapes that `bench` times, their inputs, and the sparse modes' settings on them."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from enum import Enum
 
 import torch
+from torch import Tensor
 
-from fovea.cli.problem import Problem
+from fovea import SkipSoftmax, Sol, Vsa, _synthetic
+from fovea.cli.calls import Settings
+from fovea.cli.problem import Grid, Problem
 
 #: How many keys, the last ones, the key-padding mask drops.
 PADDING = 100
+
+#: The input on which skip-softmax skips three tiles of keys in four.
+SKIPPABLE = "skippable"
+_SKIP_TILE = 128
+#: How far those tiles score below the others. The threshold lies halfway, beyond the noise.
+_SKIP_GAP = 8.0
+#: Skips nothing on noise, but is above zero so that the kernel tests every tile.
+_TINY_FACTOR = 1e-3
+
+
+class Input(str, Enum):
+    GAUSS = "gauss"
+    VIDEO = "video"
 
 
 @dataclass(frozen=True)
@@ -19,37 +37,66 @@ class Workload:
     batch: int = 1
     head_dim: int = 128
     causal: bool = False
+    grid: Grid | None = None
+    vsa_sparsity: float = 0.9
 
-    def make(self, device: torch.device) -> Problem:
-        """N(0,1) bfloat16 inputs, drawn on the device."""
-        generator = torch.Generator(device).manual_seed(0)
-        q, k, v = (
+    def make(self, kind: str, device: torch.device) -> Problem:
+        """An `Input` or `SKIPPABLE`, in bfloat16, drawn on the device."""
+        if kind == Input.VIDEO:
+            assert self.grid
+            q, k, v = _synthetic.make("video", self.grid, self.heads, self.head_dim, device=device)
+        else:
+            q, k, v = self._noise([self.queries, self.keys, self.keys], device, seed=0)
+        if kind == SKIPPABLE:
+            size = math.sqrt(_SKIP_GAP * math.sqrt(self.head_dim))
+            low = torch.arange(self.keys, device=device) // _SKIP_TILE % 4 != 0
+            q[..., 0] = size
+            k[..., 0] = -size * low[:, None]
+        return Problem(q, k, v, causal=self.causal, grid=self.grid)
+
+    def settings(self, kind: str, device: torch.device, *, gated: bool) -> Settings:
+        factor = self.keys * math.exp(-_SKIP_GAP / 2) if kind == SKIPPABLE else _TINY_FACTOR
+        gates = {}
+        if gated and self.grid:
+            gates["gate"], gates["fine_gate"] = self._noise([self.queries] * 2, device, seed=1)
+        return Settings(Vsa(self.vsa_sparsity), Sol(tau=1.0), SkipSoftmax(factor), gates)
+
+    def _noise(self, lengths: Sequence[int], device: torch.device, seed: int) -> list[Tensor]:
+        generator = torch.Generator(device).manual_seed(seed)
+        return [
             torch.randn(
                 (self.batch, tokens, self.heads, self.head_dim),
                 dtype=torch.bfloat16,
                 device=device,
                 generator=generator,
             )
-            for tokens in (self.queries, self.keys, self.keys)
-        )
-        return Problem(q, k, v, causal=self.causal)
+            for tokens in lengths
+        ]
 
 
 WORKLOADS = {
     "flux": Workload(heads=24, queries=4608, keys=4608),
-    "wan-short": Workload(heads=40, queries=10800, keys=10800),
-    "wan-480p": Workload(heads=12, queries=32760, keys=32760),
-    "wan-720p": Workload(heads=40, queries=75600, keys=75600),
+    "wan-short": Workload(
+        heads=40, queries=10800, keys=10800, grid=(3, 45, 80), vsa_sparsity=0.875
+    ),
+    "wan-480p": Workload(heads=12, queries=32760, keys=32760, grid=(21, 30, 52)),
+    "wan-720p": Workload(heads=40, queries=75600, keys=75600, grid=(21, 45, 80)),
     "wan-cross": Workload(heads=40, queries=75600, keys=512),
     "llm-causal": Workload(heads=32, queries=16384, keys=16384, batch=4, causal=True),
     "head-64": Workload(heads=32, queries=16384, keys=16384, head_dim=64),
+    "cpu-video": Workload(heads=2, queries=16384, keys=16384, grid=(16, 32, 32)),
 }
 
 
-def select(names: Sequence[str] | None, device: torch.device) -> dict[str, Workload]:
-    if not names:
+def select(
+    names: Sequence[str] | None, device: torch.device, *, needs_grid: bool
+) -> dict[str, Workload]:
+    gridded = [name for name, workload in WORKLOADS.items() if workload.grid]
+    if not names and device.type == "cuda":
+        names = [name for name in (gridded if needs_grid else WORKLOADS) if name != "cpu-video"]
+    elif not names:
         # The others take from minutes to hours on a CPU.
-        names = list(WORKLOADS) if device.type == "cuda" else ["flux"]
+        names = ["cpu-video" if needs_grid else "flux"]
     for name in names:
         if name not in WORKLOADS:
             raise ValueError(f"WORKLOAD is {name!r}; use any of {', '.join(WORKLOADS)}")

@@ -1,0 +1,61 @@
+"""The picture of `--routes`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from matplotlib.colors import LinearSegmentedColormap
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+from torch.nn.functional import adaptive_avg_pool2d
+
+from fovea.cli import display, paths
+from fovea.cli.calls import Call
+from fovea.cli.chart import FAINT, INK, PALETTE
+
+_HEADS = 4
+#: The most cells along a panel's side. Beyond it, a cell's shade is its share of exact blocks.
+_CELLS = 300
+_SHADES = LinearSegmentedColormap.from_list("routes", ["#F0F2F4", PALETTE[0]])
+
+
+def draw(calls: Sequence[Call], title: str, path: Path) -> None:
+    """A row for each sparse call, with a panel for each of a few heads of the first batch item."""
+    count = calls[0].problem.q.shape[2]
+    heads = sorted({round(step * (count - 1) / (_HEADS - 1)) for step in range(_HEADS)})
+    size = (max(0.6 + 2.3 * len(heads), 6), 0.8 + 2.6 * len(calls))
+    figure = Figure(figsize=size, layout="constrained")
+    panels = figure.subplots(len(calls), len(heads), squeeze=False, sharey="row")
+    for call, row in zip(calls, panels, strict=True):
+        routes = call.routes()[0]
+        queries, keys = routes.shape[1:]
+        row[0].set_ylabel(call.mode.name, size=11, weight="bold", color=INK)
+        for head, axes in zip(heads, row, strict=True):
+            exact = routes[head, None].float()
+            cells = adaptive_avg_pool2d(exact, (min(queries, _CELLS), min(keys, _CELLS)))[0].cpu()
+            extent = (0, keys, queries, 0)
+            axes.imshow(
+                cells.numpy(),
+                _SHADES,
+                vmin=0,
+                vmax=1,
+                extent=extent,
+                aspect="auto",
+                interpolation="none",
+            )
+            axes.set_box_aspect(1)
+            axes.set_title(f"head {head}: {exact.mean():.0%} of blocks", size=9, color=INK)
+            axes.tick_params(labelsize=7, colors=FAINT, length=2)
+            axes.spines[:].set_visible(False)
+            for axis in (axes.xaxis, axes.yaxis):
+                axis.set_major_locator(MaxNLocator(4, integer=True))
+    # A file's name is text, and never a formula.
+    figure.suptitle(
+        f"Routes of {display.printable(title)[-60:]}", size=11, color=INK, parse_math=False
+    )
+    figure.supxlabel(
+        "Blocks of queries run down, and blocks of keys across. Blue ones are exact.",
+        size=8.5,
+        color=FAINT,
+    )
+    with paths.replacing(path) as draft:
+        figure.savefig(draft, dpi=160, facecolor="white")

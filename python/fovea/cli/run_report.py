@@ -1,0 +1,135 @@
+"""The report of `fovea run` and `fovea demo`, as JSON and as tables."""
+
+import statistics
+from dataclasses import asdict
+
+import torch
+
+from fovea.cli import devices, display, timing
+from fovea.cli.calls import Settings, settings_label, skipped_lines
+from fovea.cli.display import Json, figure, three_digits
+from fovea.cli.layers import spell
+from fovea.cli.problem import shape_label
+
+
+def build(
+    about: Json, device: torch.device, method: timing.Method, settings: Settings, layers: list[Json]
+) -> Json:
+    names = dict.fromkeys(result["mode"] for layer in layers for result in layer["results"])
+    return {
+        "format": "fovea-run",
+        "version": 1,
+        "input": about,
+        "device": devices.describe(device),
+        "software": devices.software(),
+        "method": asdict(method),
+        "settings": settings.describe(),
+        "layers": layers,
+        "summary": [_summarise(layers, name) for name in names],
+    }
+
+
+def _summarise(layers: list[Json], mode: str) -> Json:
+    """One mode's total time and worst accuracy. An output that is not finite is the worst."""
+    results = {each["layer"]: r for each in layers for r in each["results"] if r["mode"] == mode}
+    broken = [layer for layer, result in results.items() if result["error"] is None]
+    worst = broken[0] if broken else max(results, key=lambda layer: results[layer]["error"])
+    ms = sum(result["ms"] for result in results.values())
+    baseline = sum(layer["results"][0]["ms"] for layer in layers if layer["layer"] in results)
+    router = results[worst]["router"]
+    return {
+        "mode": mode,
+        "router": router,
+        "layers": list(results),
+        "ms": ms,
+        "speedup": baseline / ms,
+        "density": statistics.fmean(r["density"] for r in results.values()) if router else None,
+        "error": results[worst]["error"],
+        "cosine": None if broken else min(result["cosine"] for result in results.values()),
+        "worst_layer": worst,
+    }
+
+
+def show(report: Json, *, as_json: bool) -> None:
+    if as_json:
+        print(display.to_json(report))
+    else:
+        _print(report)
+    for result in report["summary"][1:]:
+        if result["error"] is None:
+            raise RuntimeError(
+                f"mode {result['mode']} gave NaN or infinity on layer {result['worst_layer']}"
+            )
+
+
+def _cells(result: Json) -> list[str]:
+    return [
+        result["mode"],
+        three_digits(result["ms"]),
+        figure(result["speedup"], ".2f", "x"),
+        figure(result["density"], ".1%"),
+        figure(result["error"], ".5f"),
+        figure(result["cosine"], ".6f"),
+    ]
+
+
+def _print(report: Json) -> None:
+    about, layers = report["input"], report["layers"]
+    display.say(f"Input   {about['name']}")
+    if about["model"]:
+        display.say(f"Model   {about['model']:.200}")
+    shapes: dict[str, set[int]] = {}
+    for layer in layers:
+        shapes.setdefault(shape_label(layer), set()).add(layer["layer"])
+    for shape, numbers in shapes.items():
+        display.say(f"Shape   {shape}" + f" (layers {spell(numbers)})" * (len(shapes) > 1))
+    display.say(f"Device  {devices.label(report['device'])}")
+    if sparse := settings_label(report["settings"], report["summary"]):
+        display.say(f"Sparse  {sparse}")
+    display.say()
+
+    header = ["mode", "ms", "speed-up", "density", "error", "cosine"]
+    if len(layers) == 1 and layers[0]["layer"] == 0:
+        display.table(header, map(_cells, layers[0]["results"]))
+    else:
+        rows = [[str(each["layer"]), *_cells(r)] for each in layers for r in each["results"]]
+        display.table(["layer", *header], rows, labels=2)
+    if len(layers) > 1:
+        display.say()
+        display.say(f"All {len(layers)} layers: total time, mean density, worst error and cosine")
+        rows = [[*_cells(result), str(result["worst_layer"])] for result in report["summary"]]
+        display.table([*header, "worst layer"], rows)
+    _print_skipped(layers)
+    _print_notes(report)
+
+
+def _print_skipped(layers: list[Json]) -> None:
+    lines: dict[str, set[int]] = {}
+    for layer in layers:
+        for line in skipped_lines(layer["skipped"]):
+            lines.setdefault(line, set()).add(layer["layer"])
+    if lines:
+        display.say()
+    for line, numbers in lines.items():
+        display.say(line + f" (layers {spell(numbers)})" * (len(numbers) < len(layers)))
+
+
+def _print_notes(report: Json) -> None:
+    about, layers = report["input"], report["layers"]
+    routers = {result["router"] for result in report["summary"]} - {None}
+    sampled = [each["checked_rows"] for each in layers if each["checked_rows"] < each["queries"]]
+    display.say()
+    display.say("Times are for the whole call; sdpa is PyTorch's attention.")
+    display.say("Error (relative L2) and cosine are against float64 dense attention,")
+    display.say(
+        f"on {sampled[0]:,} sampled rows, the last included." if sampled else "on all rows."
+    )
+    if routers:
+        display.say("Density is the share of blocks of 64 x 64 scores that are used exactly.")
+    if "vsa" in routers:
+        display.say("VSA is for weights trained with it, and runs here without their gates.")
+        display.say("On other weights it is only an approximation, and can be a poor one.")
+    if any(layer["cast"] for layer in layers):
+        display.say("The float32 inputs were first cast to bfloat16 for the GPU.")
+    if about["synthetic"]:
+        display.say("This input is synthetic. For a real model's, see 'fovea capture'.")

@@ -1,0 +1,70 @@
+"""Where tokens lie: their grid, and the sink of those outside it, in options and in files."""
+
+import math
+import re
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from fovea.cli.problem import Grid, Problem, Span
+
+
+def parse_grid(text: str, where: str) -> Grid:
+    side = r"\s*([0-9]{1,7})\s*"
+    match = re.fullmatch(f"(?:{side}[xX])?{side}[xX]{side}", text)
+    frames, rows, columns = map(int, match.groups("1")) if match else (0, 0, 0)
+    if 0 in (frames, rows, columns):
+        raise ValueError(
+            f"{where} is {text!r:.40}; use FRAMESxROWSxCOLUMNS or ROWSxCOLUMNS, such as 21x45x80"
+        )
+    return frames, rows, columns
+
+
+def parse_sink(text: str, where: str) -> Span | None:
+    """None for an empty range."""
+    match = re.fullmatch(r"\s*([0-9]{1,9})\s*:\s*([0-9]{1,9})\s*", text)
+    if not match or int(match[1]) > int(match[2]):
+        raise ValueError(
+            f"{where} is {text!r:.40}; use START:STOP, such as 0:1 for the first token"
+        )
+    start, stop = map(int, match.groups())
+    return (start, stop) if start < stop else None
+
+
+def spell_grid(grid: Grid) -> str:
+    return "x".join(map(str, grid))
+
+
+def spell_sink(sink: Span) -> str:
+    return f"{sink[0]}:{sink[1]}"
+
+
+def check(problem: Problem) -> None:
+    """Refuses a grid and a sink that do not account for the queries."""
+    tokens = problem.q.shape[1]
+    start, stop = problem.sink or (0, 0)
+    if stop > tokens:
+        raise ValueError(f"the sink is {start}:{stop}, but q has {tokens:,} tokens")
+    if problem.grid and math.prod(problem.grid) + stop - start != tokens:
+        raise ValueError(
+            f"the grid {spell_grid(problem.grid)} has {math.prod(problem.grid):,} tokens and the "
+            f"sink {stop - start:,}, but q has {tokens:,}; correct them with --grid and --sink"
+        )
+
+
+def without_sink(problem: Problem) -> Problem:
+    """`problem` with the sink's tokens taken out of Q, K, V and the mask."""
+    if problem.sink is None:
+        return problem
+    (start, stop), tokens = problem.sink, problem.q.shape[1]
+    if not stop - start < tokens == problem.k.shape[1]:
+        raise ValueError("--drop-sink needs as many keys as queries, and tokens outside the sink")
+    kept = torch.arange(tokens - (stop - start), device=problem.q.device)
+    kept[start:] += stop - start
+    q, k, v = (tensor[:, kept] for tensor in (problem.q, problem.k, problem.v))
+    mask: Tensor | None = problem.mask
+    for axis in (-2, -1):
+        if mask is not None and mask.dim() >= -axis and mask.shape[axis] > 1:
+            mask = mask.index_select(axis, kept)
+    return replace(problem, q=q, k=k, v=v, mask=mask, sink=None)
