@@ -5,7 +5,7 @@ set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS pyproject.toml)
 file(STRINGS pyproject.toml fovea_version_line REGEX "^version = ")
 string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" fovea_version "${fovea_version_line}")
 project(fovea VERSION ${fovea_version} LANGUAGES CXX
-  DESCRIPTION "Exact and 8-bit attention for video and image diffusion")
+  DESCRIPTION "Exact, 8-bit and sparse attention for video and image diffusion")
 
 option(FOVEA_CUDA "Build GPU kernels if an architecture is named or a GPU is present" ON)
 option(FOVEA_STRICT_KERNELS "Fail on a register spill or a serialised wgmma in a tuned kernel" OFF)

@@ -2,9 +2,9 @@
 //
 // Planning runs on the host and checks everything. The other functions queue work on the caller's
 // stream: they never allocate device memory, synchronise or change their inputs, and equal inputs
-// give equal bits. Bad data that only the device can see (a length outside [0, Sk], a prepared
-// buffer of another format) turns the rows that it affects into NaN; with FOVEA_CHECK=1 in the
-// environment the call synchronises and throws ValueError instead.
+// give equal bits. Bad data that only the device can see (a length outside [0, Sk], a malformed BSR
+// row, a prepared buffer of another format) turns the rows that it affects into NaN; with
+// FOVEA_CHECK=1 in the environment the call synchronises and throws ValueError instead.
 #pragma once
 
 #include <array>
@@ -91,7 +91,8 @@ KvFormat plan_prepare(const Inputs& inputs, const Options& options = {});
 void prepare(const KvFormat& format, const Inputs& inputs, Layout layout, Buffer prepared,
              Stream stream = {});
 
-/// Plans `attend`. It reads `inputs.q` and `inputs.mask`, and takes the recipe from `format`.
+/// Plans `attend`. It reads `inputs.q` and `inputs.mask`, and takes the recipe from `format`. 8-bit
+/// keys with an additive mask take neither another mask nor `options.causal`.
 Plan plan_attend(const KvFormat& format, const Inputs& inputs, const Options& options = {});
 
 /// Attends from `inputs.q` to prepared keys and values. An fp32 `outputs.out` with its LSE is a

@@ -4,7 +4,6 @@ import math
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import fovea
@@ -28,11 +27,10 @@ def _assert_same(results, expected):
 
 
 def _assert_one_graph(call, cases):
-    counter = CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(call, fullgraph=True, dynamic=True, backend=counter)
-    for arguments in cases:
-        _assert_same(compiled(*arguments), call(*arguments))
-    assert counter.frame_count == 1
+    compiled = torch.compile(call, fullgraph=True, dynamic=True, backend="aot_eager")
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for arguments in cases:
+            _assert_same(compiled(*arguments), call(*arguments))
 
 
 def _pattern(random, form, tokens):
@@ -65,10 +63,9 @@ def test_one_graph_serves_every_grid(random):
         )
 
     cases = [
-        (*random.normal(2, 1, *grid, 2, 64).clone().unbind(), random.normal(1, text, 2, 64))
-        for grid, text in SHAPES
+        [random.normal(1, *size, 2, 64) for size in (grid, grid, (text,))] for grid, text in SHAPES
     ]
-    _assert_one_graph(call, [[x.clone() for x in case] for case in cases])
+    _assert_one_graph(call, cases)
 
 
 @pytest.mark.parametrize("sparse", [Vsa(0.5), Sol(0.5, "exact", (0, 0), "morton"), SkipSoftmax(90)])
@@ -112,6 +109,18 @@ def test_settings_that_change_between_calls(random):
         compiled(q, mask, 1.5, 1.0, 64)
     with pytest.raises(ValueError, match="block_size is 0"):
         compiled(q, mask, 0.5, 1.0, 0)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(("mode", "values"), [(Vsa, (0.5, 0.25, 0.75)), (Sol, (2, -2, -0.5))])
+def test_another_mode_from_outside_is_noticed(random, mode, values, dynamic):
+    def call(q, sparse):
+        return fovea.route(q, q, sparse, grid=(8, 8, 8))
+
+    q = random.normal(1, 512, 2, 64)
+    compiled = torch.compile(call, fullgraph=True, dynamic=dynamic, backend="aot_eager")
+    for value in values:
+        assert_same_bits(compiled(q, mode(value)), call(q, mode(value)))
 
 
 def test_generated_code(random):

@@ -136,3 +136,18 @@ def test_mask_with_causal_and_lengths(random, quant, rows, head_dim):
     q, k, v = (x.transpose(1, 2) for x in random.qkv(2, 210, 2, head_dim, keys=400))
     mask, lengths = random.keep(2, 1, rows, 400), random.lengths(390, 150)
     check(q, k, v, quant, layout="HND", mask=mask, causal=True, kv_lengths=lengths)
+
+
+@pytest.mark.parametrize("drop", [-9984, -math.inf])
+@pytest.mark.parametrize("with_lengths", [False, True])
+def test_causal_rows_that_see_only_padding(device, random, quant, drop, with_lengths):
+    """Under left padding, the first rows are an ordinary softmax over the padded keys."""
+    q, k, v = random.qkv(2, 200, 2, 64)
+    keep = torch.arange(200, device=device) >= random.lengths(70, 128)[:, None]
+    v[~keep] += 8
+    mask = additive(keep, drop=drop)[:, None, None]
+    lengths = random.lengths(200, 150) if with_lengths else None
+    out = check(q, k, v, quant, mask=mask, causal=True, kv_lengths=lengths)
+    assert out[0, :70].float().mean().item() == pytest.approx(
+        0 if drop == -math.inf else 8, abs=0.2
+    )

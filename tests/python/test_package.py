@@ -9,6 +9,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 
@@ -53,6 +54,21 @@ def test_recipe_is_a_value():
     assert {recipe, pickle.loads(pickle.dumps(recipe))} == {fovea.Sage(k_block=4)}
     with pytest.raises(dataclasses.FrozenInstanceError):
         recipe.k_block = 3
+
+
+def test_sparse_settings_are_values():
+    modes = [fovea.Vsa(0.5), fovea.Sol(sink=[np.int64(0), 7]), fovea.SkipSoftmax(np.float32(3))]
+    expected = {fovea.Vsa(0.5), fovea.Sol(sink=(0, 7)), fovea.SkipSoftmax(3)}
+    assert {*modes, *pickle.loads(pickle.dumps(modes))} == expected
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        modes[0].sparsity = 2
+
+
+def test_pattern_describes_itself():
+    ints = torch.zeros(5, dtype=torch.int32)
+    pattern = fovea.BlockSparse.from_bsr(ints, ints, 128)
+    assert pattern.block_size == 128
+    assert repr(pattern) == "BlockSparse(indptr of shape [5], block_size=128)"
 
 
 def test_build_info():

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fovea
-from fovea import Sage
+from fovea import BlockSparse, Sage, SkipSoftmax, Sol, Vsa
 from support import assert_same_bits
 
 RESERVED = ["window", "softcap", "sinks"]
@@ -65,6 +65,110 @@ CASES = {
 }
 
 
+def _sparse(mode, **changes):
+    """A call in `mode` on a grid that fits. The mode and the changes may be functions of x."""
+    arguments = {"sparse": mode, "grid": (1, 4, 4)} | changes
+    return lambda x: {name: new(x) if callable(new) else new for name, new in arguments.items()}
+
+
+def _ones(*shape, dtype=torch.bool):
+    return lambda x: x.new_ones(shape, dtype=dtype)
+
+
+def _full(x, **options):
+    return BlockSparse(_ones(1, 1)(x), **options)
+
+
+def _summarised(x):
+    return _full(x, k_summary=x[:, :1], v_summary=x[:, :1])
+
+
+_LENGTHS, _BIAS = _ones(2, dtype=torch.int32), _ones(16, dtype=torch.float32)
+_CURVE = Sol(token_order="morton")
+
+# Those that `route` refuses too.
+ROUTE_CASES = {
+    "mode": (TypeError, "sparse must be .*Vsa.*'vsa'", _sparse("vsa")),
+    "mode class": (TypeError, "sparse must be .*Vsa", _sparse(lambda x: Vsa)),
+    "no grid": (ValueError, "grid is missing; Vsa", _sparse(Vsa(), grid=None)),
+    "curve without grid": (ValueError, "grid is missing.*morton", _sparse(_CURVE, grid=None)),
+    "grid size": (ValueError, r"grid is \(2, 4, 4\).* 32 .* 16", _sparse(Vsa(), grid=(2, 4, 4))),
+    "grid sign": (ValueError, "grid.*each side", _sparse(_CURVE, grid=(1, -4, -4))),
+    "grid of two": (ValueError, "grid has 2 entries.*frames", _sparse(Vsa(), grid=(4, 4))),
+    "grid huge": (ValueError, r"grid\[0\] is", _sparse(Vsa(), grid=(2**64, 1, 1))),
+    "grid float": (TypeError, r"grid\[2\] must be an int", _sparse(Vsa(), grid=(1, 4, 4.0))),
+    "grid tensor": (TypeError, "grid must be a tuple", _sparse(Vsa(), grid=_ones(3))),
+    "sink": (ValueError, r"sink is \(0, 17\)", _sparse(Sol(sink=(0, 17)))),
+    "vsa across": (ValueError, "q has 8 tokens.*Vsa", _sparse(Vsa(), q=lambda x: x[:, :8])),
+    "sol across": (ValueError, "q has 8 tokens.*Sol", _sparse(Sol(), q=lambda x: x[:, :8])),
+    "vsa causal": (ValueError, "causal.*Vsa", _sparse(Vsa(), causal=True)),
+    "sol causal": (ValueError, "causal.*Sol", _sparse(Sol(), causal=True)),
+    "vsa dense mask": (ValueError, "mask.*Vsa", _sparse(Vsa(), mask=_ones(16, 16))),
+    "sol dense mask": (ValueError, "mask.*Sol", _sparse(Sol(), mask=_ones(16, 16))),
+    "vsa key mask": (NotImplementedError, "mask.*Vsa", _sparse(Vsa(), mask=_ones(16))),
+    "vsa lengths": (NotImplementedError, "kv_lengths", _sparse(Vsa(), kv_lengths=_LENGTHS)),
+    "sol bias": (NotImplementedError, "boolean mask", _sparse(Sol(), mask=_BIAS)),
+    "skip dense mask": (NotImplementedError, "mask", _sparse(SkipSoftmax(1), mask=_ones(16, 16))),
+    "skip 8-bit causal bias": (
+        NotImplementedError,
+        "a boolean mask works",
+        _sparse(SkipSoftmax(1), mask=_BIAS, causal=True, quant=Sage()),
+    ),
+    "pattern dense mask": (NotImplementedError, "mask", _sparse(_full, mask=_ones(16, 16))),
+    "block_mask": (
+        ValueError,
+        r"block_mask.*\[2, 4, 1, 1\]",
+        _sparse(lambda x: BlockSparse(_ones(2, 2)(x))),
+    ),
+    "block_mask rank": (
+        ValueError,
+        "block_mask has 5",
+        _sparse(lambda x: BlockSparse(_ones(*[1] * 5)(x))),
+    ),
+    "bits": (
+        ValueError,
+        r"bits has shape \[2\]",
+        _sparse(lambda x: BlockSparse.from_bits(_LENGTHS(x))),
+    ),
+    "too many keys": (
+        ValueError,
+        "k has 4194305 tokens.*limit",
+        lambda x: (
+            {"sparse": SkipSoftmax(1)} | dict.fromkeys("kv", x[:, :1].expand(-1, 2**22 + 1, -1, -1))
+        ),
+    ),
+}
+CASES |= ROUTE_CASES | {
+    "gate when dense": (ValueError, "gate is given but.*Vsa", lambda x: {"gate": x}),
+    "gate with sol": (ValueError, "fine_gate is given but", _sparse(Sol(), fine_gate=lambda x: x)),
+    "gate with lse": (ValueError, "gate.*return_lse", _sparse(Vsa(), gate=lambda x: x)),
+    "fine gate with lse": (
+        ValueError,
+        "fine_gate.*return_lse",
+        _sparse(Vsa(), fine_gate=lambda x: x),
+    ),
+    "gate number": (TypeError, "gate must be a torch.Tensor", _sparse(Vsa(), gate=1.0)),
+    "gate shape": (ValueError, "gate has shape", _sparse(Vsa(), gate=lambda x: x[..., :1])),
+    "gate dtype": (TypeError, "gate has dtype float32", _sparse(Vsa(), gate=torch.Tensor.float)),
+    "one summary": (
+        ValueError,
+        "without v_summary",
+        _sparse(lambda x: _full(x, k_summary=x[:, :1])),
+    ),
+    "summary shape": (
+        ValueError,
+        r"k_summary.*\[2, 1, 4, 64\]",
+        _sparse(lambda x: _full(x, k_summary=x, v_summary=x)),
+    ),
+    "summaries causal": (ValueError, "causal.*summary", _sparse(_summarised, causal=True)),
+    "pattern 8-bit bias": (
+        NotImplementedError,
+        "a boolean mask works",
+        _sparse(_full, mask=_BIAS, quant=Sage()),
+    ),
+}
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_bad_arguments(random, case):
     kind, message, change = CASES[case]
@@ -75,7 +179,25 @@ def test_bad_arguments(random, case):
         with pytest.raises(kind, match=message):
             fovea.attention(**arguments, return_lse=True)
         with pytest.raises(kind, match=message):
-            fovea.explain(**arguments)
+            fovea.explain(**arguments, return_lse=True)
+        if case in ROUTE_CASES:
+            del arguments["v"]
+            with pytest.raises(kind, match=message):
+                fovea.route(**arguments)
+
+
+def test_route_needs_a_mode(random):
+    q = random.normal(1, 16, 2, 64)
+    with pytest.raises(TypeError, match=r"sparse must be a fovea\.Vsa"):
+        fovea.route(q, q, None)
+
+
+def test_out_that_overlaps_a_gate_or_a_summary(random):
+    q, out = random.normal(2, 1, 16, 2, 64)
+    with pytest.raises(ValueError, match="out overlaps gate"):
+        fovea.attention(q, q, q, sparse=Vsa(), grid=(1, 4, 4), gate=out, out=out)
+    with pytest.raises(ValueError, match="out overlaps k_summary"):
+        fovea.attention(q, q, q, sparse=_summarised(out), out=out)
 
 
 def test_nested_tensor():
@@ -164,3 +286,40 @@ def test_missing_architecture():
 def test_bad_recipe(kind, recipe):
     with pytest.raises(kind, match=list(recipe)[-1]):
         Sage(**recipe)
+
+
+_BOOLS, _INTS = torch.ones(1, dtype=torch.bool), torch.ones(1, dtype=torch.int32)
+
+
+@pytest.mark.parametrize(
+    ("kind", "message", "make"),
+    [
+        (ValueError, "sparsity is 90", lambda: Vsa(90)),
+        (ValueError, "sparsity is nan", lambda: Vsa(math.nan)),
+        (TypeError, "sparsity must be a number", lambda: Vsa("0.9")),
+        (TypeError, "sparsity must be a number", lambda: Vsa(True)),
+        (ValueError, "tau is inf", lambda: Sol(math.inf)),
+        (ValueError, "tau is too large", lambda: Sol(10**400)),
+        (ValueError, "thresh_type is 'full'.*diag", lambda: Sol(thresh_type="full")),
+        (TypeError, "thresh_type", lambda: Sol(thresh_type=None)),
+        (ValueError, "token_order is 'z'.*hilbert", lambda: Sol(token_order="z")),
+        (ValueError, r"sink is \(9, 3\)", lambda: Sol(sink=(9, 3))),
+        (ValueError, r"sink is \(-9, 3\)", lambda: Sol(sink=(-9, 3))),
+        (ValueError, "sink has 1 entries", lambda: Sol(sink=(9,))),
+        (TypeError, r"sink must be a tuple \(start, stop\)", lambda: Sol(sink=9)),
+        (ValueError, "threshold_scale_factor is nan", lambda: SkipSoftmax(math.nan)),
+        (TypeError, "threshold_scale_factor", lambda: SkipSoftmax(None)),
+        (ValueError, "block_size is 32.*multiple of 64", lambda: BlockSparse(_BOOLS, 32)),
+        (ValueError, "block_size is 4294967360", lambda: BlockSparse(_BOOLS, 2**32 + 64)),
+        (TypeError, "block_size must be an int", lambda: BlockSparse(_BOOLS, (64, 64))),
+        (TypeError, "block_mask.*int32.*bool", lambda: BlockSparse(_INTS)),
+        (TypeError, "block_mask must be a torch.Tensor", lambda: BlockSparse([[True]])),
+        (TypeError, "v_summary", lambda: BlockSparse(_BOOLS, v_summary=_INTS)),
+        (TypeError, "indptr.*int64.*int32", lambda: BlockSparse.from_bsr(_INTS.long(), _INTS)),
+        (TypeError, "indices must be", lambda: BlockSparse.from_bsr(_INTS, None)),
+        (TypeError, "bits.*bool.*uint32", lambda: BlockSparse.from_bits(_BOOLS)),
+    ],
+)
+def test_bad_sparse_settings(kind, message, make):
+    with pytest.raises(kind, match=message):
+        make()

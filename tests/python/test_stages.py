@@ -10,7 +10,7 @@ import torch
 import fovea
 import reference
 from fovea import PreparedKV, Sage
-from support import assert_matches, assert_result, assert_same_bits
+from support import additive, assert_matches, assert_result, assert_same_bits
 
 
 @pytest.mark.parametrize("head_dim", [40, 128])
@@ -44,6 +44,19 @@ def test_mask_on_smoothed_values_is_refused(random):
     q, k, v = random.qkv(1, 100, 2, 64)
     with pytest.raises(ValueError, match="smooth"):
         fovea.attend(q, fovea.prepare(k, v, quant=Sage()), mask=random.keep(100, 100))
+
+
+@pytest.mark.parametrize("hidden_by", ["causal", "mask"])
+def test_part_of_8_bit_keys_with_an_additive_mask_is_refused(device, random, hidden_by):
+    q, k, v = random.qkv(1, 100, 2, 64)
+    keep, seen = torch.arange(100, device=device) >= 40, q.new_ones(100, 100).tril().bool()
+    bias, quant = additive(keep, drop=-9984), Sage(smooth=False)
+    options = {"causal": True} if hidden_by == "causal" else {"mask": seen}
+    with pytest.raises(NotImplementedError, match=f"{hidden_by} is .*a boolean mask works"):
+        fovea.attend(q, fovea.prepare(k, v, quant=quant, mask=bias), **options)
+    for recipe, mask in [(quant, keep), (None, bias)]:
+        result = fovea.attend(q, fovea.prepare(k, v, quant=recipe, mask=mask), **options)
+        assert_result(result, reference.attention(q, k, v, mask=mask, causal=True), recipe)
 
 
 def test_buffer_describes_itself(device, random, quant):
