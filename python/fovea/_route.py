@@ -37,7 +37,8 @@ def route(
     check_type("layout", layout, str)
     check_type("causal", causal, bool)
     mode = to_mode(sparse, grid)
-    tensors = (q, k, mask, kv_lengths, *to_pattern(sparse)[:2])
+    blocks, indices, _, _ = to_pattern(sparse)
+    tensors = (q, k, mask, kv_lengths, blocks, indices)
     run = _ops.run_route if _ops.can_bypass(*tensors) else _ops.route
     routes: Tensor = run(*tensors, to_recipe(quant), to_scale(scale), causal, layout, *mode)
     return routes

@@ -171,12 +171,12 @@ class Evaluator {
   [[noreturn]] void expected(std::string_view what) const {
     if (position_ == text_.size()) refuse("expected ", what, " but the formula ends");
     refuse("expected ", what, " at character ", position_ + 1, ", not '",
-           printable(text_.substr(position_, 1)), "'");
+           printable(text_.substr(position_, 1)).c_str(), "'");
   }
 
   template <class... Pieces>
   [[noreturn]] void refuse(Pieces... pieces) const {
-    fail("formula is '", printable(text_), "'; ", pieces...);
+    fail("formula is '", printable(text_).c_str(), "'; ", pieces...);
   }
 
   std::string_view text_;

@@ -119,8 +119,8 @@ TEST(TokenOrder, TilesGiveTheWorkedExample) {
 TEST(TokenOrder, TilesHoldEachTokenInItsSlot) {
   for (const Point grid : grids()) {
     const Ordering order = ordering(kTiles, grid);
-    std::vector<int> slots;
-    for (int slot = 0; slot < order.tiles() * 64; ++slot) slots.push_back(order.tile_token(slot));
+    std::vector<int> slots(order.tiles() * 64);
+    for (int slot = 0; slot < std::ssize(slots); ++slot) slots[slot] = order.tile_token(slot);
     ASSERT_EQ(slots, tile_slots(grid)) << testing::PrintToString(grid);
   }
 }
