@@ -92,7 +92,7 @@ def test_partial_tiles(random, basic_quant, name, head_dim):
         method, label = make_method(name, random, q, k, v, grid), f"{queries} x {keys}:"
         _dirty_the_workspace(inputs, basic_quant, method.arguments())
         out, buffer = _amid_nan(torch.full_like(q, math.nan))
-        check(method, q, k, v, basic_quant, out=out, gauss=False, label=label)
+        check(method, q, k, v, basic_quant, out=out, gauss=False, close_calls=True, label=label)
         written = (~buffer.isnan()).sum().item()
         assert written == out.numel(), f"{label} {written - out.numel()} values around the output"
 
