@@ -1,5 +1,6 @@
 """SOL: thresholds, the band, sinks, proxies and token orders."""
 
+import functools
 import math
 
 import pytest
@@ -10,7 +11,7 @@ import reference
 import sparse_reference
 from fovea import _synthetic
 from sparse_support import Sol, assert_same_routes, check, check_routes, clustered, density
-from support import assert_matches, assert_result, sample_rows
+from support import Random, assert_matches, assert_result, sample_rows
 
 THRESHOLDS = ["diag", "exact"]
 CURVES = ["morton", "hilbert"]
@@ -207,23 +208,25 @@ def test_routes_do_not_depend_on_the_recipe(random, quant):
     assert_same_routes(check_routes(Sol(), q, k, quant), check_routes(Sol(), q, k))
 
 
-def _offset_blocks(random, tokens):
-    blocks = sparse_reference.runs(tokens, random.device)
-    count = sparse_reference.count_blocks(tokens)
-    return random.normal(1, tokens, 2, 128) + random.normal(1, count, 2, 128)[:, blocks]
+@functools.cache
+def _offset_blocks():
+    """Each block of Q and K has its own offset. Drawn on the host, so the same on each backend."""
+    host = Random(torch.device("cpu"))
+    blocks = sparse_reference.runs(8200, host.device)
+    q, k = (host.normal(1, 8200, 2, 128) + host.normal(1, 129, 2, 128)[:, blocks] for _ in range(2))
+    v, rows = host.normal(1, 8200, 2, 128, mean=1), sample_rows(8200, 257)
+    return q, k, v, rows, reference.attention(q, k, v, rows=rows)[0]
 
 
 @pytest.mark.parametrize("tau", [-1e6, 0, 1, 2, 1e6])
-def test_no_bias(random, basic_quant, tau):
-    q, k = _offset_blocks(random, 8200), _offset_blocks(random, 8200)
+def test_no_bias(device, basic_quant, tau):
+    q, k, v, rows, dense = (x.to(device) for x in _offset_blocks())
     options = {"sparse": fovea.Sol(tau), "quant": basic_quant}
     ones = fovea.attention(q, k, torch.ones_like(q), **options)
     worst = (ones.float() - 1).abs().max().item()
     assert worst <= 2**-7, f"values of 1 give an output that is off by {worst:.4g}"
 
-    v, rows = random.normal(1, 8200, 2, 128, mean=1), sample_rows(8200, 257)
     out = fovea.attention(q, k, v, **options)[:, rows]
-    dense = reference.attention(q, k, v, rows=rows)[0]
     bias = (out - dense).mean(1).abs().max().item()
     assert bias <= BIAS_BOUND, f"a channel's mean signed error is {bias:.4g}"
     if tau == -1e6:
