@@ -104,13 +104,11 @@ class Engine {
                       Queue queue) const = 0;
   /// A sparse call has no prepared buffer: its scratch is the whole workspace. `problem.kv` is a
   /// completed format that describes the caller's K and V, and there is no dense mask.
-  [[nodiscard]] virtual KernelChoice choose_sparse(const Problem& /*problem*/) const {
-    throw NotImplementedError("this backend has no sparse attention");
-  }
+  [[nodiscard]] virtual KernelChoice choose_sparse(const Problem& problem) const = 0;
   /// Runs every stage of a sparse call, or what `routes_only` needs of them.
-  virtual void attend_sparse(const Problem& /*problem*/, const KernelChoice& /*kernel*/,
-                             const PrepareArgs& /*keys*/, const AttendArgs& /*args*/,
-                             const SparseArgs& /*sparse*/, Queue /*queue*/) const {}
+  virtual void attend_sparse(const Problem& problem, const KernelChoice& kernel,
+                             const PrepareArgs& keys, const AttendArgs& args,
+                             const SparseArgs& sparse, Queue queue) const = 0;
   /// A part whose LSE is -inf adds nothing, whatever its output holds.
   virtual void finish(std::span<const Result> parts, const Shape& shape, const Result& merged,
                       Queue queue) const = 0;

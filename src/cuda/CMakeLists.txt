@@ -10,14 +10,20 @@ add_library(fovea_cuda OBJECT
   finish/merge.cu
   prepare/copy.cu
   prepare/header.cu
+  prepare/pool.cu
   prepare/quantize_kv.cu
   prepare/quantize_q.cu
   prepare/summarize.cu
   prepared.cpp
   route/keys.cu
+  route/patterns.cu
+  route/select.cu
+  route/slots.cu
+  routed.cpp
   runtime.cpp
   sm90/attend.cpp
-  sm90/tensor_map.cpp)
+  sm90/tensor_map.cpp
+  sparse.cpp)
 target_include_directories(fovea_cuda PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 target_include_directories(fovea_cuda SYSTEM PRIVATE ${FOVEA_CUTLASS_INCLUDE_DIR})
 target_link_libraries(fovea_cuda PRIVATE CUDA::cudart_static)

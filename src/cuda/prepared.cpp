@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "cuda/carver.hpp"
+
 namespace fovea::cuda {
 namespace {
 
@@ -10,59 +12,19 @@ using detail::round_up;
 using detail::Shape;
 using detail::View;
 
-/// Cuts typed arrays from a buffer, or only adds up their sizes if it is null.
-class Carver {
- public:
-  Carver(void* buffer, std::size_t reserved)
-      : base_(static_cast<std::byte*>(buffer)), arena_(reserved) {}
-
-  template <class T>
-  T* take(std::int64_t count) {
-    const std::size_t offset = arena_.take(count * sizeof(T));
-    return base_ == nullptr ? nullptr : reinterpret_cast<T*>(base_ + offset);
-  }
-
-  /// A 16-bit tensor with strides that TMA accepts.
-  View aligned_copy(const Shape& shape, DType dtype) {
-    const std::int64_t row = round_up<std::int64_t>(shape.head_dim, 8);
-    return {.data = take<std::uint16_t>(shape.batch * shape.heads * shape.tokens * row),
-            .dtype = dtype,
-            .batch_stride = shape.heads * shape.tokens * row,
-            .token_stride = row,
-            .head_stride = shape.tokens * row};
-  }
-
-  QuantizedRows quantized_rows(const Shape& shape) {
-    const std::int64_t rows = padded_rows(shape);
-    return {.blocks = take<std::uint8_t>(rows * padded_head_dim(shape.head_dim)),
-            .scales = take<float>(rows)};
-  }
-
-  static std::int64_t padded_rows(const Shape& shape) {
-    return shape.batch * shape.heads * round_up<std::int64_t>(shape.tokens, kBlock);
-  }
-
-  [[nodiscard]] std::size_t size() const { return arena_.size(); }
-
- private:
-  std::byte* base_;
-  detail::Arena arena_;
-};
-
-QuantizedKv carve_quantized(Carver& carver, const Shape& shape, int blocks) {
+QuantizedKv carve_quantized(Carver& carver, const Shape& shape, int pooled_runs) {
   // Enough runs to fill the GPU while they are summarised, few enough to add up quickly.
   constexpr int kLeastRunTokens = 256;
   constexpr int kMostRuns = 64;
   const int tokens = static_cast<int>(shape.tokens);
   const int head_dim = padded_head_dim(shape.head_dim);
   const std::int64_t heads = shape.batch * shape.heads;
-  const int slices = head_dim / slice_channels(head_dim);
 
   QuantizedKv kv;
   kv.run_tokens = std::max(kLeastRunTokens, round_up(ceil_div(tokens, kMostRuns), kBlock));
-  kv.runs = ceil_div(tokens, kv.run_tokens);
+  kv.runs = pooled_runs > 0 ? pooled_runs : ceil_div(tokens, kv.run_tokens);
   kv.k = carver.quantized_rows(shape);
-  kv.v = carver.take<std::uint8_t>(heads * slices * blocks * value_block_bytes(head_dim));
+  kv.v = carver.quantized_values(shape);
   kv.key_mean = carver.take<float>(heads * head_dim);
   kv.channels = carver.take<ValueChannel>(heads * head_dim);
   kv.stored_sums = carver.take<unsigned long long>(heads * head_dim);
@@ -72,7 +34,7 @@ QuantizedKv carve_quantized(Carver& carver, const Shape& shape, int blocks) {
 
 }  // namespace
 
-PreparedKv::PreparedKv(const KvFormat& format, void* buffer) {
+PreparedKv::PreparedKv(const KvFormat& format, void* buffer, int pooled_runs) {
   Carver carver(buffer, sizeof(KvFormat));
   keys.tokens = static_cast<int>(format.tokens);
   keys.blocks = ceil_div(keys.tokens, kBlock);
@@ -83,7 +45,7 @@ PreparedKv::PreparedKv(const KvFormat& format, void* buffer) {
     keys.flags = carver.take<std::uint8_t>(format.batch * keys.blocks);
   }
   if (format.quantized) {
-    quantized = carve_quantized(carver, shape_of(format), keys.blocks);
+    quantized = carve_quantized(carver, shape_of(format), pooled_runs);
   } else if (!format.in_place) {
     k = carver.aligned_copy(shape_of(format), format.dtype);
     v = carver.aligned_copy(shape_of(format), format.dtype);

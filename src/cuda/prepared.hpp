@@ -11,6 +11,9 @@ namespace fovea::cuda {
 
 using detail::kBlock;
 
+/// The largest head size of sparse attention.
+constexpr int kMaxSparseHeadDim = 128;
+
 /// The head size that kernels work on; the channels added are zero.
 constexpr int padded_head_dim(std::int64_t head_dim) {
   if (head_dim <= 64) return 64;
@@ -63,7 +66,8 @@ struct KeySpan {
   float least_bias = 0;
 };
 
-// What the key mask does to a block: it drops a key; it adds a finite, non-zero bias to one.
+// What the key mask does to a block: it drops a key; it adds a finite, non-zero bias to one, or
+// drops them all.
 constexpr unsigned kDrops = 1;
 constexpr unsigned kBiased = 2;
 
@@ -78,6 +82,9 @@ struct Keys {
   float* bias = nullptr;
   /// [batch][blocks] of kDrops and kBiased; null without a key mask.
   std::uint8_t* flags = nullptr;
+  /// [tokens]: the caller's token in each slot, or a negative number; null in the caller's order.
+  /// All else here counts slots.
+  int* order = nullptr;
 
   [[nodiscard]] FOVEA_HOST_DEVICE KeySpan span(int batch) const {
     if (spans != nullptr) return spans[batch];
@@ -129,7 +136,8 @@ struct QuantizedKv {
 
 /// The parts of a prepared buffer. With a null buffer only `bytes` means anything.
 struct PreparedKv {
-  PreparedKv(const KvFormat& format, void* buffer);
+  /// `pooled_runs` makes room for that many summaries from `pool_kv`, instead of `summarize_kv`'s.
+  PreparedKv(const KvFormat& format, void* buffer, int pooled_runs = 0);
 
   Keys keys;
   QuantizedKv quantized;

@@ -5,7 +5,7 @@
 
 #include <span>
 
-#include "cuda/prepared.hpp"
+#include "cuda/routed.hpp"
 
 namespace fovea::cuda {
 
@@ -23,13 +23,16 @@ void check_header(const KvFormat& format, const void* prepared, const Keys& keys
 void copy_aligned(const detail::View& from, const detail::View& to, const detail::Shape& shape,
                   cudaStream_t stream);
 
-/// Finds the mean of K, and the mean, range and scale of each channel of V.
+/// Summarises K and V in runs of tokens.
 void summarize_kv(const KvFormat& format, const detail::PrepareArgs& args, const PreparedKv& kv,
                   cudaStream_t stream);
 
-/// Writes the 8-bit blocks of K and V, after `summarize_kv`.
-void quantize_kv(const KvFormat& format, const detail::PrepareArgs& args, const PreparedKv& kv,
-                 cudaStream_t stream);
+/// From the summaries, finds the mean of K, and the mean, range and scale of each channel of V.
+void combine_summaries(const KvFormat& format, const PreparedKv& kv, cudaStream_t stream);
+
+/// Writes the 8-bit blocks of K and V, after `combine_summaries`.
+void quantize_kv(const KvFormat& format, const detail::View& k, const detail::View& v,
+                 const Keys& keys, const QuantizedKv& to, cudaStream_t stream);
 
 /// Writes the 8-bit blocks of Q, and its shifts if the LSE is wanted.
 void quantize_q(const detail::Problem& problem, const detail::AttendArgs& args,
@@ -37,5 +40,49 @@ void quantize_q(const detail::Problem& problem, const detail::AttendArgs& args,
 
 void merge(std::span<const detail::Result> parts, const detail::Shape& shape,
            const detail::Result& merged, cudaStream_t stream);
+
+// The stages of sparse attention.
+
+/// Fills `keys.order`.
+void order_slots(const detail::Ordering& order, const Keys& keys, cudaStream_t stream);
+
+/// Fills the proxies' biases, after `route_keys`. The caller's own proxies are `given`.
+void weigh_proxies(const Keys& keys, const Proxies& proxies, std::int64_t batch, bool given,
+                   cudaStream_t stream);
+
+/// What pooling writes: each part that is not null. The copies are in slots.
+struct QueryPooling {
+  detail::View copy, means, rounded_means;
+  /// Rounds the fp32 means to Q's type too.
+  bool round = false;
+};
+struct KeyPooling {
+  detail::View k_copy{}, v_copy{}, k_means{}, v_means{};
+  /// One for each block, of a head's `runs`.
+  ChannelSummary* summaries = nullptr;
+  int runs = 0;
+  /// Leaves the summaries' sums at zero.
+  bool range_only = false;
+};
+
+void pool_q(const detail::Problem& problem, const detail::View& q, const int* order,
+            const QueryPooling& to, cudaStream_t stream);
+void pool_kv(const KvFormat& format, const detail::View& k, const detail::View& v, const Keys& keys,
+             const KeyPooling& to, cudaStream_t stream);
+
+/// Fills the routes of VSA or SOL from the block means.
+void select_blocks(const RoutedWorkspace& work, cudaStream_t stream);
+
+/// Fills the routes from the caller's pattern, after `route_keys`.
+void read_pattern(const detail::Problem& problem, const detail::PatternView& pattern,
+                  const Keys& keys, const Routes& routes, cudaStream_t stream);
+
+/// Writes the routes a byte to a block, as `SparseArgs::routes`.
+void write_routes(const detail::Problem& problem, const Routes& routes, std::uint8_t* to,
+                  cudaStream_t stream);
+
+/// Clears the bytes of the blocks in which no query sees a key.
+void clear_unseen(const detail::Problem& problem, const Keys& keys, std::uint8_t* visited,
+                  cudaStream_t stream);
 
 }  // namespace fovea::cuda

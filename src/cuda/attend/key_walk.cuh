@@ -5,7 +5,7 @@
 #include <concepts>
 
 #include "cuda/device.cuh"
-#include "cuda/prepared.hpp"
+#include "cuda/routed.hpp"
 
 namespace fovea::cuda {
 
@@ -26,6 +26,8 @@ constexpr unsigned kOpensWindow = 8;
 constexpr unsigned kClosesWindow = 16;
 constexpr unsigned kFirstWindow = 32;
 constexpr unsigned kLastStep = 64;
+/// The step's blocks are those of the proxies.
+constexpr unsigned kProxies = 128;
 
 /// Where a step lies in its walk and its window, which is a power of two long.
 FOVEA_INLINE unsigned position_flags(int index, int steps, int window) {
@@ -46,39 +48,54 @@ struct Step {
 /// What the loader leaves beside a step's keys.
 template <int Blocks>
 struct alignas(16) Notes {
-  /// 8-bit only: each key's scale.
-  float scales[Blocks * kBlock];
   /// Each key's bias, if the step has kDrops or kBiased.
   float bias[Blocks * kBlock];
   Step<Blocks> step;
 };
 
+/// Steps are asked for in order, each once.
 template <class W>
-concept KeyWalk = requires(const W walk, int index) {
+concept KeyWalk = requires(W walk, int index) {
   { walk.steps() } -> std::same_as<int>;
   { walk.step(index) } -> std::same_as<Step<W::kBlocks>>;
   { walk.valid() } -> std::same_as<bool>;  // False makes the tile's rows NaN.
 };
 
-struct RangeParams {
+struct WalkParams {
   Keys keys;
-  int queries;
+  int queries, heads;
   bool causal;
+  /// Only a walk along routes has these.
+  Routes routes;
+  Keys proxies;
+  int proxy_span;
+
+  /// `Step::diagonal` for a tile that starts at this row.
+  [[nodiscard]] FOVEA_INLINE int diagonal(const KeySpan& span, int first_row) const {
+    return causal ? first_row - queries + span.length + 1 : span.end;
+  }
 };
+
+/// The mask flags of a block, in a tile whose every row sees the keys below `seen_by_all`.
+FOVEA_INLINE unsigned block_flags(const Keys& keys, int batch, int block, int seen_by_all) {
+  const unsigned cut = (block + 1) * kBlock > seen_by_all ? kCut : 0;
+  if (keys.flags == nullptr || block >= keys.blocks) return cut;
+  return cut | keys.flags[std::int64_t{batch} * keys.blocks + block];
+}
 
 /// A run of consecutive blocks: dense or causal attention, within the batch entry's span of keys.
 template <int Blocks>
 class RangeWalk {
  public:
-  using Params = RangeParams;
   static constexpr int kBlocks = Blocks;
 
-  FOVEA_INLINE RangeWalk(const Params& p, const Tile& tile) : keys_(p.keys), batch_(tile.batch) {
+  FOVEA_INLINE RangeWalk(const WalkParams& p, const Tile& tile)
+      : keys_(p.keys), batch_(tile.batch) {
     const KeySpan span = p.keys.span(tile.batch);
     valid_ = span.length != KeySpan::kInvalid;
-    first_block_ = span.begin / kBlock;
+    first_block_ = span.begin / (Blocks * kBlock) * Blocks;
     end_ = span.end;
-    diagonal_ = p.causal ? tile.first_row - p.queries + span.length + 1 : span.end;
+    diagonal_ = p.diagonal(span, tile.first_row);
     const int last = min(end_, diagonal_ + tile.rows - 1);
     steps_ = last > span.begin ? ceil_div(last - first_block_ * kBlock, Blocks * kBlock) : 0;
   }
@@ -87,15 +104,11 @@ class RangeWalk {
   [[nodiscard]] FOVEA_INLINE int steps() const { return steps_; }
 
   [[nodiscard]] FOVEA_INLINE Step<Blocks> step(int index) const {
-    const int first = first_block_ + index * Blocks;
-    const bool cut = (first + Blocks) * kBlock > min(end_, diagonal_);
-    Step<Blocks> step{.flags = cut ? kCut : 0U, .end = end_, .diagonal = diagonal_};
+    Step<Blocks> step{.flags = 0, .end = end_, .diagonal = diagonal_};
 #pragma unroll
     for (int i = 0; i < Blocks; ++i) {
-      step.blocks[i] = first + i;
-      if (keys_.flags != nullptr && first + i < keys_.blocks) {
-        step.flags |= keys_.flags[std::int64_t{batch_} * keys_.blocks + first + i];
-      }
+      step.blocks[i] = first_block_ + index * Blocks + i;
+      step.flags |= block_flags(keys_, batch_, step.blocks[i], min(end_, diagonal_));
     }
     return step;
   }

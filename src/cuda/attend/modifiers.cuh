@@ -55,19 +55,31 @@ FOVEA_INLINE void cut(float (&scores)[Blocks * kPerBlock], const Step<Blocks>& s
 }
 
 struct ModifierParams {
+  Keys keys;
   detail::MaskView mask;
-  int keys;
+  /// Skip-softmax: its factor and, if not null, [head][query block][key block] to mark its visits.
+  float skip_factor;
+  std::uint8_t* visited;
+  int heads, query_blocks;
+};
+
+/// A modifier may also leave a step out, once it has seen each row's peak.
+struct NeverSkips {
+  template <int Blocks>
+  static FOVEA_INLINE bool skips(const PerRow& /*peak*/, const Step<Blocks>& /*step*/) {
+    return false;
+  }
 };
 
 /// The score modifier of the tuned kernels.
-struct Unmodified {
+struct Unmodified : NeverSkips {
   static constexpr bool kActive = false;
 
   FOVEA_INLINE Unmodified(const ModifierParams& /*p*/, const Tile& /*tile*/) {}
 };
 
 /// Applies a mask of any shape, read straight from the caller's tensor.
-class DenseMask {
+class DenseMask : public NeverSkips {
  public:
   static constexpr bool kActive = true;
 
@@ -89,11 +101,11 @@ class DenseMask {
       const int start = step.blocks[block] * kBlock;
       const auto add = [&]<class T>(T) {
         const T* mask = static_cast<const T*>(p_.mask.data);
-        if (p_.mask.key_stride == 1 && start + kBlock <= p_.keys) {
+        if (p_.mask.key_stride == 1 && start + kBlock <= p_.keys.tokens) {
           add_biases<Order>(of_block, mask + start + first, [](int key) { return key; });
         } else {
           add_biases<Order>(of_block, mask, [&](int key) {
-            return min(start + first + key, p_.keys - 1) * p_.mask.key_stride;
+            return min(start + first + key, p_.keys.tokens - 1) * p_.mask.key_stride;
           });
         }
       };

@@ -54,6 +54,8 @@ struct RunningSum {
 
   FOVEA_INLINE RunningSum() : out{}, reference{detail::kNoScore, detail::kNoScore}, weight{} {}
 
+  FOVEA_INLINE void clear() { *this = RunningSum(); }
+
   /// Starts anew, at a reference of at least `least`. The next product must overwrite `out`.
   FOVEA_INLINE void restart(const PerRow& peak, WeightRange range, const PerRow& least) {
     // Room above the first step's peak saves most later raises. It is taken only as far as the

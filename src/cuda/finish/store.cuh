@@ -3,6 +3,7 @@
 
 #include "cuda/attend/fragment.cuh"
 #include "cuda/attend/key_walk.cuh"
+#include "cuda/finish/gates.cuh"
 
 namespace fovea::cuda {
 
@@ -11,14 +12,15 @@ struct StoreParams {
   int head_dim;
   /// The output is 16-bit, and `is_vectorized` holds for it at 8 bytes.
   bool vectorized;
+  /// Only a walk along routes has these: the token in each slot, if not null, and VSA's gates.
+  const int* order;
+  GateParams gates;
 };
 
-/// Neighbouring lanes trade pairs, so that four lanes write one whole 32-byte sector.
 template <class T, int N>
 FOVEA_INLINE void store_vectorized(const float (&values)[N], int row, T* to, int channels) {
-  const int own = first_column();
-  const bool odd = (own & 2) != 0;
-  const int first = odd ? own + 6 : own;
+  const bool odd = trades_first_pair();
+  const int first = first_traded_column();
 #pragma unroll
   for (int column = 0; column < N / 2; column += 4) {
     const int i = value_at(row, column);
@@ -47,22 +49,21 @@ FOVEA_INLINE void store_strided(const float (&values)[N], int row, T* to, int ch
 }
 
 /// Writes `value(i)` for the thread's `N` values of the tile's slice, and the LSE, which is given
-/// in log2 units. It goes a piece at a time, which bounds the registers that `value`'s loads take.
+/// in log2 units. A negative token is not written. It goes a piece at a time, which bounds the
+/// registers that `value`'s loads take.
 template <int N, class Value>
-FOVEA_INLINE void store_rows(const StoreParams& p, const Tile& tile, const PerRow& lse,
-                             Value value) {
+FOVEA_INLINE void store_tokens(const StoreParams& p, const Tile& tile, const int (&tokens)[2],
+                               const PerRow& lse, Value value) {
   constexpr int kPiece = 16;
   const View& out = p.result.out;
-  const int token = tile.first_row + first_row();
-  const bool real[2] = {token < tile.first_row + tile.rows, token + 8 < tile.first_row + tile.rows};
   if (p.result.lse.data != nullptr && tile.slice == 0 && first_column() == 0) {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      if (real[row])
-        p.result.lse.at(tile.batch, token + 8 * row, tile.head) = lse[row] * detail::kLn2;
+      if (tokens[row] < 0) continue;
+      p.result.lse.at(tile.batch, tokens[row], tile.head) = lse[row] * detail::kLn2;
     }
   }
-  const std::int64_t offset = out.offset(tile.batch, token, tile.head);
+  const std::int64_t offset = out.offset(tile.batch, 0, tile.head);
 #pragma unroll
   for (int first = 0; first < N; first += kPiece) {
     float piece[kPiece];
@@ -73,8 +74,8 @@ FOVEA_INLINE void store_rows(const StoreParams& p, const Tile& tile, const PerRo
       const auto each_row = [&](auto store) {
 #pragma unroll
         for (int row = 0; row < 2; ++row) {
-          T* to = static_cast<T*>(out.data) + offset + 8 * row * out.token_stride;
-          store(row, to, real[row] ? p.head_dim - channel : 0);
+          T* to = static_cast<T*>(out.data) + offset + tokens[row] * out.token_stride;
+          store(row, to, tokens[row] >= 0 ? p.head_dim - channel : 0);
         }
       };
       if constexpr (sizeof(T) == 2) {
@@ -88,6 +89,29 @@ FOVEA_INLINE void store_rows(const StoreParams& p, const Tile& tile, const PerRo
         store_strided(piece, row, to + channel * out.channel_stride, channels, out.channel_stride);
       });
     });
+  }
+}
+
+/// Writes the thread's rows of a tile. `Routed` rows go back to their tokens, through the gates.
+template <int N, bool Routed, class Value>
+FOVEA_INLINE void store_rows(const StoreParams& p, const Tile& tile, const PerRow& lse,
+                             Value value) {
+  int tokens[2];
+#pragma unroll
+  for (int row = 0; row < 2; ++row) {
+    const int index = first_row() + 8 * row;
+    const bool wanted = index < tile.rows && p.result.out.data != nullptr;
+    tokens[row] = wanted ? tile.first_row + index : -1;
+    if (Routed && wanted && p.order != nullptr) tokens[row] = p.order[tokens[row]];
+  }
+  if constexpr (Routed) {
+    float values[N];
+#pragma unroll
+    for (int i = 0; i < N; ++i) values[i] = value(i);
+    apply_gates(values, p.gates, tile, tokens, p.head_dim);
+    store_tokens<N>(p, tile, tokens, lse, [&](int i) { return values[i]; });
+  } else {
+    store_tokens<N>(p, tile, tokens, lse, value);
   }
 }
 

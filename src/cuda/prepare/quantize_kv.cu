@@ -1,5 +1,9 @@
 // The second pass over K and V: smooths, rotates and quantises them, a block to a thread block.
-// A dropped key is stored as zeros with a weight of zero, whatever the caller's memory held.
+//
+// Whatever the caller's memory holds, a dropped key is stored as a copy of another key of its
+// block, with a value and a weight of zero. It then raises no maximum and adds to no sum, so the
+// loop need not mask it.
+#include "cuda/prepare/key_bits.cuh"
 #include "cuda/prepare/token.cuh"
 #include "cuda/stages.hpp"
 
@@ -19,23 +23,6 @@ struct Params {
   bool rotate, smooth_v;
 };
 
-/// The keys of a block, a bit to a token.
-struct KeyBits {
-  std::uint64_t present, counted;
-
-  FOVEA_INLINE KeyBits(const Keys& keys, const GridPosition& at) {
-    const KeySpan span = keys.span(at.batch);
-    const KeyRole low = keys.role(span, at.batch, at.part * kBlock + lane());
-    const KeyRole high = keys.role(span, at.batch, at.part * kBlock + kWarp + lane());
-    const auto ballot = [](bool first, bool second) {
-      return __ballot_sync(kAllLanes, first) | std::uint64_t{__ballot_sync(kAllLanes, second)}
-                                                   << 32;
-    };
-    present = ballot(low != KeyRole::kDropped, high != KeyRole::kDropped);
-    counted = ballot(low == KeyRole::kCounted, high == KeyRole::kCounted);
-  }
-};
-
 template <class T, int D>
 FOVEA_INLINE void quantize_keys(const Params& p, const GridPosition& at, const KeyBits& bits) {
   using Key = Token<T, D>;
@@ -45,11 +32,12 @@ FOVEA_INLINE void quantize_keys(const Params& p, const GridPosition& at, const K
   const bool counted = ((bits.counted >> index) & 1) != 0;
   const bool writer = lane() % 4 == 0;
 
-  Key key(p.k, at, present ? at.part * kBlock + index : -1);
-  if (present) key.subtract(p.out.key_mean + at.flat_head * D);
+  const int read = present ? index : __ffsll(static_cast<long long>(bits.counted)) - 1;
+  Key key(p.k, at, read < 0 ? -1 : at.part * kBlock + read);
+  key.subtract(p.out.key_mean + at.flat_head * D);
   if (p.rotate) key.rotate();
   const float own = key.magnitude();
-  if (writer) magnitudes[index] = counted ? own : 0;
+  if (writer) magnitudes[index] = counted || !present ? own : 0;
   __syncthreads();
   float shared = 0;
   for (int i = lane() % 4; i < p.k_block; i += 4) {
@@ -145,7 +133,7 @@ template <class T, int D>
 __global__ void __launch_bounds__(kTokenThreads) quantize_kv_kernel(const Params p) {
   // Backwards, because what the first pass read last is still in the L2 cache.
   const GridPosition at(gridDim.x - 1 - blockIdx.x, p.keys.blocks, p.heads);
-  const KeyBits bits(p.keys, at);
+  const KeyBits bits(p.keys, at.batch, at.part);
   quantize_keys<T, D>(p, at, bits);
   quantize_values<T, D>(p, at, bits);
 }
@@ -162,12 +150,12 @@ __global__ void correct_offsets(Keys keys, QuantizedKv kv, int heads) {
 
 }  // namespace
 
-void quantize_kv(const KvFormat& format, const detail::PrepareArgs& args, const PreparedKv& kv,
-                 cudaStream_t stream) {
-  const Params params{.k = Source(args.k, shape_of(format)),
-                      .v = Source(args.v, shape_of(format)),
-                      .keys = kv.keys,
-                      .out = kv.quantized,
+void quantize_kv(const KvFormat& format, const View& k, const View& v, const Keys& keys,
+                 const QuantizedKv& to, cudaStream_t stream) {
+  const Params params{.k = Source(k, shape_of(format), keys.order),
+                      .v = Source(v, shape_of(format), keys.order),
+                      .keys = keys,
+                      .out = to,
                       .heads = static_cast<int>(format.heads),
                       .k_block = format.k_block,
                       .format = format.qk,
@@ -175,11 +163,11 @@ void quantize_kv(const KvFormat& format, const detail::PrepareArgs& args, const 
                       .smooth_v = format.smooth_v};
   const std::int64_t heads = format.batch * format.heads;
   with_type_and_head_dim(format, [&]<class T, int D>() {
-    launch(quantize_kv_kernel<T, D>, heads * kv.keys.blocks, kTokenThreads, 0, stream, params);
+    launch(quantize_kv_kernel<T, D>, heads * keys.blocks, kTokenThreads, 0, stream, params);
   });
   if (format.smooth_v) {
-    launch(correct_offsets, heads, padded_head_dim(format.head_dim), 0, stream, kv.keys,
-           kv.quantized, params.heads);
+    launch(correct_offsets, heads, padded_head_dim(format.head_dim), 0, stream, keys, to,
+           params.heads);
   }
 }
 

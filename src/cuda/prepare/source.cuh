@@ -20,8 +20,10 @@ struct alignas(2 * N) Channels {
 
 class Source {
  public:
-  Source(const View& view, const detail::Shape& shape)
+  /// With an `order`, tokens are asked for by their slots.
+  Source(const View& view, const detail::Shape& shape, const int* order = nullptr)
       : view_(view),
+        order_(order),
         head_dim_(static_cast<int>(shape.head_dim)),
         vectorized_(is_vectorized(view, shape.head_dim, 16)) {}
 
@@ -31,10 +33,18 @@ class Source {
   FOVEA_INLINE void load(Channels<N> (&out)[Count], int batch, int head, Where where) const {
     const auto* first =
         static_cast<const std::uint16_t*>(view_.data) + view_.offset(batch, 0, head);
+    int tokens[Count];
+#pragma unroll
+    for (int i = 0; i < Count; ++i) tokens[i] = where(i).x;
+    if (order_ != nullptr) {
+#pragma unroll
+      for (int& token : tokens) token = token < 0 ? token : __ldg(order_ + token);
+    }
     if (vectorized_) {
 #pragma unroll
       for (int i = 0; i < Count; ++i) {
-        const auto [token, channel] = where(i);
+        const int token = tokens[i];
+        const int channel = where(i).y;
         const std::uint16_t* from = first + token * view_.token_stride + channel;
         out[i] = {};
         if (token >= 0 && channel < head_dim_) out[i] = *reinterpret_cast<const Channels<N>*>(from);
@@ -43,7 +53,8 @@ class Source {
     }
 #pragma unroll
     for (int i = 0; i < Count; ++i) {
-      const auto [token, channel] = where(i);
+      const int token = tokens[i];
+      const int channel = where(i).y;
       out[i] = {};
       if (token >= 0) {
         out[i] = gather<N>(first + token * view_.token_stride + channel * view_.channel_stride,
@@ -66,6 +77,7 @@ class Source {
   }
 
   View view_;
+  const int* order_;
   int head_dim_;
   bool vectorized_;
 };

@@ -66,21 +66,34 @@ __global__ void __launch_bounds__(kThreads, 2)
   kv.summaries[(at.flat_head * kv.runs + at.part) * D + unit * 8 + c] = total;
 }
 
-/// One thread block to a head, one thread to a channel.
-__global__ void combine_runs(Keys keys, QuantizedKv kv, int heads, bool smooth_k, bool smooth_v) {
-  const std::int64_t head = blockIdx.x;
+constexpr int kCombiningWarps = 16;
+
+/// A thread block has 32 channels of a head, and its warps share out the runs.
+__global__ void __launch_bounds__(kCombiningWarps* kWarp)
+    combine_runs(Keys keys, QuantizedKv kv, int heads, int head_dim, bool smooth_k, bool smooth_v) {
+  __shared__ ChannelSummary parts[kCombiningWarps][kWarp];
+  const std::int64_t index = std::int64_t{blockIdx.x} * kWarp + lane();
+  const std::int64_t head = blockIdx.x / (head_dim / kWarp);
+  const ChannelSummary* first = kv.summaries + index + head * (kv.runs - 1) * head_dim;
+  const int warp = static_cast<int>(threadIdx.x) / kWarp;
   ChannelSummary total = no_keys();
-#pragma unroll 16
-  for (int run = 0; run < kv.runs; ++run) {
-    total = combine(total, kv.summaries[(head * kv.runs + run) * blockDim.x + threadIdx.x]);
+#pragma unroll 4
+  for (int run = warp; run < kv.runs; run += kCombiningWarps) {
+    total = combine(total, first[run * head_dim]);
   }
+  parts[warp][lane()] = total;
+  __syncthreads();
+  if (warp != 0) return;
+#pragma unroll
+  for (int other = 1; other < kCombiningWarps; ++other)
+    total = combine(total, parts[other][lane()]);
+
   const int counted = keys.span(static_cast<int>(head / heads)).counted;
-  if (counted == 0) total = {};
+  if (total.value_low > total.value_high) total = {};
   const auto count = static_cast<float>(max(counted, 1));
   const float mean = smooth_v ? total.value_sum / count : 0;
   const float magnitude = max_or_nan(max_or_nan(total.value_high - mean, mean - total.value_low),
                                      detail::kLeastMagnitude);
-  const std::int64_t index = head * blockDim.x + threadIdx.x;
   kv.key_mean[index] = smooth_k ? total.key_sum / count : 0;
   kv.channels[index] = {.scale = magnitude / detail::kFp8Max,
                         .offset = mean,
@@ -99,8 +112,13 @@ void summarize_kv(const KvFormat& format, const detail::PrepareArgs& args, const
     launch(summarize_runs<T, D>, format.batch * heads * kv.quantized.runs, kThreads, 0, stream,
            Source(args.k, shape), Source(args.v, shape), kv.keys, kv.quantized, heads);
   });
-  launch(combine_runs, format.batch * heads, padded_head_dim(format.head_dim), 0, stream, kv.keys,
-         kv.quantized, heads, format.smooth_k, format.smooth_v);
+}
+
+void combine_summaries(const KvFormat& format, const PreparedKv& kv, cudaStream_t stream) {
+  const int head_dim = padded_head_dim(format.head_dim);
+  launch(combine_runs, format.batch * format.heads * head_dim / kWarp, kCombiningWarps * kWarp, 0,
+         stream, kv.keys, kv.quantized, static_cast<int>(format.heads), head_dim, format.smooth_k,
+         format.smooth_v);
 }
 
 }  // namespace fovea::cuda

@@ -15,6 +15,7 @@ struct Extent {
 };
 
 FOVEA_INLINE float key_bias(const detail::MaskView& mask, int batch, int token) {
+  if (mask.data == nullptr) return 0;
   const std::int64_t index = batch * mask.batch_stride + token * mask.key_stride;
   if (mask.dtype != DType::kBool) {
     return detail::mask_bias(load_float(mask.data, mask.dtype, index));
@@ -26,23 +27,26 @@ FOVEA_INLINE float key_bias(const detail::MaskView& mask, int batch, int token) 
 FOVEA_INLINE Extent write_blocks(const Keys& keys, const detail::MaskView& mask, int batch,
                                  int length) {
   Extent extent{.begin = length, .end = 0, .top_bias = -INFINITY};
-#pragma unroll 4
+#pragma unroll 2
   for (int block = static_cast<int>(threadIdx.x) / kWarp; block < keys.blocks;
        block += kThreads / kWarp) {
     unsigned flags = 0;
+    bool any_kept = false;
 #pragma unroll
     for (int half = 0; half < kBlock / kWarp; ++half) {
       const int token = block * kBlock + half * kWarp + lane();
-      const float bias = token < length ? key_bias(mask, batch, token) : -INFINITY;
+      const int own = keys.order != nullptr && token < keys.tokens ? keys.order[token] : token;
+      const float bias = own >= 0 && own < length ? key_bias(mask, batch, own) : -INFINITY;
       keys.block_bias(batch, 0)[token] = bias;
       if (bias == -INFINITY) {
         flags |= kDrops;
       } else {
+        any_kept = true;
         if (bias != 0) flags |= kBiased;
         extent = {min(extent.begin, token), token + 1, max_or_nan(extent.top_bias, bias)};
       }
     }
-    flags = __reduce_or_sync(kAllLanes, flags);
+    flags = __reduce_or_sync(kAllLanes, flags) | (any_lane(any_kept) ? 0 : kBiased);
     if (lane() == 0) keys.flags[std::int64_t{batch} * keys.blocks + block] = flags;
   }
   return extent;

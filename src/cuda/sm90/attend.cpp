@@ -35,6 +35,13 @@ detail::KernelChoice describe(const detail::Problem& problem) {
     choice.name += "_masked";
     choice.reason += " A mask that varies over heads or queries takes the slower, general kernel.";
   }
+  if (problem.sparse.kind == detail::Sparsity::Kind::kSkip) {
+    choice.name += "_skip";
+    choice.reason += " Each 64 queries vote on whether to skip each 128 keys.";
+  } else if (problem.sparse.kind != detail::Sparsity::Kind::kDense) {
+    choice.name += "_routed";
+    choice.reason += " Each 64 queries load the key blocks of their own routes.";
+  }
   return choice;
 }
 

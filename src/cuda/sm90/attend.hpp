@@ -5,7 +5,7 @@
 
 #include <string>
 
-#include "cuda/prepared.hpp"
+#include "cuda/routed.hpp"
 
 namespace fovea::cuda::sm90 {
 
@@ -18,6 +18,9 @@ struct Call {
   const Scratch& scratch;
   int multiprocessors;
   cudaStream_t stream;
+  Routing routing{};
+  /// Skip-softmax marks the blocks that it visits here, if not null.
+  std::uint8_t* visited = nullptr;
 };
 
 /// Whether TMA can read this tensor where it lies.

@@ -47,7 +47,8 @@ class Exact {
   static constexpr int kValueBytes = kKeyBytes;
   static constexpr int kScaleBytes = 0;
   /// The caller's V may hold anything at a dropped key, and zero times NaN is NaN.
-  static constexpr bool kClearsValues = true;
+  /// Routes lead to a copy with zeros there.
+  static constexpr bool kClearsValues = !Tiles.routed();
 
   static FOVEA_INLINE void load_queries(const P& p, const Tile& tile, int group, std::uint8_t* to,
                                         Barrier& done) {
@@ -60,12 +61,14 @@ class Exact {
 
   static FOVEA_INLINE void load_keys(const P& p, const Tile& tile, const KeyStep& step,
                                      std::uint8_t* to, StepNotes& /*notes*/, Barrier& done) {
-    load_blocks(p.operands.k, tile, step, to, done);
+    load_blocks(of_proxies<Tiles>(step) ? p.operands.k_proxies : p.operands.k, tile, step, to,
+                done);
   }
 
   static FOVEA_INLINE void load_values(const P& p, const Tile& tile, const KeyStep& step,
                                        std::uint8_t* to, Barrier& done) {
-    load_blocks(p.operands.v, tile, step, to, done);
+    load_blocks(of_proxies<Tiles>(step) ? p.operands.v_proxies : p.operands.v, tile, step, to,
+                done);
   }
 
   /// Zeroes the row of the step's `key`. Neighbouring keys start in different banks.
@@ -84,6 +87,7 @@ class Exact {
 
   /// The fp32 accumulator needs no relief, so one window spans the walk.
   static FOVEA_INLINE int window(const P& /*p*/) { return detail::kMaxTokens; }
+  FOVEA_INLINE void skip_step(unsigned /*flags*/) {}
   FOVEA_INLINE void end_step(unsigned /*flags*/) {}
 
   static FOVEA_INLINE void start_scores(Scores& scores, const void* queries, const void* keys) {
@@ -98,21 +102,28 @@ class Exact {
     });
   }
 
-  /// What `weigh` needs of the notes, read while the score product runs.
+  /// What the softmax needs of the notes, read while the score product runs.
   struct Preview {
     bool plain;
+    PerRow factors[Tiles.blocks];
   };
   [[nodiscard]] FOVEA_INLINE Preview preview(unsigned flags, const StepNotes& /*notes*/) const {
-    return {.plain = (flags & kMaskFlags) == 0 && p_.operands.scale > 0};
+    Preview preview{.plain = (flags & kMaskFlags) == 0 && p_.operands.scale > 0};
+#pragma unroll
+    for (PerRow& factor : preview.factors) factor = {p_.operands.scale, p_.operands.scale};
+    return preview;
   }
 
+  /// Applies the masks, and returns each row's peak.
   template <class Modifier>
-  FOVEA_INLINE void weigh(Weights& weights, Scores& scores, const Preview& preview, unsigned flags,
-                          const StepNotes& notes, const Modifier& modifier) {
-    PerRow factors[Tiles.blocks];
-#pragma unroll
-    for (PerRow& factor : factors) factor = {p_.operands.scale, p_.operands.scale};
-    const PerRow peak = modify<TokenOrder>(scores, factors, preview.plain, notes, modifier);
+  FOVEA_INLINE PerRow mask(Scores& scores, Preview& preview, unsigned /*flags*/,
+                           const StepNotes& notes, const Modifier& modifier) const {
+    return modify<TokenOrder>(scores, preview.factors, preview.plain, notes, modifier);
+  }
+
+  FOVEA_INLINE void weigh(Weights& weights, const Scores& scores, const Preview& preview,
+                          const PerRow& peak, unsigned flags) {
+    const auto& factors = preview.factors;
     if ((flags & kOpensWindow) != 0) {
       sum_.restart(peak, kRange, {detail::kNoScore, detail::kNoScore});
     } else {
@@ -154,7 +165,7 @@ class Exact {
       lse[row] = sum_.reference[row] + __log2f(weight);
       sum_.weight[row] = weight;
     }
-    store_rows<D / 2>(p_.store, tile, lse, [&](int i) {
+    store_rows<D / 2, Tiles.routed()>(p_.store, tile, lse, [&](int i) {
       return sum_.weight[row_of(i)] == 0 ? 0 : sum_.out[i] * inverse[row_of(i)];
     });
   }

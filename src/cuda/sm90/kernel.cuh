@@ -4,7 +4,12 @@
 // warpgroup owns 64 of a tile's rows and runs scores, softmax, values in turn: while one is in its
 // softmax, the others keep the tensor cores busy. A last warpgroup only loads, with one warp for
 // keys and values and one for queries, and gives up its registers. docs/sm90.md has the timeline.
+//
+// Along routes no two query blocks want the same keys. A thread block then has one computing
+// warpgroup, and two thread blocks share a multiprocessor.
 #pragma once
+
+#include <array>
 
 #include "cuda/sm90/barrier.cuh"
 #include "cuda/sm90/params.cuh"
@@ -98,14 +103,23 @@ FOVEA_INLINE void load_keys_and_values(const typename Format::P& p, SharedMemory
 #pragma unroll 1
   for (int round = 0; p.schedule.has_tile(round); ++round) {
     const Tile tile = p.schedule.tile(round);
-    const Walk walk(p.walk, tile);
+    Walk walk(p.walk, tile);
 #pragma unroll 1
     for (int index = 0; index < walk.steps(); ++index, at.advance()) {
       Step<kBlocks> step = walk.step(index);
       step.flags |= position_flags(index, walk.steps(), Format::window(p));
-      const bool biased = (step.flags & (kDrops | kBiased)) != 0;
+      const bool proxies = of_proxies<Format::kTiling>(step);
+      const bool biased = (step.flags & (kDrops | kBiased)) != 0 && !proxies;
       auto& notes = shared.notes[at.stage];
       Slot& key_slot = shared.key_slots[at.stage];
+      if constexpr (Format::kTiling.routed()) {
+        if (proxies) {
+          key_slot.empty.wait(at.lap ^ 1);
+          walk.write_proxy_biases(step, notes.bias);
+          fence_async();
+          __syncwarp();
+        }
+      }
       if (elected()) {
         key_slot.empty.wait(at.lap ^ 1);
         notes.step = step;
@@ -187,25 +201,33 @@ FOVEA_INLINE void compute(const typename Format::P& p, SharedMemory<Format>& sha
 #pragma unroll 1
     for (; (flags & kLastStep) == 0; at.advance()) {
       typename Format::Scores scores;
-      typename Format::Weights weights;
       const auto& notes = shared.notes[at.stage];
 
       shared.key_slots[at.stage].full.wait(at.lap);
       Format::start_scores(scores, shared.queries[group], shared.keys[at.stage]);
       flags = notes.step.flags;
-      const auto preview = rows.preview(flags, notes);
+      auto preview = rows.preview(flags, notes);
       await(scores);
       if ((flags & kLastStep) != 0) query_slot.empty.arrive_as_warp();
 
+      const auto move_to_values = [&] {
+        turns.pass();
+        shared.key_slots[at.stage].empty.arrive_as_warp();
+        shared.value_slots[at.stage].full.wait(at.lap);
+      };
       turns.take();
       pin(scores);
-      rows.weigh(weights, scores, preview, flags, notes, modifier);
-      pin(weights);
-      turns.pass();
-      shared.key_slots[at.stage].empty.arrive_as_warp();
-
-      shared.value_slots[at.stage].full.wait(at.lap);
-      rows.add_values(weights, shared.values[at.stage], flags);
+      const PerRow peak = rows.mask(scores, preview, flags, notes, modifier);
+      if (modifier.skips(peak, notes.step)) {
+        move_to_values();
+        rows.skip_step(flags);
+      } else {
+        typename Format::Weights weights;
+        rows.weigh(weights, scores, preview, peak, flags);
+        pin(weights);
+        move_to_values();
+        rows.add_values(weights, shared.values[at.stage], flags);
+      }
       shared.value_slots[at.stage].empty.arrive_as_warp();
       rows.end_step(flags);
     }
@@ -217,14 +239,14 @@ template <class Format>
 constexpr int kThreads = (Format::kTiling.groups + 1) * kGroupThreads;
 
 template <class Format, KeyWalk Walk, class Modifier>
-__global__ void __launch_bounds__(kThreads<Format>, 1)
+__global__ void __launch_bounds__(kThreads<Format>, Format::kTiling.residents())
     attend_kernel(const __grid_constant__ typename Format::P p) {
   constexpr int kGroups = Format::kTiling.groups;
   // The 512 registers that a multiprocessor has for one thread of each warpgroup.
-  constexpr int kLoadingRegisters = kGroups == 3 ? 32 : 40;
-  constexpr int kComputingRegisters = kGroups == 3 ? 160 : 232;
-  static_assert(kGroups == 2 || kGroups == 3);
-  static_assert(sizeof(SharedMemory<Format>) <= 227 * 1024, "must fit one Hopper thread block");
+  constexpr int kLoadingRegisters = std::array{56, 40, 32}[kGroups - 1];
+  constexpr int kComputingRegisters = std::array{200, 232, 160}[kGroups - 1];
+  // Of its 228 KiB of shared memory, the system takes one for each thread block.
+  static_assert((sizeof(SharedMemory<Format>) + 1024) * Format::kTiling.residents() <= 228 * 1024);
 
   extern __shared__ __align__(1024) std::uint8_t memory[];
   auto& shared = *reinterpret_cast<SharedMemory<Format>*>(memory);

@@ -1,5 +1,5 @@
-// The list of Hopper kernels: a number format, times a head size, times with or without a dense
-// mask. Each format is compiled in a unit of its own, under units/.
+// The list of Hopper kernels: a number format, times a head size, times a variant: plain, with a
+// dense mask, skipping, or routed. Each format is compiled in a unit of its own, under units/.
 #pragma once
 
 #include "cuda/sm90/attend.hpp"
@@ -9,7 +9,7 @@ namespace fovea::cuda::sm90 {
 struct Tiling {
   int head_dim;
   /// Computing warpgroups, of 64 queries each. Three hide the softmax best; two have the registers
-  /// for a wide head or a dense mask.
+  /// for a wide head or a dense mask; one follows routes of its own.
   int groups;
   /// Blocks of keys to a step.
   int blocks;
@@ -17,6 +17,10 @@ struct Tiling {
   int stages;
   /// Whether the warpgroups enter their softmax one at a time.
   bool take_turns;
+
+  [[nodiscard]] FOVEA_HOST_DEVICE constexpr bool routed() const { return groups == 1; }
+  /// Thread blocks to a multiprocessor.
+  [[nodiscard]] FOVEA_HOST_DEVICE constexpr int residents() const { return routed() ? 2 : 1; }
 };
 
 constexpr Tiling exact_tiling(int head_dim, bool dense_mask) {
@@ -32,6 +36,15 @@ constexpr Tiling quantized_tiling(int head_dim, bool dense_mask) {
           .groups = head_dim == 256 || dense_mask ? 2 : 3,
           .blocks = 2,
           .stages = head_dim == 256 ? 2 : 384 / head_dim,
+          .take_turns = false};
+}
+
+/// Routes are bound by the L2 cache, so these keep as many loads in flight as shared memory holds.
+constexpr Tiling routed_tiling(int head_dim, bool quantized) {
+  return {.head_dim = head_dim,
+          .groups = 1,
+          .blocks = quantized ? 2 : 1,
+          .stages = (quantized ? 256 : 384) / head_dim - (head_dim == 64 ? 1 : 0),
           .take_turns = false};
 }
 

@@ -43,7 +43,7 @@ struct Schedule {
 
 struct ExactOperands {
   /// Boxes of 64 channels by 64 tokens, at (channel, token, head, batch).
-  CUtensorMap q, k, v;
+  CUtensorMap q, k, v, k_proxies, v_proxies;
   /// The softmax scale in log2 units.
   float scale;
 };
@@ -51,21 +51,24 @@ struct ExactOperands {
 struct QuantizedOperands {
   QuantizedRows q;
   const float* shifts;
-  QuantizedKv kv;
+  QuantizedKv kv, proxies;
   int kv_heads;
   /// Steps after which the FP8 product's accumulator is emptied into fp32 totals: a power of two.
   int window;
   /// A thread's 16 keys of a block share a scale, so steps may use ByteWeights.
   bool byte_weights;
-  /// The mask flags whose steps may not.
-  unsigned exp2_flags;
 };
+
+template <Tiling Tiles>
+FOVEA_INLINE bool of_proxies(const Step<Tiles.blocks>& step) {
+  return Tiles.routed() && (step.flags & kProxies) != 0;
+}
 
 template <class Operands>
 struct Params {
   Operands operands;
   Schedule schedule;
-  RangeParams walk;
+  WalkParams walk;
   ModifierParams modifier;
   StoreParams store;
 };

@@ -29,7 +29,9 @@ class Quantized {
  public:
   using Operands = QuantizedOperands;
   using P = Params<Operands>;
-  using StepNotes = Notes<kBlocks>;
+  struct StepNotes : Notes<kBlocks> {
+    alignas(16) float scales[kKeys];
+  };
   using KeyStep = Step<kBlocks>;
   /// The bits of integers or of floats.
   using Scores = std::uint32_t[kKeys / 2];
@@ -51,10 +53,10 @@ class Quantized {
 
   static FOVEA_INLINE void load_keys(const P& p, const Tile& tile, const KeyStep& step,
                                      std::uint8_t* to, StepNotes& notes, Barrier& done) {
-    const QuantizedRows& k = p.operands.kv.k;
+    const QuantizedRows& k = source(p, step).k;
 #pragma unroll
     for (int i = 0; i < kBlocks; ++i) {
-      const std::int64_t row = key_block(p, kv_head(p, tile), step.blocks[i]) * kBlock;
+      const std::int64_t row = key_block(p, kv_head(p, tile), step, i) * kBlock;
       done.copy(to + i * kBlock * D, k.blocks + row * D, kBlock * D);
       done.copy(notes.scales + i * kBlock, k.scales + row, kBlock * sizeof(float));
     }
@@ -64,8 +66,8 @@ class Quantized {
                                        std::uint8_t* to, Barrier& done) {
 #pragma unroll
     for (int i = 0; i < kBlocks; ++i) {
-      const auto block = key_block(p, kv_head(p, tile) * kSlices + tile.slice, step.blocks[i]);
-      done.copy(to + i * kValueBlockBytes, p.operands.kv.v + block * kValueBlockBytes,
+      const auto block = key_block(p, kv_head(p, tile) * kSlices + tile.slice, step, i);
+      done.copy(to + i * kValueBlockBytes, source(p, step).v + block * kValueBlockBytes,
                 kValueBlockBytes);
     }
   }
@@ -76,6 +78,10 @@ class Quantized {
   }
 
   static FOVEA_INLINE int window(const P& p) { return p.operands.window; }
+
+  FOVEA_INLINE void skip_step(unsigned flags) {
+    if ((flags & kOpensWindow) != 0) sum_.clear();
+  }
 
   FOVEA_INLINE void end_step(unsigned flags) {
     if ((flags & kClosesWindow) == 0) return;
@@ -92,7 +98,7 @@ class Quantized {
     });
   }
 
-  /// What `weigh` needs of the notes, read while the score product runs.
+  /// What the softmax needs of the notes, read while the score product runs.
   struct Preview {
     /// The step's weights come from ByteWeights, with these factors for each block.
     bool as_bytes;
@@ -100,7 +106,8 @@ class Quantized {
   };
   [[nodiscard]] FOVEA_INLINE Preview preview(unsigned flags, const StepNotes& notes) const {
     Preview preview{};
-    bool exp2 = !p_.operands.byte_weights || (flags & p_.operands.exp2_flags) != 0;
+    // Dropped keys are stored so that they need no mask.
+    bool exp2 = !p_.operands.byte_weights || (flags & (kBiased | kCut)) != 0;
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
       const float key_scale = notes.scales[block * kBlock + lane() % 4 * 16];
@@ -114,19 +121,24 @@ class Quantized {
     return preview;
   }
 
+  /// Applies the masks, and returns each row's peak.
   template <class Modifier>
-  FOVEA_INLINE void weigh(Weights& weights, Scores& scores, Preview preview, unsigned flags,
-                          const StepNotes& notes, const Modifier& modifier) {
-    const bool as_bytes = !Modifier::kActive && preview.as_bytes;
-    auto& factors = preview.factors;
-    const PerRow peak = as_bytes ? peak_of_products(scores, factors)
-                                 : to_floats(scores, factors, flags, notes, modifier);
+  FOVEA_INLINE PerRow mask(Scores& scores, Preview& preview, unsigned flags, const StepNotes& notes,
+                           const Modifier& modifier) const {
+    if (Modifier::kActive) preview.as_bytes = false;
+    return preview.as_bytes ? peak_of_products(scores, preview.factors)
+                            : to_floats(scores, preview.factors, flags, notes, modifier);
+  }
+
+  FOVEA_INLINE void weigh(Weights& weights, const Scores& scores, const Preview& preview,
+                          const PerRow& peak, unsigned flags) {
+    const auto& factors = preview.factors;
     if ((flags & kOpensWindow) != 0) {
       sum_.restart(peak, kRange, totals_.reference());
     } else {
       sum_.admit(peak, kRange);
     }
-    if (as_bytes) {
+    if (preview.as_bytes) {
 #pragma unroll
       for (int i = 0; i < kKeys / 8; ++i) {
         const std::uint32_t* s = scores + first_of(i);
@@ -180,7 +192,7 @@ class Quantized {
     }
     const ValueChannel* channels = p_.operands.kv.channels + std::int64_t{kv_head(p_, tile)} * D +
                                    tile.slice * kChannels + first_column();
-    store_rows<kValues>(p_.store, tile, lse, [&](int i) {
+    store_rows<kValues, Tiles.routed()>(p_.store, tile, lse, [&](int i) {
       const int row = row_of(i);
       const ValueChannel channel = channels[column_offset(own_column_of(i))];
       const float value = fmaf(sum_.out[i] * inverse[row], channel.scale, channel.offset);
@@ -194,9 +206,14 @@ class Quantized {
     return tile.batch * p.operands.kv_heads + tile.kv_head;
   }
 
-  // A block past the last stands in as the last one: its keys are cut, its rows not stored.
-  static FOVEA_INLINE std::int64_t key_block(const P& p, int head, int block) {
-    return head * p.walk.keys.blocks + min(block, p.walk.keys.blocks - 1);
+  static FOVEA_INLINE const QuantizedKv& source(const P& p, const KeyStep& step) {
+    return of_proxies<Tiles>(step) ? p.operands.proxies : p.operands.kv;
+  }
+
+  // A block past the last stands in as the last one: its keys are hidden, its rows not stored.
+  static FOVEA_INLINE std::int64_t key_block(const P& p, int head, const KeyStep& step, int i) {
+    const int blocks = of_proxies<Tiles>(step) ? p.walk.proxies.blocks : p.walk.keys.blocks;
+    return head * blocks + min(step.blocks[i], blocks - 1);
   }
   static FOVEA_INLINE std::int64_t query_block(const P& p, const Tile& tile, int group) {
     const int blocks = ceil_div(p.schedule.queries, kBlock);

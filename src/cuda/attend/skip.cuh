@@ -1,0 +1,89 @@
+// Skip-softmax: a score modifier that changes no score, but may leave a whole step out.
+#pragma once
+
+#include "cuda/attend/modifiers.cuh"
+
+namespace fovea::cuda {
+
+/// Four warps, which hold one block of queries, vote on each step.
+class SkipVote {
+ public:
+  static constexpr bool kActive = false;
+
+  FOVEA_INLINE SkipVote(const ModifierParams& p, const Tile& tile) : p_(p), tile_(tile) {
+    const auto length = static_cast<float>(p.keys.span(tile.batch).length);
+    const auto least = [&](int row) {
+      return first_row() + 8 * row < tile.rows ? detail::kNoScore : INFINITY;
+    };
+    store({{least(0), least(1)}, fminf(0, log2f(p.skip_factor) - log2f(length))});
+  }
+
+  template <int Blocks>
+  FOVEA_INLINE bool skips(const PerRow& peak, const Step<Blocks>& step) const {
+    static_assert(Blocks * kBlock == detail::kSkipKeys);
+    Bar bar = own_bar();
+    const float lead = max_or_nan(peak[0] - bar.least[0], peak[1] - bar.least[1]);
+    if (all_of_group(lead < 0)) return true;
+    if (any_lane(lead > -bar.log_threshold)) {
+#pragma unroll
+      for (int row = 0; row < 2; ++row) {
+        bar.least[row] = fmaxf(bar.least[row], quad_max(peak[row]) + bar.log_threshold);
+      }
+      store(bar);
+    }
+    if (p_.visited != nullptr) record(step.blocks[0], Blocks);
+    return false;
+  }
+
+ private:
+  static constexpr unsigned kVoters = 4 * kWarp;
+  /// Lower numbers are the loop's own barriers.
+  static constexpr unsigned kFirstBarrier = 8;
+
+  /// Four neighbouring lanes share one. It lives in shared memory, as the loop has no free
+  /// register.
+  struct alignas(16) Bar {
+    /// The score that a row needs to keep a step: its best so far, plus the threshold. A row past
+    /// the last query never reaches it.
+    PerRow least;
+    float log_threshold;
+  };
+
+  static FOVEA_INLINE Bar& own_bar() {
+    constexpr int kMostGroups = 3;
+    __shared__ Bar bars[kMostGroups * kVoters / 4];
+    return bars[thread_index() / 4];
+  }
+
+  static FOVEA_INLINE void store(const Bar& bar) {
+    __syncwarp();
+    if (first_column() == 0) own_bar() = bar;
+    __syncwarp();
+  }
+
+  static FOVEA_INLINE bool all_of_group(bool vote) {
+    unsigned all = vote ? 1 : 0;
+    asm volatile(
+        "{.reg .pred p; setp.ne.u32 p, %0, 0; bar.red.and.pred p, %1, %2, p;"
+        " selp.u32 %0, 1, 0, p;}"
+        : "+r"(all)
+        : "r"(kFirstBarrier + thread_index() / kVoters), "n"(kVoters));
+    // Tells the compiler that the lanes agree, or the whole loop would lose its uniform registers.
+    return any_lane(all != 0);
+  }
+
+  FOVEA_INLINE void record(int first_block, int blocks) const {
+    const int own = static_cast<int>(thread_index() % kVoters);
+    const int query_block = (tile_.first_row + first_row()) / kBlock;
+    if (own >= blocks || first_block + own >= p_.keys.blocks || query_block >= p_.query_blocks) {
+      return;
+    }
+    const std::int64_t row = (tile_.batch * p_.heads + tile_.head) * p_.query_blocks + query_block;
+    p_.visited[row * p_.keys.blocks + first_block + own] = 1;
+  }
+
+  const ModifierParams& p_;
+  const Tile& tile_;
+};
+
+}  // namespace fovea::cuda

@@ -1,0 +1,169 @@
+// Sparse attention's first pass over Q, K and V, a block to a warp. It takes the block means that
+// routing needs, and on the way summarises K and V for quantising, or copies them into slots.
+#include "cuda/prepare/key_bits.cuh"
+#include "cuda/prepare/source.cuh"
+#include "cuda/stages.hpp"
+
+namespace fovea::cuda {
+namespace {
+
+constexpr int kWarps = 4;
+
+/// An empty block's mean is zero.
+FOVEA_INLINE float divisor(std::uint64_t present) {
+  return static_cast<float>(max(__popcll(present), 1));
+}
+
+/// A lane's `N` channels of one block.
+template <class T, int N>
+class Pool {
+ public:
+  /// Reads the `present` ones of `tokens` slots. The others are zeros, in `copy` too.
+  FOVEA_INLINE Pool(const Source& source, const View& copy, const GridPosition& at,
+                    std::uint64_t present, int tokens)
+      : at_(at), count_(divisor(present)) {
+    constexpr int kDepth = 16;
+#pragma unroll
+    for (int c = 0; c < N; ++c) {
+      sum[c] = 0;
+      low[c] = INFINITY;
+      high[c] = -INFINITY;
+    }
+#pragma unroll 1
+    for (int first = at.part * kBlock; first < min(tokens, (at.part + 1) * kBlock);
+         first += kDepth, present >>= kDepth) {
+      const auto has = [bits = static_cast<unsigned>(present)](int i) { return (bits >> i) & 1; };
+      Channels<N> rows[kDepth];
+      source.load(rows, at.batch, at.head,
+                  [&](int i) { return int2{has(i) != 0 ? first + i : -1, channel()}; });
+#pragma unroll
+      for (int i = 0; i < kDepth; ++i) {
+        if (has(i) != 0) add(rows[i]);
+      }
+      if (!reaches(copy)) continue;
+      auto* to = row_of<std::uint16_t>(copy, first);
+#pragma unroll
+      for (int i = 0; i < kDepth; ++i) {
+        if (first + i < tokens)
+          *reinterpret_cast<Channels<N>*>(to + i * copy.token_stride) = rows[i];
+      }
+    }
+  }
+
+  /// Writes the mean, rounded through `Rounded`, if there is a tensor of `Stored` for it.
+  template <class Stored, class Rounded = Stored>
+  FOVEA_INLINE void store_mean(const View& means) const {
+    if (!reaches(means)) return;
+#pragma unroll
+    for (int c = 0; c < N; ++c) {
+      row_of<Stored>(means, at_.part)[c] =
+          static_cast<Stored>(static_cast<Rounded>(sum[c] / count_));
+    }
+  }
+
+  static FOVEA_INLINE int channel() { return lane() * N; }
+
+  float sum[N], low[N], high[N];
+
+ private:
+  FOVEA_INLINE void add(const Channels<N>& row) {
+#pragma unroll
+    for (int c = 0; c < N; ++c) {
+      const float x = row.template get<T>(c);
+      sum[c] += x;
+      low[c] = min_or_nan(low[c], x);
+      high[c] = max_or_nan(high[c], x);
+    }
+  }
+
+  static FOVEA_INLINE bool reaches(const View& view) {
+    return view.data != nullptr && channel() < view.token_stride;
+  }
+  template <class Element>
+  [[nodiscard]] FOVEA_INLINE Element* row_of(const View& view, int token) const {
+    return static_cast<Element*>(view.data) + view.offset(at_.batch, token, at_.head) + channel();
+  }
+
+  GridPosition at_;
+  float count_;
+};
+
+struct PoolGrid {
+  int blocks, heads;
+  std::int64_t warps;
+
+  explicit PoolGrid(const detail::Shape& shape)
+      : blocks(ceil_div(static_cast<int>(shape.tokens), kBlock)),
+        heads(static_cast<int>(shape.heads)),
+        warps(shape.batch * heads * blocks) {}
+
+  [[nodiscard]] std::int64_t thread_blocks() const { return ceil_div<std::int64_t>(warps, kWarps); }
+  static FOVEA_INLINE unsigned warp() { return blockIdx.x * kWarps + threadIdx.x / kWarp; }
+};
+
+template <class T, int D>
+__global__ void __launch_bounds__(kWarps* kWarp)
+    pool_q_kernel(Source q, PoolGrid grid, const int* order, int tokens, QueryPooling to) {
+  if (PoolGrid::warp() >= grid.warps) return;
+  const GridPosition at(PoolGrid::warp(), grid.blocks, grid.heads);
+  const auto holds_token = [&](int slot) {
+    return slot < tokens && (order == nullptr || order[slot] >= 0);
+  };
+  const int slot = at.part * kBlock + lane();
+  const Pool<T, D / kWarp> pool(
+      q, to.copy, at, KeyBits::ballot(holds_token(slot), holds_token(slot + kWarp)), tokens);
+  if (to.round) {
+    pool.template store_mean<float, T>(to.means);
+  } else {
+    pool.template store_mean<float>(to.means);
+  }
+  pool.template store_mean<T>(to.rounded_means);
+}
+
+template <class T, int D>
+__global__ void __launch_bounds__(kWarps* kWarp)
+    pool_kv_kernel(Source k, Source v, PoolGrid grid, Keys keys, KeyPooling to) {
+  using Block = Pool<T, D / kWarp>;
+  if (PoolGrid::warp() >= grid.warps) return;
+  const GridPosition at(PoolGrid::warp(), grid.blocks, grid.heads);
+  const KeyBits bits(keys, at.batch, at.part);
+  const Block key(k, to.k_copy, at, bits.present, keys.tokens);
+  key.template store_mean<T>(to.k_means);
+  const Block value(v, to.v_copy, at, bits.present, keys.tokens);
+  value.template store_mean<T>(to.v_means);
+  if (to.summaries == nullptr) return;
+  ChannelSummary* summary =
+      to.summaries + (at.flat_head * to.runs + at.part) * D + Block::channel();
+#pragma unroll
+  for (int c = 0; c < D / kWarp; ++c) {
+    summary[c] = {to.range_only ? 0 : key.sum[c], to.range_only ? 0 : value.sum[c], value.low[c],
+                  value.high[c]};
+  }
+}
+
+}  // namespace
+
+void pool_q(const detail::Problem& problem, const View& q, const int* order, const QueryPooling& to,
+            cudaStream_t stream) {
+  const PoolGrid grid(problem.q);
+  with_type_and_head_dim(problem.kv, [&]<class T, int D>() {
+    if constexpr (D <= kMaxSparseHeadDim) {
+      launch(pool_q_kernel<T, D>, grid.thread_blocks(), kWarps * kWarp, 0, stream,
+             Source(q, problem.q, order), grid, order, static_cast<int>(problem.q.tokens), to);
+    }
+  });
+}
+
+void pool_kv(const KvFormat& format, const View& k, const View& v, const Keys& keys,
+             const KeyPooling& to, cudaStream_t stream) {
+  const detail::Shape shape = with_tokens(shape_of(format), keys.tokens);
+  const PoolGrid grid(shape);
+  with_type_and_head_dim(format, [&]<class T, int D>() {
+    if constexpr (D <= kMaxSparseHeadDim) {
+      launch(pool_kv_kernel<T, D>, grid.thread_blocks(), kWarps * kWarp, 0, stream,
+             Source(k, shape, keys.order), Source(v, shape, keys.order), grid, keys, to);
+    }
+  });
+}
+
+}  // namespace fovea::cuda

@@ -1,0 +1,94 @@
+// What a sparse call keeps in device memory, beside the prepared blocks of a dense one.
+#pragma once
+
+#include "cuda/prepared.hpp"
+
+namespace fovea::cuda {
+
+/// For each block of queries, the key blocks that it visits.
+struct Routes {
+  static constexpr int kMalformed = -1;
+
+  int query_blocks = 0, key_blocks = 0;
+  /// [head][query block][words()]: bit r of word w is key block 32w + r.
+  std::uint32_t* bits = nullptr;
+  /// [head][query block]: how many of a row's blocks, from its first, hold a key that it can see.
+  /// `kMalformed` makes its results NaN.
+  int* counts = nullptr;
+
+  [[nodiscard]] FOVEA_HOST_DEVICE int words() const { return detail::ceil_div(key_blocks, 32); }
+  [[nodiscard]] FOVEA_HOST_DEVICE std::uint32_t* row_bits(std::int64_t row) const {
+    return bits + row * words();
+  }
+  static FOVEA_HOST_DEVICE bool has(const std::uint32_t* row_bits, int block) {
+    return ((row_bits[block / 32] >> (block % 32)) & 1) != 0;
+  }
+};
+
+/// A second, short sequence of keys: one to stand in for each block that is not visited.
+struct Proxies {
+  /// Has no tokens if there are no proxies. A proxy's bias is log2 of the keys it stands for.
+  Keys keys;
+  /// Key blocks to a proxy.
+  int span = 1;
+  /// Shares its means and value scales with the real keys.
+  QuantizedKv quantized;
+};
+
+/// VSA's output is `coarse_gate * coarse + fine_gate * attention`. Null `data` is absent.
+struct Gates {
+  detail::View coarse_gate, fine_gate;
+  /// fp32, with a token for each query block.
+  detail::View coarse;
+};
+
+/// What the attention loop needs to follow routes.
+struct Routing {
+  Routes routes;
+  Proxies proxies;
+  /// The mean key and value of each block, with a token for each proxy or VSA tile.
+  detail::View k_means, v_means;
+  Gates gates;
+};
+
+/// The routers score this many query blocks at a time, in each of at most this many thread blocks.
+constexpr int kRouterRows = 24;
+constexpr int kRouterBlocks = 264;
+
+/// Rows of block scores are padded, so that a warp reads them four to a lane.
+FOVEA_HOST_DEVICE constexpr int padded_score_row(int key_blocks) {
+  return detail::round_up(key_blocks, 128);
+}
+
+/// The parts of the workspace of a call that follows routes: every sparse mode but skip-softmax.
+/// With a null buffer only `slotted` and `bytes` mean anything.
+struct RoutedWorkspace {
+  RoutedWorkspace(const detail::Problem& problem, void* buffer);
+
+  /// The problem as the loop sees it: tokens in their slots, with padding masked.
+  detail::Problem slotted;
+  PreparedKv kv;
+  Scratch scratch;
+  Routing routing;
+  /// VSA and SOL: each query block's mean, in fp32 and, for the coarse term, in 16 bits.
+  detail::View q_means, rounded_q_means;
+  /// [router thread block][kRouterRows][padded_score_row]
+  float* scores = nullptr;
+  /// SOL, [head][channel]: the variance of the mean keys.
+  float* variances = nullptr;
+  std::size_t bytes = 0;
+};
+
+/// How many thread blocks the routers run for this many heads, counted over batch entries.
+inline int router_blocks(std::int64_t heads, const Routes& routes) {
+  const std::int64_t groups = heads * detail::ceil_div(routes.query_blocks, kRouterRows);
+  return static_cast<int>(groups < kRouterBlocks ? groups : kRouterBlocks);
+}
+
+/// The shape of a tensor with a token for each block.
+inline detail::Shape with_tokens(detail::Shape shape, std::int64_t tokens) {
+  shape.tokens = tokens;
+  return shape;
+}
+
+}  // namespace fovea::cuda
