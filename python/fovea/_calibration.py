@@ -3,6 +3,7 @@
 import json
 import numbers
 import os
+import re
 import reprlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,7 +15,7 @@ from fovea._checks import to_number, wrong_type
 Config: TypeAlias = Mapping[str, object] | str | os.PathLike[str]
 
 _MAX_FILE_BYTES = 2**20
-_ALGORITHMS = ("skip_softmax", "softmax_skip")
+_ALGORITHMS = ("skipsoftmax", "softmaxskip")
 
 
 def checkpoint_threshold(config: Config, target_sparsity: float | None) -> float:
@@ -48,12 +49,12 @@ def _read(path: Path) -> object:
 
 def _threshold(config: object, target: float | None) -> float:
     group = _skip_group(config)
+    calibration = group.get("threshold_scale_factor")
+    formula = _fields("threshold_scale_factor", calibration).get("formula")
     if target is None:
         if group.get("target_sparsity") is None:
             return 0.0
         target = _number("target_sparsity", group["target_sparsity"])
-    calibration = group.get("threshold_scale_factor")
-    formula = _fields("threshold_scale_factor", calibration).get("formula")
     if formula is None:
         raise ValueError(
             f"target_sparsity is {target} but config has no skip-softmax formula, which "
@@ -71,21 +72,36 @@ def _skip_group(config: object) -> dict[str, object]:
     flat = _fields("sparse_attention_config", section)
     groups = _entries("config_groups", flat.get("config_groups"))
     if not groups:
-        return flat if _algorithm(flat) in (None, *_ALGORITHMS) else {}
+        return flat if _is_for_skipping(flat) or _algorithm(flat) is None else {}
     named = {name: _fields(f"group {reprlib.repr(name)}", group) for name, group in groups.items()}
-    found = [name for name, group in named.items() if _algorithm(group) in _ALGORITHMS]
+    found = [name for name, group in named.items() if _is_for_skipping(group)]
     if len(found) > 1:
         raise ValueError(
             f"config_groups has {len(found)} skip-softmax groups, {reprlib.repr(found)}; keep one"
         )
-    return named[found[0]] if found else {}
+    # What stands beside the groups is a default for them.
+    return flat | (named[found[0]] if found else {})
+
+
+def _is_for_skipping(group: Mapping[str, object]) -> bool:
+    name = _algorithm(group)
+    calibrated = group.get("threshold_scale_factor") is not None
+    if name is None:
+        return calibrated
+    known = re.sub(r"[\s_-]", "", name).lower() in _ALGORITHMS
+    if calibrated and not known:
+        raise ValueError(
+            f"algorithm is {reprlib.repr(name)} beside a threshold_scale_factor; "
+            "expected skip_softmax"
+        )
+    return known
 
 
 def _algorithm(group: Mapping[str, object]) -> str | None:
     name = group.get("algorithm") or group.get("sparse_algo")
     if name is not None and not isinstance(name, str):
         raise ValueError(f"algorithm is {reprlib.repr(name)}; expected text, such as skip_softmax")
-    return None if name is None else name.strip().lower()
+    return name
 
 
 def _coefficients(calibration: object) -> dict[str, float]:

@@ -131,8 +131,8 @@ void route_sol(const TileJob& job, const BlockMeans& means, float* scores, Route
   const double threshold = mean + sparse.tau * std::sqrt(variance + detail::kSolEpsilon);
   const auto own = static_cast<int>(job.first.token / kBlock);
   for (int block = 0; block < blocks; ++block) {
-    const bool exact = scores[block] > threshold || sparse.always_exact(own, block);
-    if (!exact) route[block] = 0;
+    // A NaN, such as a padding query may hold, keeps the block.
+    if (scores[block] <= threshold && !sparse.always_exact(own, block)) route[block] = 0;
   }
 }
 

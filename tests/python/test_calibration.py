@@ -43,6 +43,9 @@ FORMS = {
     "other spellings": _grouped(
         {"sparse_algo": "softmax_skip", "threshold_scale_factor": CALIBRATION}
     ),
+    "group without an algorithm": _grouped({"threshold_scale_factor": CALIBRATION}),
+    "hyphen": _grouped(GROUP | {"algorithm": "skip-softmax"}),
+    "class name": _flat(GROUP | {"algorithm": "SkipSoftmax"}),
     "letter case": _grouped(
         {
             "Algorithm": " Softmax_SKIP",
@@ -70,6 +73,20 @@ def test_the_callers_target_wins_over_the_checkpoints(default):
     assert _factor(config, 1) == pytest.approx(1000 * math.exp(5))
 
 
+def test_a_target_beside_the_groups_is_their_default():
+    section = {"target_sparsity": 0.5, "config_groups": {"only": GROUP}}
+    assert _factor(_flat(section), None) == AT_HALF
+    section["config_groups"] = {"only": GROUP | {"target_sparsity": 0}}
+    assert _factor(_flat(section), None) == 1000
+
+
+@pytest.mark.parametrize("case", ["misspelt", "bare factor", "two groups"])
+def test_an_unreadable_calibration_is_refused_without_a_target_too(case):
+    config, message = BAD_CONFIGS[case]
+    with pytest.raises(ValueError, match=message):
+        _factor(config, None)
+
+
 @pytest.mark.parametrize("config", [{}, _flat(None), _grouped(GROUP)])
 def test_without_a_target_nothing_is_skipped(config):
     assert SkipSoftmax.from_checkpoint(config) == SkipSoftmax(0)
@@ -87,8 +104,9 @@ def test_files(tmp_path, encoding, newline):
 
 BAD_CONFIGS = {
     "no section": ({}, r"target_sparsity is 0\.5 but config has no skip-softmax formula"),
-    "another algorithm": (_flat(GROUP | {"algorithm": "vsa"}), "no skip-softmax formula"),
-    "no such group": (_grouped(GROUP | {"algorithm": "vsa"}), "no skip-softmax formula"),
+    "another algorithm": (_flat({"algorithm": "vsa"}), "no skip-softmax formula"),
+    "no such group": (_grouped({"algorithm": "vsa"}), "no skip-softmax formula"),
+    "misspelt": (_grouped(GROUP | {"algorithm": "skip_sofmax"}), "algorithm is 'skip_sofmax'"),
     "no formula": (_with(a=1), "no skip-softmax formula"),
     "two groups": (
         _grouped(GROUP, {"sparse_algo": "SOFTMAX_SKIP"}),

@@ -91,7 +91,7 @@ def test_every_dense_mode_is_within_its_bound(cli):
 def test_capture_settings_reach_the_kernel(cli):
     mask = (torch.arange(70) < 40).view(1, 1, 1, 70)
     layers = {0: inputs(), 2: {**inputs(), "mask": mask}, 10: inputs(30)}
-    settings = {"layers.2.scale": "0.05", "layers.10.causal": "true"}
+    settings = {"layers.2.scale": "0.05", "layers.10.causal": "True"}
     file = write(layered(layers), CAPTURE | settings)
     flags = ("--layers", "10,2", "-m", "exact", "-o", "out.safetensors", "--json")
     report = cli.ok("run", file, *flags).json()

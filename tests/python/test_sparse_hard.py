@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import fovea
+import reference
 from sparse_support import (
     MASKED_METHODS,
     METHODS,
@@ -164,6 +165,28 @@ def test_nan_input_gives_nan_and_spares_other_heads(random, basic_quant, name, w
     assert reached.isnan().all(), f"{reached.isnan().sum().item()} of {reached.numel()} are NaN"
     assert_same_bits(out[1], expected[1])
     assert_same_bits(out[0, :, 0], expected[0, :, 0])
+
+
+def test_no_tile_with_a_nan_key_is_skipped(device):
+    q = torch.zeros(1, 64, 1, 64, dtype=torch.bfloat16, device=device)
+    k = torch.zeros(1, 256, 1, 64, dtype=torch.bfloat16, device=device)
+    q[..., 0], k[0, :128, 0, 0] = 8, 20
+    skip, v = fovea.SkipSoftmax(10), torch.ones_like(k)
+    assert fovea.route(q, k, skip).flatten().tolist() == [True, True, False, False]
+    k[0, 200, 0, 1] = math.nan
+    for quant in (None, fovea.Sage(), fovea.Sage(smooth=False), fovea.Sage(qk="fp8", smooth=False)):
+        assert fovea.attention(q, k, v, sparse=skip, quant=quant).isnan().all(), quant
+
+
+@pytest.mark.parametrize("thresh_type", ["diag", "exact"])
+def test_nan_in_padding_queries_makes_their_block_dense(random, thresh_type):
+    q, k, v = random.qkv(1, 1024, 2, 64)
+    q[:, 1000:] = math.nan
+    sol, lengths = fovea.Sol(thresh_type=thresh_type), random.lengths(1000)
+    assert fovea.route(q, k, sol, kv_lengths=lengths)[..., -1, :].all()
+    out = fovea.attention(q, k, v, sparse=sol, kv_lengths=lengths)
+    expected = reference.attention(q[:, 960:1000], k[:, :1000], v[:, :1000])[0]
+    assert error(out[:, 960:1000], expected) <= 0.004
 
 
 @every_method

@@ -1,5 +1,6 @@
 """The picture of `--routes`."""
 
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -57,5 +58,6 @@ def draw(calls: Sequence[Call], title: str, path: Path) -> None:
         size=8.5,
         color=FAINT,
     )
-    with paths.replacing(path) as draft:
+    with paths.replacing(path) as draft, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # Also from the file's name.
         figure.savefig(draft, dpi=160, facecolor="white")

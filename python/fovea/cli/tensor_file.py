@@ -106,9 +106,9 @@ class TensorFile:
     def _causal(self, layer: int) -> bool:
         name = self.name(layer, "causal")
         text = self.metadata.get(name, "false")
-        if text not in ("true", "false"):
+        if text.lower() not in ("true", "false"):
             raise ValueError(f"{self.path}: {name} is {text!r:.40}; use true or false")
-        return text == "true"
+        return text.lower() == "true"
 
 
 def _check_input(tensor: Tensor, where: str) -> None:

@@ -16,6 +16,7 @@ struct WeightRange {
 };
 
 /// Each row's largest `score * factor` in this thread, for each block's factors, none negative.
+/// It is NaN if a score is, so that no step with a NaN is skipped.
 template <int Blocks>
 FOVEA_INLINE PerRow peak_of(const float (&scores)[Blocks * kPerBlock],
                             const PerRow (&factors)[Blocks]) {
@@ -28,10 +29,10 @@ FOVEA_INLINE PerRow peak_of(const float (&scores)[Blocks * kPerBlock],
       float most = of_block[value_at(row, 0)];
 #pragma unroll
       for (int column = 1; column < kPerBlock / 2; ++column) {
-        most = fmaxf(most, of_block[value_at(row, column)]);
+        most = max_or_nan(most, of_block[value_at(row, column)]);
       }
       most = __fmul_rn(most, factors[block][row]);
-      peak[row] = block == 0 ? most : fmaxf(peak[row], most);
+      peak[row] = block == 0 ? most : max_or_nan(peak[row], most);
     }
   }
   return peak;

@@ -59,7 +59,6 @@ __global__ void __launch_bounds__(kThreads)
   using CountReduce = cub::BlockReduce<int, kThreads>;
   __shared__ ExtentReduce::TempStorage extent_storage;
   __shared__ CountReduce::TempStorage count_storage;
-  __shared__ KeySpan span;
 
   const int batch = static_cast<int>(blockIdx.x);
   const int length = lengths.data != nullptr ? lengths.data[batch * lengths.stride] : keys.tokens;
@@ -82,20 +81,19 @@ __global__ void __launch_bounds__(kThreads)
                        .end = extent.end,
                        .length = length,
                        .least_bias = extent.top_bias - detail::kPaddingBias};
-    span = extent.top_bias < INFINITY ? kept : invalid;  // A bias of +inf or NaN has no softmax.
+    // A bias of +inf or NaN has no softmax.
+    keys.spans[batch] = extent.top_bias < INFINITY ? kept : invalid;
   }
   __syncthreads();
 
+  const KeySpan span = keys.spans[batch];
   int counted = 0;
 #pragma unroll 4
   for (int token = static_cast<int>(threadIdx.x); token < span.end; token += kThreads) {
     counted += keys.role(span, batch, token) == KeyRole::kCounted ? 1 : 0;
   }
   counted = CountReduce(count_storage).Sum(counted);
-  if (threadIdx.x == 0) {
-    keys.spans[batch] = span;
-    keys.spans[batch].counted = counted;
-  }
+  if (threadIdx.x == 0) keys.spans[batch].counted = counted;
 }
 
 }  // namespace

@@ -113,7 +113,7 @@ FOVEA_INLINE void pick_top(const Params& p, const float* scores, int row) {
       const float4 four = *reinterpret_cast<const float4*>(scores + i);
       found += holds(four.x) + holds(four.y) + holds(four.z) + holds(four.w);
     }
-    return __reduce_add_sync(kAllLanes, found);
+    return static_cast<int>(__reduce_add_sync(kAllLanes, found));
   };
   unsigned rank = 0;
   int reached = 0;
@@ -132,7 +132,7 @@ FOVEA_INLINE void pick_top(const Params& p, const float* scores, int row) {
   });
 }
 
-/// SOL keeps the blocks above a threshold, and the band and sink.
+/// SOL keeps the blocks above a threshold, and the band and sink. A NaN keeps them all.
 FOVEA_INLINE void pick_above(const Params& p, const float* scores, const float* query, int row) {
   const int blocks = p.routes.key_blocks;
   const int flat_head = row / p.routes.query_blocks;
@@ -160,7 +160,7 @@ FOVEA_INLINE void pick_above(const Params& p, const float* scores, const float* 
   const float margin = p.sparse.tau * sqrtf(p.scale * p.scale * variance + detail::kSolEpsilon);
   write_row(p.routes, row, [&](int block) {
     return block < blocks && p.holds_keys(batch, block) &&
-           (p.scale * (scores[block] - mean) > margin ||
+           (!(p.scale * (scores[block] - mean) <= margin) ||
             p.sparse.always_exact(row % p.routes.query_blocks, block));
   });
 }

@@ -222,7 +222,7 @@ class Quantized {
   }
 
   [[nodiscard]] FOVEA_INLINE PerRow per_query(const float* numbers, const Tile& tile) const {
-    const unsigned row = first_row();
+    const int row = first_row();
     const float* first = numbers + query_block(p_, tile, row / kBlock) * kBlock + row % kBlock;
     return {first[0], first[8]};
   }
