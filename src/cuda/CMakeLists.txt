@@ -2,7 +2,9 @@ set(loop_units
   sm90/units/bf16.cu
   sm90/units/fp16.cu
   sm90/units/fp8.cu
-  sm90/units/int8.cu)
+  sm90/units/fp8_fp16.cu
+  sm90/units/int8.cu
+  sm90/units/int8_fp16.cu)
 
 add_library(fovea_cuda OBJECT
   ${loop_units}

@@ -34,10 +34,11 @@ class Carver {
             .scales = take<float>(rows)};
   }
 
-  std::uint8_t* quantized_values(const detail::Shape& shape) {
+  std::uint8_t* quantized_values(const detail::Shape& shape, PvFormat pv) {
     const int head_dim = padded_head_dim(shape.head_dim);
     const int slices = head_dim / slice_channels(head_dim);
-    return take<std::uint8_t>(padded_rows(shape) / kBlock * slices * value_block_bytes(head_dim));
+    return take<std::uint8_t>(padded_rows(shape) / kBlock * slices *
+                              value_block_bytes(head_dim, pv));
   }
 
   static std::int64_t padded_rows(const detail::Shape& shape) {

@@ -68,6 +68,13 @@ FOVEA_INLINE std::uint32_t pack_pair(float first, float second) {
   return pair;
 }
 
+/// As `pack_pair<__half>`, but saturating.
+FOVEA_INLINE std::uint32_t pack_finite_halves(float first, float second) {
+  std::uint32_t pair = 0;
+  asm("cvt.rn.satfinite.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+  return pair;
+}
+
 template <class T>
 FOVEA_INLINE float2 unpack_pair(std::uint32_t pair) {
   if constexpr (std::is_same_v<T, __half>) {

@@ -56,13 +56,7 @@ class HopperEngine final : public detail::Engine {
   }
 
   [[nodiscard]] KvFormat complete(KvFormat format) const override {
-    if (format.quantized) {
-      if (format.pv == PvFormat::k16Bit) {
-        throw NotImplementedError(
-            "quant.pv is '16bit', which the sm90 backend does not have; use 'fp8' or 'auto'");
-      }
-      format.pv = PvFormat::kFp8;
-    }
+    if (format.quantized && format.pv == PvFormat::kAuto) format.pv = PvFormat::kFp8;
     format.packing = 0;
     format.bytes = PreparedKv(format, nullptr).bytes;
     return format;

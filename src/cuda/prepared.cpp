@@ -12,7 +12,8 @@ using detail::round_up;
 using detail::Shape;
 using detail::View;
 
-QuantizedKv carve_quantized(Carver& carver, const Shape& shape, int pooled_runs) {
+QuantizedKv carve_quantized(Carver& carver, const KvFormat& format, int pooled_runs) {
+  const Shape shape = shape_of(format);
   // Enough runs to fill the GPU while they are summarised, few enough to add up quickly.
   constexpr int kLeastRunTokens = 256;
   constexpr int kMostRuns = 64;
@@ -24,7 +25,7 @@ QuantizedKv carve_quantized(Carver& carver, const Shape& shape, int pooled_runs)
   kv.run_tokens = std::max(kLeastRunTokens, round_up(ceil_div(tokens, kMostRuns), kBlock));
   kv.runs = pooled_runs > 0 ? pooled_runs : ceil_div(tokens, kv.run_tokens);
   kv.k = carver.quantized_rows(shape);
-  kv.v = carver.quantized_values(shape);
+  kv.v = carver.quantized_values(shape, format.pv);
   kv.key_mean = carver.take<float>(heads * head_dim);
   kv.channels = carver.take<ValueChannel>(heads * head_dim);
   kv.stored_sums = carver.take<unsigned long long>(heads * head_dim);
@@ -45,7 +46,7 @@ PreparedKv::PreparedKv(const KvFormat& format, void* buffer, int pooled_runs) {
     keys.flags = carver.take<std::uint8_t>(format.batch * keys.blocks);
   }
   if (format.quantized) {
-    quantized = carve_quantized(carver, shape_of(format), pooled_runs);
+    quantized = carve_quantized(carver, format, pooled_runs);
   } else if (!format.in_place) {
     k = carver.aligned_copy(shape_of(format), format.dtype);
     v = carver.aligned_copy(shape_of(format), format.dtype);

@@ -29,16 +29,17 @@ void with_head_dim(std::int64_t head_dim, Use use) {
   return use.template operator()<256>();
 }
 
-/// 8-bit V is stored, and attended to, in slices of at most 128 channels.
+/// Beside 8-bit keys, V is stored, and attended to, in slices of at most 128 channels.
 FOVEA_HOST_DEVICE constexpr int slice_channels(int head_dim) {
   return head_dim < 128 ? head_dim : 128;
 }
 
-/// Each block of 8-bit V ends in rows of ones, so that the value product also sums the weights.
+/// Each block of E4M3 V ends in rows of ones, so that the value product also sums the weights.
 constexpr int kWeightRows = 8;
 
-FOVEA_HOST_DEVICE constexpr int value_block_bytes(int head_dim) {
-  return (slice_channels(head_dim) + kWeightRows) * kBlock;
+FOVEA_HOST_DEVICE constexpr int value_block_bytes(int head_dim, PvFormat pv) {
+  const int channels = slice_channels(head_dim);
+  return (pv == PvFormat::k16Bit ? 2 * channels : channels + kWeightRows) * kBlock;
 }
 
 /// Offset of a 16-byte unit in the order that wgmma reads without swizzling: 8 rows of one unit,
@@ -122,7 +123,8 @@ struct QuantizedRows {
 
 struct QuantizedKv {
   QuantizedRows k;
-  /// [head][slice][block][value_block_bytes]: E4M3, channels by tokens, in core-matrix order.
+  /// [head][slice][block][value_block_bytes]: E4M3, channels by tokens, in core-matrix order; or
+  /// fp16, in swizzled panels of 64 channels, with tokens in the order of `key_row`.
   std::uint8_t* v = nullptr;
   // These three are [head][head_dim].
   float* key_mean = nullptr;

@@ -91,7 +91,7 @@ RoutedWorkspace::RoutedWorkspace(const Problem& problem, void* buffer)
   if (sparse.proxies && slotted.kv.quantized) {
     proxies.quantized = kv.quantized;
     proxies.quantized.k = carver.quantized_rows(pooled_kv);
-    proxies.quantized.v = carver.quantized_values(pooled_kv);
+    proxies.quantized.v = carver.quantized_values(pooled_kv, problem.kv.pv);
   }
   bytes = carver.size();
 }

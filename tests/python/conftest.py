@@ -53,12 +53,8 @@ def quant(request):
 
 
 @pytest.fixture(params=list(MODES))
-def any_quant(request, device):
-    """Every mode that the device has."""
-    mode = MODES[request.param]
-    if device.type == "cuda" and mode is not None and mode.pv == "16bit":
-        pytest.skip('sm90 has no pv="16bit"')
-    return mode
+def any_quant(request):
+    return MODES[request.param]
 
 
 @pytest.fixture(params=["exact", "int8"])

@@ -19,10 +19,11 @@ MODES = {
     "int8-unsmoothed": Sage(smooth=False),
     "int8-unrotated": Sage(rotate=False),
     "fp8": Sage(qk="fp8", pv="fp8"),
+    "fp8-pv16": Sage(qk="fp8", pv="16bit"),
     "fp8-k1": Sage(qk="fp8", k_block=1),
 }
 # One for each kind of kernel.
-MAIN_MODES = ("exact", "int8", "int8-k4-pv8", "fp8")
+MAIN_MODES = ("exact", "int8", "int8-k4-pv8", "int8-pv16", "fp8")
 
 
 @dataclass(frozen=True)

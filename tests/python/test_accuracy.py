@@ -50,6 +50,20 @@ def test_exact_on_gauss(device):
     assert error(fovea.attention(q, k, v), reference.attention(q, k, v)[0]) <= 0.003
 
 
+def test_16_bit_values_on_gauss(device):
+    q, k, v = _synthetic.make("gauss", GRID, 1, device=device)
+    q = q[:, ROWS]
+    out = fovea.attention(q, k, v, quant=Sage(pv="16bit"))
+    assert error(out, reference.attention(q, k, v)[0]) <= 0.016
+
+
+def test_16_bit_values_keep_the_range_of_bfloat16(random):
+    q, k, v = random.qkv(1, 300, 2, 64)
+    sizes = torch.logspace(-96, 93, 64, base=2, device=v.device).bfloat16()
+    out = fovea.attention(q, k, v * sizes, quant=Sage(pv="16bit"))
+    assert error(out / sizes, reference.attention(q, k, v)[0]) <= 0.016
+
+
 @pytest.mark.parametrize("batch", [1, 2])
 @pytest.mark.parametrize("tokens", [256, 512, 1560, 3600, 4096, 16384, 32760])
 def test_cosine_of_every_recipe(device, random, batch, tokens):
@@ -61,7 +75,7 @@ def test_cosine_of_every_recipe(device, random, batch, tokens):
     cosines = {
         name: cosine(fovea.attention(q, k, v, quant=quant)[:, rows], expected)
         for name, quant in MODES.items()
-        if quant is not None and (device.type == "cpu" or quant.pv != "16bit")
+        if quant is not None
     }
     assert all(value > 0.99 for value in cosines.values()), cosines
 

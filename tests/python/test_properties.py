@@ -30,8 +30,7 @@ def _draw_mask(draw, random, shape):
 def test_any_call_matches(device, data):
     draw = data.draw
     random = Random(device, seed=draw(st.integers(0, 1000)))
-    modes = [name for name in MODES if device.type == "cpu" or name != "int8-pv16"]
-    quant = MODES[draw(st.just("exact") | st.sampled_from(modes))]
+    quant = MODES[draw(st.just("exact") | st.sampled_from(list(MODES)))]
     batch, kv_heads, group = (draw(st.integers(1, 3)) for _ in range(3))
     queries, keys = draw(LENGTHS), draw(LENGTHS)
     head_dim = draw(st.integers(24, 256) | st.sampled_from([64, 128]))

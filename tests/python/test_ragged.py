@@ -19,6 +19,7 @@ KERNELS = [
     ("exact", torch.float16),
     ("int8", torch.bfloat16),
     ("int8-k4-pv8", torch.float16),
+    ("int8-pv16", torch.bfloat16),
     ("fp8", torch.bfloat16),
 ]
 

@@ -244,8 +244,6 @@ def test_what_the_gpu_lacks(random):
     q, k, v = random.qkv(1, 16, 2, 64)
     with pytest.raises(TypeError, match="float32"):
         fovea.attention(q.float(), k.float(), v.float())
-    with pytest.raises(NotImplementedError, match="pv"):
-        fovea.attention(q, k, v, quant=Sage(pv="16bit"))
     with pytest.raises(NotImplementedError, match="sm80"):
         fovea.attention(q, k, v, backend="sm80")
 

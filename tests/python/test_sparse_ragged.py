@@ -17,6 +17,7 @@ KERNELS = [
     ("exact", torch.float16, 33),
     ("int8", torch.bfloat16, 128),
     ("int8-k4-pv8", torch.float16, 64),
+    ("int8-pv16", torch.bfloat16, 128),
     ("fp8", torch.bfloat16, 72),
 ]
 GRID = (5, 7, 9)

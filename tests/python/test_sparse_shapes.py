@@ -178,8 +178,7 @@ def _draw_options(draw, random, name, quant, batch, keys):
 def test_any_call_matches(device, name, data):
     draw = data.draw
     random = Random(device, seed=draw(st.integers(0, 1000)))
-    modes = [mode for mode in MODES if device.type == "cpu" or mode != "int8-pv16"]
-    quant = MODES[draw(st.just("exact") | st.sampled_from(modes))]
+    quant = MODES[draw(st.just("exact") | st.sampled_from(list(MODES)))]
     batch, kv_heads, group = (draw(st.integers(1, 2)) for _ in range(3))
     grid = (draw(st.integers(1, 6)), draw(st.integers(3, 11)), draw(st.integers(5, 13)))
     keys = math.prod(grid) + (draw(st.sampled_from([0, 1, 77])) if name == "sol" else 0)

@@ -14,7 +14,7 @@ from fovea.cli.modes import MODES
 
 _BASELINES = {"cudnn": "PyTorch (cuDNN)", "sdpa": "PyTorch SDPA"}
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
-PALETTE = ("#0072B2", "#E69F00", "#009E73", "#56B4E9", "#CC79A7", "#D55E00", "#F0E442")
+PALETTE = ("#0072B2", "#E69F00", "#009E73", "#56B4E9", "#CC79A7", "#D55E00", "#F0E442", "#000000")
 # The 8-bit form of a sparse mode is the lighter.
 _SPARSE_PALETTE = ("#332288", "#9C94D6", "#882255", "#EE99AA", "#225555", "#7CC4B8")
 _COLOURS = dict(zip(MODES, PALETTE + _SPARSE_PALETTE, strict=True))

@@ -33,6 +33,7 @@ MODES = {
         Mode("int8-k1", Sage(qk="int8", pv="fp8", k_block=1)),
         Mode("int8-k4", Sage(qk="int8", pv="fp8", k_block=4)),
         Mode("int8-k16", Sage(qk="int8", pv="fp8", k_block=16)),
+        Mode("int8-pv16", Sage(qk="int8", pv="16bit")),
         Mode("fp8-k1", Sage(qk="fp8", pv="fp8", k_block=1)),
         Mode("fp8-k4", Sage(qk="fp8", pv="fp8", k_block=4)),
         Mode("vsa", None, "vsa"),

@@ -1,8 +1,8 @@
 // The second pass over K and V: smooths, rotates and quantises them, a block to a thread block.
 //
 // Whatever the caller's memory holds, a dropped key is stored as a copy of another key of its
-// block, with a value and a weight of zero. It then raises no maximum and adds to no sum, so the
-// loop need not mask it.
+// block, with a value of zero. Beside E4M3 values its weight is zero too: it then raises no maximum
+// and adds to no sum, so the loop need not mask it.
 #include "cuda/prepare/key_bits.cuh"
 #include "cuda/prepare/token.cuh"
 #include "cuda/stages.hpp"
@@ -91,7 +91,7 @@ FOVEA_INLINE void quantize_values(const Params& p, const GridPosition& at, const
     for (int slice = 0; slice < D / kSlice; ++slice) {
       const int channel = slice * kSlice + 2 * pair;
       const std::int64_t index = (at.flat_head * (D / kSlice) + slice) * p.keys.blocks + at.part;
-      std::uint8_t* block = p.out.v + index * value_block_bytes(D);
+      std::uint8_t* block = p.out.v + index * value_block_bytes(D, PvFormat::kFp8);
       const auto store = [&](int row, auto word) {
         *reinterpret_cast<uint4*>(block + core_matrix_offset(row, unit, kBlock)) = {
             word(0), word(4), word(8), word(12)};
@@ -129,13 +129,52 @@ FOVEA_INLINE void quantize_values(const Params& p, const GridPosition& at, const
   }
 }
 
+/// A thread takes 8 channels of several tokens. A padding key's may saturate, but has no weight.
 template <class T, int D>
+FOVEA_INLINE void scale_values(const Params& p, const GridPosition& at, const KeyBits& bits) {
+  constexpr int kSlice = slice_channels(D);
+  constexpr int kRows = kTokenThreads / (D / 8);
+  const int channel = static_cast<int>(threadIdx.x) % (D / 8) * 8;
+  const auto token = [](int i) { return static_cast<int>(threadIdx.x) / (D / 8) + i * kRows; };
+  const auto present = [&](int i) { return ((bits.present >> token(i)) & 1) != 0; };
+  Channels<8> rows[kBlock / kRows];
+  p.v.load(rows, at.batch, at.head,
+           [&](int i) { return int2{present(i) ? at.part * kBlock + token(i) : -1, channel}; });
+#pragma unroll
+  for (int c = 0; c < 8; c += 2) {
+    const ValueChannel* terms = p.out.channels + at.flat_head * D + channel + c;
+    const float2 offset{terms[0].offset, terms[1].offset};
+    const float2 inverse{__frcp_rn(terms[0].scale), __frcp_rn(terms[1].scale)};
+#pragma unroll
+    for (Channels<8>& row : rows) {
+      const float2 x = unpack_pair<T>(row.pairs[c / 2]);
+      row.pairs[c / 2] =
+          pack_finite_halves((x.x - offset.x) * inverse.x, (x.y - offset.y) * inverse.y);
+    }
+  }
+  const std::int64_t block =
+      (at.flat_head * (D / kSlice) + channel / kSlice) * p.keys.blocks + at.part;
+  auto* panel =
+      reinterpret_cast<Channels<8>*>(p.out.v + block * value_block_bytes(D, PvFormat::k16Bit)) +
+      channel % kSlice / 64 * kBlock * 8;
+#pragma unroll
+  for (int i = 0; i < kBlock / kRows; ++i) {
+    const int row = key_row(token(i));
+    panel[row * 8 + (channel / 8 ^ row) % 8] = present(i) ? rows[i] : Channels<8>{};
+  }
+}
+
+template <class T, int D, PvFormat Pv>
 __global__ void __launch_bounds__(kTokenThreads) quantize_kv_kernel(const Params p) {
   // Backwards, because what the first pass read last is still in the L2 cache.
   const GridPosition at(gridDim.x - 1 - blockIdx.x, p.keys.blocks, p.heads);
   const KeyBits bits(p.keys, at.batch, at.part);
   quantize_keys<T, D>(p, at, bits);
-  quantize_values<T, D>(p, at, bits);
+  if constexpr (Pv == PvFormat::kFp8) {
+    quantize_values<T, D>(p, at, bits);
+  } else {
+    scale_values<T, D>(p, at, bits);
+  }
 }
 
 /// Rounding a smoothed 16-bit V leaves an error whose mean is not zero, and which averaging over
@@ -163,9 +202,11 @@ void quantize_kv(const KvFormat& format, const View& k, const View& v, const Key
                       .smooth_v = format.smooth_v};
   const std::int64_t heads = format.batch * format.heads;
   with_type_and_head_dim(format, [&]<class T, int D>() {
-    launch(quantize_kv_kernel<T, D>, heads * keys.blocks, kTokenThreads, 0, stream, params);
+    launch(format.pv == PvFormat::kFp8 ? quantize_kv_kernel<T, D, PvFormat::kFp8>
+                                       : quantize_kv_kernel<T, D, PvFormat::k16Bit>,
+           heads * keys.blocks, kTokenThreads, 0, stream, params);
   });
-  if (format.smooth_v) {
+  if (format.smooth_v && format.pv == PvFormat::kFp8) {
     launch(correct_offsets, heads, padded_head_dim(format.head_dim), 0, stream, keys, to,
            params.heads);
   }

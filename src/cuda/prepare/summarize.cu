@@ -66,11 +66,18 @@ __global__ void __launch_bounds__(kThreads, 2)
   kv.summaries[(at.flat_head * kv.runs + at.part) * D + unit * 8 + c] = total;
 }
 
+/// fp16 gets a power of two, which changes no digits and brings any bf16 channel below 2^15.
+FOVEA_INLINE float value_scale(float magnitude, PvFormat pv) {
+  constexpr unsigned kExponentBits = 0x7f800000;
+  if (pv == PvFormat::kFp8) return magnitude / detail::kFp8Max;
+  return __uint_as_float(__float_as_uint(magnitude) & kExponentBits) * 0x1p-14F;
+}
+
 constexpr int kCombiningWarps = 16;
 
 /// A thread block has 32 channels of a head, and its warps share out the runs.
 __global__ void __launch_bounds__(kCombiningWarps* kWarp)
-    combine_runs(Keys keys, QuantizedKv kv, int heads, int head_dim, bool smooth_k, bool smooth_v) {
+    combine_runs(Keys keys, QuantizedKv kv, int heads, int head_dim, KvFormat format) {
   __shared__ ChannelSummary parts[kCombiningWarps][kWarp];
   const std::int64_t index = std::int64_t{blockIdx.x} * kWarp + lane();
   const std::int64_t head = blockIdx.x / (head_dim / kWarp);
@@ -91,11 +98,11 @@ __global__ void __launch_bounds__(kCombiningWarps* kWarp)
   const int counted = keys.span(static_cast<int>(head / heads)).counted;
   if (total.value_low > total.value_high) total = {};
   const auto count = static_cast<float>(max(counted, 1));
-  const float mean = smooth_v ? total.value_sum / count : 0;
+  const float mean = format.smooth_v ? total.value_sum / count : 0;
   const float magnitude = max_or_nan(max_or_nan(total.value_high - mean, mean - total.value_low),
                                      detail::kLeastMagnitude);
-  kv.key_mean[index] = smooth_k ? total.key_sum / count : 0;
-  kv.channels[index] = {.scale = magnitude / detail::kFp8Max,
+  kv.key_mean[index] = format.smooth_k ? total.key_sum / count : 0;
+  kv.channels[index] = {.scale = value_scale(magnitude, format.pv),
                         .offset = mean,
                         .low = total.value_low,
                         .high = total.value_high};
@@ -117,8 +124,7 @@ void summarize_kv(const KvFormat& format, const detail::PrepareArgs& args, const
 void combine_summaries(const KvFormat& format, const PreparedKv& kv, cudaStream_t stream) {
   const int head_dim = padded_head_dim(format.head_dim);
   launch(combine_runs, format.batch * format.heads * head_dim / kWarp, kCombiningWarps * kWarp, 0,
-         stream, kv.keys, kv.quantized, static_cast<int>(format.heads), head_dim, format.smooth_k,
-         format.smooth_v);
+         stream, kv.keys, kv.quantized, static_cast<int>(format.heads), head_dim, format);
 }
 
 }  // namespace fovea::cuda

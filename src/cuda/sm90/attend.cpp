@@ -7,6 +7,9 @@ namespace {
 
 const char* format_name(const detail::Problem& problem) {
   if (!problem.kv.quantized) return problem.kv.dtype == DType::kFloat16 ? "fp16" : "bf16";
+  if (problem.kv.pv == PvFormat::k16Bit) {
+    return problem.kv.qk == QkFormat::kInt8 ? "int8_fp16" : "fp8_fp16";
+  }
   return problem.kv.qk == QkFormat::kInt8 ? "int8_fp8" : "fp8_fp8";
 }
 
@@ -16,7 +19,8 @@ const char* format_reason(const detail::Problem& problem) {
                ? "TMA reads Q, K and V where they lie."
                : "TMA reads aligned copies of the tensors that it cannot read where they lie.";
   }
-  return uses_byte_weights(problem)
+  if (problem.kv.pv == PvFormat::k16Bit) return "V is scaled by channel into fp16.";
+  return has_shared_scales(problem.kv) && !problem.dense_mask
              ? "INT8 with a scale to 16 keys allows the softmax without exponentials."
              : "The softmax uses exponentials: the faster one needs INT8, k_block=16 and no dense "
                "mask.";
@@ -50,6 +54,10 @@ void attend(const Call& call) {
   if (!format.quantized) {
     return format.dtype == DType::kFloat16 ? attend_exact<DType::kFloat16>(call)
                                            : attend_exact<DType::kBFloat16>(call);
+  }
+  if (format.pv == PvFormat::k16Bit) {
+    return format.qk == QkFormat::kFp8 ? attend_mixed<QkFormat::kFp8>(call)
+                                       : attend_mixed<QkFormat::kInt8>(call);
   }
   return format.qk == QkFormat::kFp8 ? attend_quantized<QkFormat::kFp8>(call)
                                      : attend_quantized<QkFormat::kInt8>(call);

@@ -1,35 +1,26 @@
-// The 16-bit number format: TMA reads the caller's tensors, and the weights are true exponentials.
+// The 16-bit number format, in which TMA reads the caller's tensors.
 #pragma once
 
 #include "cuda/sm90/barrier.cuh"
 #include "cuda/sm90/params.cuh"
-#include "cuda/sm90/wgmma.cuh"
+#include "cuda/sm90/wide_sum.cuh"
 
 namespace fovea::cuda::sm90 {
 
-/// In shared memory a matrix is panels of 64 channels: [panel][token][128 bytes], swizzled.
 template <class T, Tiling Tiles>
 class Exact {
   static constexpr int D = Tiles.head_dim;
   static constexpr int kKeys = Tiles.blocks * kBlock;
   static constexpr int kPanels = D / 64;
-  static constexpr int kRowBytes = 128;
-  static constexpr int kBoxBytes = kBlock * kRowBytes;
-  static constexpr int kPanelBytes = kKeys * kRowBytes;
-  static constexpr WeightRange kRange{.fresh = 0, .most = 8};
+  using Sum = WideSum<T, D, kKeys>;
+  static constexpr int kPanelBytes = Sum::kPanelBytes;
 
   static constexpr int kHalf = std::is_same_v<T, __half> ? 1 : 0;
   static constexpr auto kK = gmma::Major::K;
-  static constexpr auto kMN = gmma::Major::MN;
   using ScoreOp =
       Pick<2 * (Tiles.blocks - 1) + kHalf, gmma::MMA_64x64x16_F32BF16BF16_SS<kK, kK>,
            gmma::MMA_64x64x16_F32F16F16_SS<kK, kK>, gmma::MMA_64x128x16_F32BF16BF16_SS<kK, kK>,
            gmma::MMA_64x128x16_F32F16F16_SS<kK, kK>>;
-  using ValueOp =
-      Pick<2 * (D / 128) + kHalf, gmma::MMA_64x64x16_F32BF16BF16_RS<kK, kMN>,
-           gmma::MMA_64x64x16_F32F16F16_RS<kK, kMN>, gmma::MMA_64x128x16_F32BF16BF16_RS<kK, kMN>,
-           gmma::MMA_64x128x16_F32F16F16_RS<kK, kMN>, gmma::MMA_64x256x16_F32BF16BF16_RS<kK, kMN>,
-           gmma::MMA_64x256x16_F32F16F16_RS<kK, kMN>>;
 
  public:
   using Operands = ExactOperands;
@@ -37,7 +28,7 @@ class Exact {
   using StepNotes = Notes<Tiles.blocks>;
   using KeyStep = Step<Tiles.blocks>;
   using Scores = float[kKeys / 2];
-  using Weights = std::uint32_t[kKeys / 4];
+  using Weights = Sum::Weights;
   struct GroupMemory {};
 
   static constexpr Tiling kTiling = Tiles;
@@ -85,8 +76,7 @@ class Exact {
 
   FOVEA_INLINE Exact(const P& p, const Tile& /*tile*/, GroupMemory& /*memory*/) : p_(p) {}
 
-  /// The fp32 accumulator needs no relief, so one window spans the walk.
-  static FOVEA_INLINE int window(const P& /*p*/) { return detail::kMaxTokens; }
+  static FOVEA_INLINE int window(const P& /*p*/) { return Sum::kWindow; }
   FOVEA_INLINE void skip_step(unsigned /*flags*/) {}
   FOVEA_INLINE void end_step(unsigned /*flags*/) {}
 
@@ -123,36 +113,13 @@ class Exact {
 
   FOVEA_INLINE void weigh(Weights& weights, const Scores& scores, const Preview& preview,
                           const PerRow& peak, unsigned flags) {
-    const auto& factors = preview.factors;
-    if ((flags & kOpensWindow) != 0) {
-      sum_.restart(peak, kRange, {detail::kNoScore, detail::kNoScore});
-    } else {
-      sum_.admit(peak, kRange);
-    }
-#pragma unroll
-    for (int i = 0; i < kKeys / 2; i += 2) {
-      const int row = row_of(i);
-      const float first = fast_exp2(fmaf(scores[i], factors[0][row], -sum_.reference[row]));
-      const float second = fast_exp2(fmaf(scores[i + 1], factors[0][row], -sum_.reference[row]));
-      sum_.weight[row] += first + second;
-      weights[i / 2] = pack_pair<T>(first, second);
-    }
+    sum_.weigh(weights, peak, flags, [&](int i, float reference) {
+      return fmaf(scores[i], preview.factors[0][row_of(i)], -reference);
+    });
   }
 
   FOVEA_INLINE void add_values(Weights& weights, const void* values, unsigned flags) {
-    const bool opens_window = (flags & kOpensWindow) != 0;
-    const auto v = Descriptor::swizzled(values, kPanelBytes);
-    pin(weights);
-    pin(sum_.out);
-    start(sum_.out, [&] {
-#pragma unroll
-      for (int i = 0; i < kKeys / 16; ++i) {
-        const std::uint32_t* w = weights + 4 * i;
-        mma<ValueOp>(sum_.out, i > 0 || !opens_window, w[0], w[1], w[2], w[3],
-                     v.at(i * 16 * kRowBytes));
-      }
-    });
-    await(sum_.out);
+    sum_.add_values(weights, values, flags);
   }
 
   FOVEA_INLINE void finish(const Tile& tile, bool valid) {
@@ -184,7 +151,7 @@ class Exact {
   }
 
   const P& p_;
-  RunningSum<D / 2> sum_;
+  Sum sum_;
 };
 
 }  // namespace fovea::cuda::sm90

@@ -48,15 +48,23 @@ constexpr Tiling routed_tiling(int head_dim, bool quantized) {
           .take_turns = false};
 }
 
-/// Whether the softmax can do without exponentials, in the steps that no mask touches.
-inline bool uses_byte_weights(const detail::Problem& problem) {
-  return problem.kv.qk == QkFormat::kInt8 && problem.kv.k_block == 16 && !problem.dense_mask;
+constexpr Tiling mixed_tiling(int head_dim, bool dense_mask) {
+  Tiling tiling = quantized_tiling(head_dim, dense_mask);
+  if (head_dim == 128) tiling.groups = 2;
+  tiling.take_turns = !dense_mask;
+  return tiling;
 }
+
+/// Whether each thread's keys of a block have one scale.
+inline bool has_shared_scales(const KvFormat& format) { return format.k_block == 16; }
 
 template <DType Type>
 void attend_exact(const Call& call);
 
 template <QkFormat Kind>
 void attend_quantized(const Call& call);
+
+template <QkFormat Kind>
+void attend_mixed(const Call& call);
 
 }  // namespace fovea::cuda::sm90

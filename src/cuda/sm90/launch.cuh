@@ -7,6 +7,7 @@
 #include "cuda/attend/skip.cuh"
 #include "cuda/sm90/exact.cuh"
 #include "cuda/sm90/kernel.cuh"
+#include "cuda/sm90/mixed.cuh"
 #include "cuda/sm90/quantized.cuh"
 #include "cuda/sm90/tensor_map.hpp"
 
@@ -32,7 +33,7 @@ inline QuantizedOperands quantized_operands(const Call& call) {
           .kv_heads = static_cast<int>(format.heads),
           // The accumulator loses in proportion to its size, which V's mean makes far larger.
           .window = format.smooth_v ? 16 : 4,
-          .byte_weights = uses_byte_weights(call.problem)};
+          .shared_scales = has_shared_scales(format)};
 }
 
 inline StoreParams store_params(const Call& call) {
@@ -120,6 +121,8 @@ template <QkFormat Kind>
 struct QuantizedOf {
   template <Tiling Tiles>
   using Format = Quantized<Kind, Tiles>;
+  template <Tiling Tiles>
+  using MixedFormat = Mixed<Kind, Tiles>;
 };
 
 template <DType Type>
@@ -131,6 +134,12 @@ template <QkFormat Kind>
 void attend_quantized(const Call& call) {
   launch_variant<QuantizedOf<Kind>::template Format, quantized_tiling>(call,
                                                                        quantized_operands(call));
+}
+
+template <QkFormat Kind>
+void attend_mixed(const Call& call) {
+  launch_variant<QuantizedOf<Kind>::template MixedFormat, mixed_tiling>(call,
+                                                                        quantized_operands(call));
 }
 
 }  // namespace fovea::cuda::sm90

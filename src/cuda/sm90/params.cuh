@@ -55,8 +55,8 @@ struct QuantizedOperands {
   int kv_heads;
   /// Steps after which the FP8 product's accumulator is emptied into fp32 totals: a power of two.
   int window;
-  /// A thread's 16 keys of a block share a scale, so steps may use ByteWeights.
-  bool byte_weights;
+  /// A thread's 16 keys of a block share a scale, which ByteWeights need.
+  bool shared_scales;
 };
 
 template <Tiling Tiles>

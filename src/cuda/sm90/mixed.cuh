@@ -1,0 +1,77 @@
+// The more accurate 8-bit number format: 8-bit scores, with fp16 weights and values.
+#pragma once
+
+#include "cuda/sm90/quantized_scores.cuh"
+#include "cuda/sm90/wide_sum.cuh"
+
+namespace fovea::cuda::sm90 {
+
+template <QkFormat Kind, Tiling Tiles>
+class Mixed : public QuantizedScores<Kind, PvFormat::k16Bit, Tiles> {
+  using Base = QuantizedScores<Kind, PvFormat::k16Bit, Tiles>;
+  using Base::kBlocks;
+  using Sum = WideSum<__half, Base::kChannels, Base::kKeys>;
+
+ public:
+  using P = Base::P;
+  using StepNotes = Base::StepNotes;
+  using Scores = Base::Scores;
+  using Weights = Sum::Weights;
+  struct GroupMemory {};
+
+  static FOVEA_INLINE void load_values(const P& p, const Tile& tile, const Step<kBlocks>& step,
+                                       std::uint8_t* to, Barrier& done) {
+#pragma unroll
+    for (int i = 0; i < kBlocks; ++i) {
+      const std::uint8_t* block = Base::value_block(p, tile, step, i);
+#pragma unroll
+      for (int panel = 0; panel < Base::kChannels / 64; ++panel) {
+        done.copy(to + panel * Sum::kPanelBytes + i * kBoxBytes, block + panel * kBoxBytes,
+                  kBoxBytes);
+      }
+    }
+  }
+
+  FOVEA_INLINE Mixed(const P& p, const Tile& tile, GroupMemory& /*memory*/) : Base(p, tile) {}
+
+  static FOVEA_INLINE int window(const P& /*p*/) { return Sum::kWindow; }
+  FOVEA_INLINE void skip_step(unsigned /*flags*/) {}
+  FOVEA_INLINE void end_step(unsigned /*flags*/) {}
+
+  /// What the softmax needs of the notes, read while the score product runs.
+  struct Preview {
+    PerRow factors[kBlocks];
+  };
+  [[nodiscard]] FOVEA_INLINE Preview preview(unsigned /*flags*/, const StepNotes& notes) const {
+    return {{this->factors_of(notes, 0), this->factors_of(notes, 1)}};
+  }
+
+  /// Applies the masks, and returns each row's peak.
+  template <class Modifier>
+  FOVEA_INLINE PerRow mask(Scores& scores, Preview& preview, unsigned flags, const StepNotes& notes,
+                           const Modifier& modifier) const {
+    return this->to_floats(scores, preview.factors, flags, notes, modifier);
+  }
+
+  FOVEA_INLINE void weigh(Weights& weights, const Scores& scores, const Preview& preview,
+                          const PerRow& peak, unsigned flags) {
+    sum_.weigh(weights, peak, flags, [&](int i, float reference) {
+      return fmaf(__uint_as_float(scores[i]), preview.factors[i / kPerBlock][row_of(i)],
+                  -reference);
+    });
+  }
+
+  FOVEA_INLINE void add_values(Weights& weights, const void* values, unsigned flags) {
+    sum_.add_values(weights, values, flags);
+  }
+
+  FOVEA_INLINE void finish(const Tile& tile, bool valid) {
+    sum_.weight = {quad_sum(sum_.weight[0]), quad_sum(sum_.weight[1])};
+    this->store(sum_, tile, valid);
+  }
+
+ private:
+  Sum sum_;
+};
+
+}  // namespace fovea::cuda::sm90

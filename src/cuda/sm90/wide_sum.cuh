@@ -1,0 +1,67 @@
+// The softmax and the value product in 16 bits, where the weights are true exponentials.
+#pragma once
+
+#include "cuda/attend/key_walk.cuh"
+#include "cuda/attend/softmax.cuh"
+#include "cuda/sm90/wgmma.cuh"
+
+namespace fovea::cuda::sm90 {
+
+/// In shared memory a 16-bit matrix is panels of 64 channels: [panel][token][128 bytes], swizzled.
+constexpr int kRowBytes = 128;
+constexpr int kBoxBytes = kBlock * kRowBytes;
+
+/// Its `weight` is the thread's own part of each row's.
+template <class T, int Channels, int Keys>
+class WideSum : public RunningSum<Channels / 2> {
+  static constexpr WeightRange kRange{.fresh = 0, .most = 8};
+  static constexpr auto kK = gmma::Major::K;
+  static constexpr auto kMN = gmma::Major::MN;
+  using ValueOp =
+      Pick<2 * (Channels / 128) + (std::is_same_v<T, __half> ? 1 : 0),
+           gmma::MMA_64x64x16_F32BF16BF16_RS<kK, kMN>, gmma::MMA_64x64x16_F32F16F16_RS<kK, kMN>,
+           gmma::MMA_64x128x16_F32BF16BF16_RS<kK, kMN>, gmma::MMA_64x128x16_F32F16F16_RS<kK, kMN>,
+           gmma::MMA_64x256x16_F32BF16BF16_RS<kK, kMN>, gmma::MMA_64x256x16_F32F16F16_RS<kK, kMN>>;
+
+ public:
+  using Weights = std::uint32_t[Keys / 4];
+  static constexpr int kPanelBytes = Keys * kRowBytes;
+  /// The fp32 accumulator needs no relief, so one window spans the walk.
+  static constexpr int kWindow = detail::kMaxTokens;
+
+  /// `less(i, reference)` is the thread's score `i`, less its row's reference.
+  template <class Less>
+  FOVEA_INLINE void weigh(Weights& weights, const PerRow& peak, unsigned flags, Less less) {
+    if ((flags & kOpensWindow) != 0) {
+      this->restart(peak, kRange, {detail::kNoScore, detail::kNoScore});
+    } else {
+      this->admit(peak, kRange);
+    }
+#pragma unroll
+    for (int i = 0; i < Keys / 2; i += 2) {
+      const int row = row_of(i);
+      const float first = fast_exp2(less(i, this->reference[row]));
+      const float second = fast_exp2(less(i + 1, this->reference[row]));
+      this->weight[row] += first + second;
+      weights[i / 2] = pack_pair<T>(first, second);
+    }
+  }
+
+  FOVEA_INLINE void add_values(Weights& weights, const void* values, unsigned flags) {
+    const bool opens_window = (flags & kOpensWindow) != 0;
+    const auto v = Descriptor::swizzled(values, kPanelBytes);
+    pin(weights);
+    pin(this->out);
+    start(this->out, [&] {
+#pragma unroll
+      for (int i = 0; i < Keys / 16; ++i) {
+        const std::uint32_t* w = weights + 4 * i;
+        mma<ValueOp>(this->out, i > 0 || !opens_window, w[0], w[1], w[2], w[3],
+                     v.at(i * 16 * kRowBytes));
+      }
+    });
+    await(this->out);
+  }
+};
+
+}  // namespace fovea::cuda::sm90
