@@ -33,7 +33,7 @@ TOOLKIT := $(CUDA_HOME)/lib64
 endif
 TOOLS := $(VENV)/tools $(if $(ARCHITECTURES)$(shell command -v nvidia-smi),$(TOOLKIT))
 
-.PHONY: help demo install test test-cpp test-python kernels lint format clean FORCE
+.PHONY: help demo install test test-cpp test-python kernels aarch64 lint format clean FORCE
 .NOTPARALLEL:
 
 help:
@@ -41,6 +41,7 @@ help:
 	@echo "make install  build, and put the fovea command in $(VENV)/bin"
 	@echo "make test     run the C++ and Python tests (or test-cpp, test-python)"
 	@echo "make kernels  compile the Hopper kernels and check them for spills; needs no GPU"
+	@echo "make aarch64  cross-compile the CPU library, and run its example under QEMU"
 	@echo "make lint     run clang-format, clang-tidy, ruff and mypy"
 	@echo "make format   rewrite the sources in the project's style"
 	@echo "make clean    remove $(BUILD)"
@@ -65,6 +66,13 @@ kernels: $(TOOLS) $(TOOLKIT)
 	$(CONFIGURE) -B $(BUILD)/kernels -DCMAKE_CUDA_ARCHITECTURES=90a -DFOVEA_STRICT_KERNELS=ON
 	cmake --build $(BUILD)/kernels --target fovea
 	ctest --test-dir $(BUILD)/kernels --output-on-failure --no-tests=error -R '^Package\.'
+
+aarch64: $(VENV)/tools
+	$(CONFIGURE) -B $(BUILD)/aarch64 -DFOVEA_CUDA=OFF -DFOVEA_BUILD_TESTS=OFF \
+		-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
+		-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
+	cmake --build $(BUILD)/aarch64
+	qemu-aarch64 -L /usr/aarch64-linux-gnu $(BUILD)/aarch64/examples/attention_cpu
 
 lint: $(BUILD)/installed-dev $(TOOLKIT)
 	clang-format --dry-run --Werror $(CXX_FILES)
