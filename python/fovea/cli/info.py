@@ -1,11 +1,34 @@
 """`fovea info`."""
 
-from fovea.cli import devices, display, options
-from fovea.cli.display import Json
+from typing import Annotated
+
+import typer
+
+from fovea.cli import devices, display, options, self_test
+from fovea.cli.display import Json, figure
+
+#: How many of a kernel's failed cases the text shows. The JSON has them all.
+_SHOWN_FAILURES = 3
 
 
-def info(*, as_json: options.AsJson = False) -> None:
-    """Show the build, and which backend serves each device."""
+def info(
+    *,
+    check: Annotated[
+        bool, typer.Option("--check", help="Test every kernel on --device against float64.")
+    ] = False,
+    device: options.Device = "auto",
+    as_json: options.AsJson = False,
+) -> None:
+    """Show the build and which backend serves each device, or test the kernels."""
+    if check:
+        _check(device, as_json=as_json)
+    elif device != "auto":
+        raise ValueError(f"--device is {device}, but only --check takes a device; add --check")
+    else:
+        _list(as_json=as_json)
+
+
+def _list(*, as_json: bool) -> None:
     found = []
     for device in (devices.CPU, *devices.gpus()):
         backend, reason = devices.backend(device)
@@ -15,29 +38,97 @@ def info(*, as_json: options.AsJson = False) -> None:
         report = {"format": "fovea-info", "version": 1, "software": software, "devices": found}
         print(display.to_json(report))
     else:
-        _print(software, found)
+        _print_software(software)
+        display.say()
+        _print_devices(found)
 
 
-def _print(software: Json, found: list[Json]) -> None:
-    def line(label: str, text: str) -> None:
-        display.say(f"{label:<12} {text}")
+def _check(name: str, *, as_json: bool) -> None:
+    # A GPU that has no kernel is what the report must show, so the CPU never stands in for it.
+    device = devices.choose(name, needs_kernel=False)
+    # The machine is described first, since a kernel's fault can leave the GPU unable to answer.
+    report: Json = {
+        "format": "fovea-check",
+        "version": 1,
+        "software": devices.software(),
+        "device": devices.describe(device),
+    }
+    report |= self_test.run(device)
+    if as_json:
+        print(display.to_json(report))
+    else:
+        _print_check(report)
+    if not report["passed"]:
+        raise RuntimeError(_verdict(report))
 
+
+def _verdict(report: Json) -> str:
+    kernels = report["kernels"]
+    if not kernels:
+        reasons = dict.fromkeys(each["reason"] for each in report["unavailable"])
+        return f"no kernel can run on {report['device']['id']}: {'; '.join(reasons)}"
+    if failed := sum(not kernel["passed"] for kernel in kernels):
+        stopped = "" if report["complete"] else ", and the GPU's fault stopped the check"
+        return f"{failed} of {len(kernels)} kernels FAILED{stopped}"
+    return f"all {len(kernels)} kernels passed"
+
+
+def _line(label: str, text: str) -> None:
+    display.say(f"{label:<12} {text}")
+
+
+def _print_software(software: Json) -> None:
     build = software["fovea"]
     gpu_kernels = f"{', '.join(build['gpu_architectures'])} (CUDA {build['cuda_version']})"
     torch_cuda = f"CUDA {software['torch_cuda']}" if software["torch_cuda"] else "no CUDA"
-    line("fovea", build["version"])
-    line("Compiler", build["compiler"])
-    line("GPU kernels", gpu_kernels if build["cuda_version"] else "none: built for the CPU alone")
-    line("CPU kernels", f"{', '.join(build['cpu_kernels'])} (using {build['cpu_kernel']})")
-    line("PyTorch", f"{software['torch']} ({torch_cuda})")
-    line("Python", software["python"])
-    display.say()
+    _line("fovea", build["version"])
+    _line("Compiler", build["compiler"])
+    _line("GPU kernels", gpu_kernels if build["cuda_version"] else "none: built for the CPU alone")
+    _line("CPU kernels", f"{', '.join(build['cpu_kernels'])} (using {build['cpu_kernel']})")
+    _line("PyTorch", f"{software['torch']} ({torch_cuda})")
+    _line("Python", software["python"])
+
+
+def _print_device(device: Json) -> None:
+    text = devices.label(device)
+    if "capability" in device:
+        text += f", compute {device['capability']}, {device['memory_bytes'] / 2**30:.0f} GiB"
+    _line(device["id"], text)
+
+
+def _print_devices(found: list[Json]) -> None:
     for device in found:
-        text = devices.label(device)
-        if "capability" in device:
-            text += f", compute {device['capability']}, {device['memory_bytes'] / 2**30:.0f} GiB"
-        line(device["id"], text)
+        _print_device(device)
         backend = device["backend"]
-        line("", f"backend {backend}" if backend else f"no backend: {device['reason']}")
+        _line("", f"backend {backend}" if backend else f"no backend: {device['reason']}")
     if len(found) == 1:
-        line("cuda", "PyTorch sees no GPU")
+        _line("cuda", "PyTorch sees no GPU")
+
+
+def _cells(kernel: Json) -> list[str]:
+    return [
+        kernel["kernel"],
+        str(kernel["cases"]),
+        figure(kernel["error"], ".4f"),
+        figure(kernel["bound"], ".4f"),
+        "ok" if kernel["passed"] else "FAILED",
+    ]
+
+
+def _print_check(report: Json) -> None:
+    _print_software(report["software"])
+    _line("System", report["software"]["platform"])
+    _print_device(report["device"])
+    display.say()
+    if kernels := report["kernels"]:
+        display.table(["kernel", "cases", "error", "bound", "check"], map(_cells, kernels))
+        display.say()
+    for kernel in kernels:
+        for failure in kernel["failures"][:_SHOWN_FAILURES]:
+            display.say(f"{kernel['kernel']} on {failure['case']}: {failure['reason']}")
+        if rest := kernel["failures"][_SHOWN_FAILURES:]:
+            display.say(f"{kernel['kernel']} failed on {len(rest)} more")
+    for each in report["unavailable"]:
+        cases = f"{each['cases']} case{'s' * (each['cases'] > 1)}"
+        display.say(f"Unavailable on {each['backend']}, {cases}: {each['reason']}")
+    _line("Result", _verdict(report))

@@ -1,0 +1,154 @@
+"""`fovea info --check`: runs each case on every kernel of a device, and sums up by kernel."""
+
+import itertools
+import math
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+
+import fovea
+from fovea.cli import display
+from fovea.cli.compare import accuracy
+from fovea.cli.display import Json
+from fovea.cli.modes import Mode
+from fovea.cli.self_test_cases import CASES, Case, Sample
+
+_GPU_BACKENDS = ("sm90", "sm80")
+_CPU_KERNEL = "FOVEA_CPU_KERNEL"
+#: A path in quotes, which may hold spaces, or a bare one.
+_PATH = re.compile(r"""(?<=['"])~?/[^'"]*|(?<![\w.])[~.]*/\S+""")
+
+
+@dataclass
+class _Trial:
+    """One call. It passed if it has neither `failure` nor `unavailable`."""
+
+    case: Case
+    mode: Mode
+    backend: str
+    kernel: str
+    error: float | None = None
+    failure: str | None = None
+    unavailable: str | None = None
+
+
+def run(device: torch.device) -> Json:
+    """The report's `kernels`, `unavailable`, `complete` and `passed`."""
+    trials, complete = [], True
+    with display.progress(len(CASES)) as begin:
+        for case in CASES:
+            begin(str(case))
+            for trial in _trials(case, device):
+                trials.append(trial)
+                # After such a fault every call fails, and sound kernels would take the blame.
+                if trial.failure and not _responds(device):
+                    complete = False
+                    break
+            if not complete:
+                break
+    ran = sorted((trial for trial in trials if not trial.unavailable), key=_order)
+    kernels = [_sum_up(list(group)) for _, group in itertools.groupby(ran, _order)]
+    refusals = Counter((trial.backend, trial.unavailable) for trial in trials if trial.unavailable)
+    return {
+        "kernels": kernels,
+        "unavailable": [
+            {"backend": backend, "reason": reason, "cases": count}
+            for (backend, reason), count in refusals.items()
+        ],
+        "complete": complete,
+        "passed": bool(kernels) and all(kernel["passed"] for kernel in kernels),
+    }
+
+
+def _trials(case: Case, device: torch.device) -> Iterator[_Trial]:
+    sample = case.make()
+    for (backend, cpu_kernel), mode in itertools.product(_targets(device), case.modes()):
+        trial = _Trial(case, mode, backend, kernel=f"{cpu_kernel or backend} ({mode.name})")
+        with _forcing(cpu_kernel):
+            try:
+                _attempt(trial, sample, device)
+            except NotImplementedError as refusal:
+                trial.unavailable = _brief(refusal) or "not implemented"
+            except Exception as error:
+                trial.failure = f"{type(error).__name__}: {_brief(error)}"
+        yield trial
+
+
+def _attempt(trial: _Trial, sample: Sample, device: torch.device) -> None:
+    arguments = sample.arguments(device)
+    arguments |= {"quant": trial.mode.quant, "backend": trial.backend}
+    trial.kernel = fovea.explain(**arguments).kernel
+    # Recycled memory could hold the last kernel's answer, and so hide rows that this one misses.
+    out = torch.full_like(arguments["q"], math.nan)
+    fovea.attention(**arguments, out=out)
+    out = out.cpu()
+    if not out.isfinite().all():
+        trial.failure = "the output holds NaN or infinity"
+        return
+    trial.error, _ = accuracy(out, sample.answer(device))
+    if not trial.error <= trial.mode.bound:
+        trial.failure = f"error {trial.error:.4f}"
+
+
+def _targets(device: torch.device) -> list[tuple[str, str | None]]:
+    """Each backend, with the instruction set to force on it."""
+    if device.type == "cuda":
+        return [(backend, None) for backend in _GPU_BACKENDS]
+    forced = os.environ.get(_CPU_KERNEL)
+    return [("cpu", name) for name in ([forced] if forced else fovea.build_info().cpu_kernels)]
+
+
+@contextmanager
+def _forcing(cpu_kernel: str | None) -> Iterator[None]:
+    before = os.environ.get(_CPU_KERNEL)
+    if cpu_kernel:
+        os.environ[_CPU_KERNEL] = cpu_kernel
+    try:
+        yield
+    finally:
+        if before is None:
+            os.environ.pop(_CPU_KERNEL, None)
+        else:
+            os.environ[_CPU_KERNEL] = before
+
+
+def _responds(device: torch.device) -> bool:
+    """False once a fault, such as an illegal address, has ended this process's use of a GPU."""
+    if device.type == "cuda":
+        try:
+            torch.cuda.synchronize(device)
+        except RuntimeError:
+            return False
+    return True
+
+
+def _brief(error: Exception) -> str:
+    """The message's first line, without paths, which can name the user."""
+    return _PATH.sub("<path>", str(error).strip().partition("\n")[0])
+
+
+def _order(trial: _Trial) -> tuple[str, str, float]:
+    """Sorts d64 before d128."""
+    return trial.backend, re.sub(r"\d+", lambda n: n[0].zfill(4), trial.kernel), trial.mode.bound
+
+
+def _sum_up(trials: list[_Trial]) -> Json:
+    """One kernel's entry in the report."""
+    errors = [trial.error for trial in trials if trial.error is not None]
+    failures = [
+        {"case": str(trial.case), "reason": trial.failure} for trial in trials if trial.failure
+    ]
+    return {
+        "kernel": trials[0].kernel,
+        "backend": trials[0].backend,
+        "cases": len(trials),
+        "error": max(errors) if len(errors) == len(trials) else None,
+        "bound": trials[0].mode.bound,
+        "passed": not failures,
+        "failures": failures,
+    }

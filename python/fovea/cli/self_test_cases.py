@@ -1,0 +1,143 @@
+"""The inputs of `fovea info --check`, and their answers in float64.
+
+Both are made on the host, so that every device sees the same inputs and none marks its own work.
+"""
+
+import itertools
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import fovea
+from fovea import Sage, SkipSoftmax, Vsa
+from fovea.cli import sparse_check
+from fovea.cli.calls import Call, Settings
+from fovea.cli.modes import EXACT, Mode, Router
+from fovea.cli.problem import Problem
+
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_HEAD_DIMS = (64, 128, 256)
+_VARIANTS: dict[str, Router | None] = {
+    "plain": None,
+    "causal with key lengths": None,
+    "dense mask": None,
+    "VSA": "vsa",
+    "SOL": "sol",
+    "skip-softmax": "skip",
+}
+
+_BATCH, _HEADS, _KV_HEADS = 2, 2, 1
+#: More than one tile of queries, and keys enough to wrap the deepest pipeline. Both end ragged.
+_QUERIES, _KEYS = 203, 901
+#: The second leaves the first causal rows with no key.
+_LENGTHS = (838, 131)
+_GRID = (5, 9, 13)
+#: At 1, FP8 scores with FP8 values come so close to the 8-bit bound that chance could pass it.
+_QUERY_SPREAD = 0.5
+
+_BLOCK, _SKIP_TILE = 64, 128
+#: How far every other tile of keys scores below the rest. With the threshold halfway, noise cannot
+#: change which are skipped, and yet they weigh enough for an exact kernel that keeps them to fail.
+_SKIP_GAP = 4.0
+
+
+@dataclass(frozen=True)
+class Case:
+    dtype: str
+    head_dim: int
+    variant: str
+
+    def __str__(self) -> str:
+        return f"{self.dtype}, head size {self.head_dim}, {self.variant}"
+
+    def modes(self) -> list[Mode]:
+        """Every arithmetic. The dtypes split the two ends of `k_block` between them."""
+        k_block = None if self.dtype == "bf16" else 1
+        return [EXACT] + [
+            Mode(f"{qk} Q and K, {pv} V", Sage(qk=qk, pv=pv, k_block=k_block))
+            for qk in ("int8", "fp8")
+            for pv in ("fp8", "16bit")
+        ]
+
+    def make(self) -> "Sample":
+        generator = torch.Generator().manual_seed(0)
+
+        def noise(tokens: int, heads: int) -> Tensor:
+            shape = (_BATCH, tokens, heads, self.head_dim)
+            return torch.randn(shape, generator=generator).to(_DTYPES[self.dtype])
+
+        router = _VARIANTS[self.variant]
+        queries, keys = [math.prod(_GRID)] * 2 if router in ("vsa", "sol") else (_QUERIES, _KEYS)
+        q = _QUERY_SPREAD * noise(queries, _HEADS)
+        k, v = noise(keys, _KV_HEADS), noise(keys, _KV_HEADS)
+        problem, settings, lengths = Problem(q, k, v), Settings(), None
+        match self.variant:
+            case "causal with key lengths":
+                problem, lengths = replace(problem, causal=True), _LENGTHS
+                for item, length in enumerate(lengths):
+                    k[item, length:] = v[item, length:] = math.nan
+            case "dense mask":
+                mask = torch.rand(_BATCH, _HEADS, queries, keys, generator=generator) < 0.7
+                problem = replace(problem, mask=mask)
+            case "VSA":
+                gates = {name: noise(queries, _HEADS) for name in ("gate", "fine_gate")}
+                problem, settings = replace(problem, grid=_GRID), Settings(Vsa(0.6), gates=gates)
+            case "skip-softmax":
+                q[..., 0] = size = self.head_dim**0.25
+                k[..., 0] = -_SKIP_GAP * size * _is_low(torch.arange(keys))[:, None]
+                settings = Settings(skip=SkipSoftmax(keys * math.exp(-_SKIP_GAP / 2)))
+        return Sample(Call(problem, Mode(self.variant, None, router), settings), lengths)
+
+
+CASES = [Case(*each) for each in itertools.product(_DTYPES, _HEAD_DIMS, _VARIANTS)]
+
+
+def _is_low(keys: Tensor) -> Tensor:
+    return keys // _SKIP_TILE % 2 == 1
+
+
+@dataclass
+class Sample:
+    """A case's exact call, on the host."""
+
+    call: Call
+    lengths: tuple[int, ...] | None
+    _answer: Tensor | None = field(default=None, init=False)
+
+    def arguments(self, device: torch.device) -> dict[str, Any]:
+        """Those of `fovea.attention`."""
+        arguments = dict(self.call.arguments)
+        if self.lengths:
+            arguments["kv_lengths"] = torch.tensor(self.lengths, dtype=torch.int32)
+        return {
+            name: value.to(device) if isinstance(value, Tensor) else value
+            for name, value in arguments.items()
+        }
+
+    def answer(self, device: torch.device) -> Tensor:
+        """The float64 result. That of VSA or SOL follows the routes that `device` first chose."""
+        if self._answer is None:
+            self._answer = self._compute(device)
+        return self._answer
+
+    def _compute(self, device: torch.device) -> Tensor:
+        problem = self.call.problem
+        q, k, v = problem.q, problem.k, problem.v
+        rows = problem.sample_rows(0)
+        if self.lengths:
+            items = [
+                replace(problem, q=q[None, b], k=k[None, b, :length], v=v[None, b, :length])
+                for b, length in enumerate(self.lengths)
+            ]
+            return torch.cat([item.reference(rows) for item in items])
+        if (sparse := self.call.sparse) is None:
+            return problem.reference(rows)
+        if isinstance(sparse, SkipSoftmax):
+            kept = ~_is_low(torch.arange(0, k.shape[1], _BLOCK))
+            routes = kept.expand(_BATCH, _HEADS, math.ceil(len(rows) / _BLOCK), -1)
+        else:
+            routes = fovea.route(q.to(device), k.to(device), sparse, grid=problem.grid).cpu()
+        return sparse_check.reference(self.call, routes, rows)
