@@ -10,13 +10,13 @@ from matplotlib.ticker import PercentFormatter, StrMethodFormatter
 from torch import Tensor
 
 import fovea
+from fovea._files import replacing
+from fovea._problem import Problem, accuracy
 from fovea.cli import display, options, paths, tokens
 from fovea.cli.calls import Call, Settings
 from fovea.cli.chart import FAINT, INK, PALETTE
-from fovea.cli.compare import accuracy
 from fovea.cli.layers import Selection, spell
 from fovea.cli.modes import MODES
-from fovea.cli.problem import Problem
 from fovea.cli.tensor_file import TensorFile
 
 TAUS = (-2, -1.5, -1, -0.5, 0, 0.5, 1, 1.5, 2)
@@ -90,7 +90,7 @@ def draw(curves: Curves, title: str, method: str, path: Path) -> None:
     panels[0].legend(loc="lower left", frameon=False, fontsize=9)
     figure.suptitle(title, size=12, weight="bold", color=INK, parse_math=False)
     figure.supxlabel(method, size=8, color=FAINT)
-    with paths.replacing(path) as draft:
+    with replacing(path) as draft:
         figure.savefig(draft, dpi=120, facecolor="white")
 
 

@@ -10,7 +10,8 @@ import pytest
 import torch
 
 import fovea
-from fovea.cli import timing, workloads
+from fovea import _timing
+from fovea.cli import workloads
 from fovea.cli.workloads import Workload
 from test_cli_support import cli_fixture  # noqa: F401
 
@@ -193,7 +194,7 @@ def test_method(monkeypatch, kind, seconds):
     with monkeypatch.context() as patch:
         patch.setattr(time, "perf_counter", lambda: clock.now)
         patch.setattr(torch.cuda, "Event", clock.event)
-        median, calls = timing.median_time(clock.call, torch.device(kind), timing.SUSTAINED)
+        median, calls = _timing.median_time(clock.call, torch.device(kind), _timing.SUSTAINED)
     assert median == pytest.approx(seconds)
     assert calls >= 3
     assert 0.499 <= calls * seconds <= max(0.5 + 2 * seconds, 3 * seconds)

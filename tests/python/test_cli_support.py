@@ -11,7 +11,8 @@ import torch
 from safetensors.torch import save_file
 
 import fovea
-from fovea.cli import devices, main, timing
+from fovea import _timing
+from fovea.cli import devices, main
 
 
 @dataclass
@@ -56,7 +57,7 @@ def cli_fixture(capfd, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("FOVEA_TRACEBACK", raising=False)
     for method in ("BRIEF", "SUSTAINED"):
-        monkeypatch.setattr(timing, method, timing.Method(0, 0, min_calls=1))
+        monkeypatch.setattr(_timing, method, _timing.Method(0, 0, min_calls=1))
     return Cli(capfd)
 
 

@@ -9,12 +9,14 @@ from typing import Annotated
 
 import typer
 
-from fovea.cli import devices, display, modes, options, paths, timing, workloads
+from fovea import _timing
+from fovea._files import replacing
+from fovea._problem import Problem, shape_label
+from fovea.cli import devices, display, modes, options, paths, workloads
 from fovea.cli.calls import Settings, applicable, settings_label, skipped_lines
 from fovea.cli.compare import Comparison, Result
 from fovea.cli.display import Json, figure, three_digits
 from fovea.cli.modes import Mode
-from fovea.cli.problem import Problem, shape_label
 from fovea.cli.workloads import Input
 
 _ROWS = 256
@@ -74,7 +76,7 @@ def bench(
         "date": datetime.now(timezone.utc).isoformat(timespec="seconds"),
         "device": devices.describe(target),
         "software": devices.software(),
-        "method": asdict(timing.SUSTAINED),
+        "method": asdict(_timing.SUSTAINED),
         "complete": False,
         "workloads": [],
     }
@@ -133,8 +135,8 @@ def _measure(
     maskable = [call for call in calls if mask and call.sparse is None]
     with display.progress(1 + len(calls) + len(maskable)) as begin:
         begin(f"{title}: PyTorch")
-        plain = Comparison(problem, _ROWS, timing.SUSTAINED)
-        padded = Comparison(workloads.padded(problem), _ROWS, timing.SUSTAINED) if mask else None
+        plain = Comparison(problem, _ROWS, _timing.SUSTAINED)
+        padded = Comparison(workloads.padded(problem), _ROWS, _timing.SUSTAINED) if mask else None
         baseline = plain.cudnn() if problem.q.is_cuda else plain.sdpa()
         results: list[Json] = []
         entry = {
@@ -175,7 +177,7 @@ def _add(entry: Json, result: Result, mode: Mode, *, mask_cost: float | None = N
 
 
 def _save(report: Json, path: Path) -> None:
-    with paths.replacing(path) as draft:
+    with replacing(path) as draft:
         draft.write_text(display.to_json(report) + "\n")
 
 

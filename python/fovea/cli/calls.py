@@ -9,9 +9,9 @@ from torch import Tensor
 
 import fovea
 from fovea import SkipSoftmax, Sol, Vsa
+from fovea._problem import Problem
 from fovea.cli.display import Json
 from fovea.cli.modes import Mode
-from fovea.cli.problem import Problem
 
 SKIP_FACTOR = 500.0
 

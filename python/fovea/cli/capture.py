@@ -10,9 +10,9 @@ from typing import Annotated
 import torch
 import typer
 
+from fovea._problem import shape_label
 from fovea.cli import devices, display, options, paths, recorder
 from fovea.cli.layers import Selection, spell
-from fovea.cli.problem import shape_label
 from fovea.cli.tensor_file import save_capture
 
 _MAX_SIDE = 8192

@@ -8,7 +8,8 @@ from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.patches import Patch
 
-from fovea.cli import devices, paths
+from fovea._files import replacing
+from fovea.cli import devices
 from fovea.cli.display import Json, three_digits
 from fovea.cli.modes import MODES
 
@@ -68,7 +69,7 @@ def draw(report: Json, path: Path) -> None:
         frameon=False,
         fontsize=9,
     )
-    with paths.replacing(path) as draft:
+    with replacing(path) as draft:
         figure.savefig(draft, dpi=160, facecolor="white")
 
 

@@ -10,10 +10,11 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fovea
-from fovea.cli import display, sparse_check, timing
+from fovea import _timing
+from fovea._problem import Problem, accuracy
+from fovea.cli import display, sparse_check
 from fovea.cli.calls import Call
 from fovea.cli.display import Json
-from fovea.cli.problem import Problem
 
 
 @dataclass
@@ -34,20 +35,10 @@ class Result:
     density: float | None = None
 
 
-def accuracy(out: Tensor, reference: Tensor) -> tuple[float, float]:
-    """Relative L2 error and cosine. Against a reference of zeros they are 0 and 1, or 1 and 0."""
-    out = out.double()
-    size, reference_size = out.norm().item(), reference.norm().item()
-    if size == 0 or reference_size == 0:
-        return (0.0, 1.0) if size == reference_size else (1.0, 0.0)
-    error = (out - reference).norm().item() / reference_size
-    return error, min((out * reference).sum().item() / size / reference_size, 1.0)
-
-
 class Comparison:
     """Holds a problem's float64 reference, and measures calls against it."""
 
-    def __init__(self, problem: Problem, rows: int, method: timing.Method) -> None:
+    def __init__(self, problem: Problem, rows: int, method: _timing.Method) -> None:
         self.problem = problem
         self.method = method
         self.rows = problem.sample_rows(rows)
@@ -103,7 +94,7 @@ class Comparison:
         finite = bool(out.isfinite().all())
         error, cosine = accuracy(out[:, self.rows], reference) if finite else (None, None)
         del out
-        seconds, calls = timing.median_time(call, device, self.method, warmed_seconds=warmed)
+        seconds, calls = _timing.median_time(call, device, self.method, warmed_seconds=warmed)
         tops = self.problem.operations / seconds / 1e12
         return Result(name, seconds * 1e3, calls, tops, error, cosine, extra_bytes)
 

@@ -7,6 +7,7 @@ import re
 import torch
 
 import fovea
+from fovea._devices import describe as describe
 from fovea.cli import display
 from fovea.cli.display import Json
 
@@ -55,22 +56,6 @@ def _named_gpu(name: str) -> torch.device:
         usable = ", ".join(["cpu", *map(str, present)])
         raise ValueError(f"--device is {name}, but PyTorch sees no such GPU; use {usable}")
     return present[index]
-
-
-def describe(device: torch.device) -> Json:
-    if device.type == "cpu":
-        # Older versions of PyTorch cannot name the processor.
-        capabilities: Json = getattr(torch.cpu, "get_capabilities", dict)()
-        name = capabilities.get("cpu_name") or platform.machine()
-        return {"id": "cpu", "name": name, "threads": torch.get_num_threads()}
-    gpu = torch.cuda.get_device_properties(device)
-    return {
-        "id": str(device),
-        "name": gpu.name,
-        "capability": f"{gpu.major}.{gpu.minor}",
-        "multiprocessors": gpu.multi_processor_count,
-        "memory_bytes": gpu.total_memory,
-    }
 
 
 def label(device: Json) -> str:

@@ -1,9 +1,8 @@
-"""Checking the user's paths, and writing a file whole or not at all."""
+"""Checking the user's paths."""
 
 import os
 import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from pathlib import Path
 
 
@@ -42,16 +41,3 @@ def _check_regular(path: Path) -> None:
     if not path.is_file():
         kind = "a folder" if path.is_dir() else "a device or pipe"
         raise ValueError(f"{path} is {kind}; name a file")
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yields a draft to write, which becomes `path` only if the block succeeds."""
-    target = path.resolve()
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".fovea-") as folder:
-        draft = Path(folder, path.name)
-        draft.touch()
-        permissions = draft.stat().st_mode
-        yield draft
-        draft.chmod(permissions)  # safetensors makes its files private, whatever the umask.
-        draft.replace(target)

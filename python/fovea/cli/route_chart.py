@@ -9,7 +9,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from torch.nn.functional import adaptive_avg_pool2d
 
-from fovea.cli import display, paths
+from fovea._files import replacing
+from fovea.cli import display
 from fovea.cli.calls import Call
 from fovea.cli.chart import FAINT, INK, PALETTE
 
@@ -58,6 +59,6 @@ def draw(calls: Sequence[Call], title: str, path: Path) -> None:
         size=8.5,
         color=FAINT,
     )
-    with paths.replacing(path) as draft, warnings.catch_warnings():
+    with replacing(path) as draft, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # Also from the file's name.
         figure.savefig(draft, dpi=160, facecolor="white")

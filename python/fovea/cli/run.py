@@ -11,13 +11,13 @@ import torch
 import typer
 
 import fovea
-from fovea import SkipSoftmax, Sol, Vsa, _synthetic
-from fovea.cli import devices, display, modes, options, paths, run_report, timing, tokens
+from fovea import SkipSoftmax, Sol, Vsa, _synthetic, _timing
+from fovea._problem import Grid, Problem
+from fovea.cli import devices, display, modes, options, paths, run_report, tokens
 from fovea.cli.calls import SKIP_FACTOR, Call, Settings, applicable, skipped_lines
 from fovea.cli.compare import Comparison
 from fovea.cli.display import Json
 from fovea.cli.layers import Selection
-from fovea.cli.problem import Grid, Problem
 from fovea.cli.tensor_file import TensorFile
 
 _ROWS = 512
@@ -112,7 +112,7 @@ def run(
                     raise ValueError(f"cannot save the output of {saved.name}: {reason}")
             if routes and layer == numbers[0]:
                 _draw(calls, skipped, where, routes)
-            entry = _compare(layer, Comparison(problem, rows, timing.BRIEF), calls, begin)
+            entry = _compare(layer, Comparison(problem, rows, _timing.BRIEF), calls, begin)
             entries.append({**entry, "skipped": skipped, "cast": problem.q.dtype != stored.q.dtype})
             if output:
                 outputs[layer] = fovea.attention(**Call(problem, saved, settings).arguments).cpu()
@@ -120,7 +120,7 @@ def run(
     if output:
         source.save_outputs(output, outputs, saved.name)
     about = {"name": str(file), "model": source.metadata.get("model"), "synthetic": False}
-    report = run_report.build(about, target, timing.BRIEF, settings, entries)
+    report = run_report.build(about, target, _timing.BRIEF, settings, entries)
     run_report.show(report, as_json=as_json)
     if output:
         display.note(f"saved the output of {saved.name} to {output}")
@@ -199,10 +199,10 @@ def _naming(where: str) -> Iterator[None]:
         raise type(error)(f"{where}: {error}") from error
 
 
-def _demo_size(device: torch.device) -> tuple[Grid, int, timing.Method]:
+def _demo_size(device: torch.device) -> tuple[Grid, int, _timing.Method]:
     if device.type == "cuda":
-        return (21, 30, 52), 12, timing.SUSTAINED  # Wan 1.3B at 480p, 81 frames.
-    return (4, 24, 32), min(torch.get_num_threads(), 32), timing.BRIEF
+        return (21, 30, 52), 12, _timing.SUSTAINED  # Wan 1.3B at 480p, 81 frames.
+    return (4, 24, 32), min(torch.get_num_threads(), 32), _timing.BRIEF
 
 
 def _on_device(problem: Problem, device: torch.device) -> Problem:

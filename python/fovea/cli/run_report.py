@@ -5,15 +5,20 @@ from dataclasses import asdict
 
 import torch
 
-from fovea.cli import devices, display, timing
+from fovea import _timing
+from fovea._problem import shape_label
+from fovea.cli import devices, display
 from fovea.cli.calls import Settings, settings_label, skipped_lines
 from fovea.cli.display import Json, figure, three_digits
 from fovea.cli.layers import spell
-from fovea.cli.problem import shape_label
 
 
 def build(
-    about: Json, device: torch.device, method: timing.Method, settings: Settings, layers: list[Json]
+    about: Json,
+    device: torch.device,
+    method: _timing.Method,
+    settings: Settings,
+    layers: list[Json],
 ) -> Json:
     names = dict.fromkeys(result["mode"] for layer in layers for result in layer["results"])
     return {

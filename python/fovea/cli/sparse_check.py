@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from fovea._problem import Grid
 from fovea.cli.calls import Call
-from fovea.cli.problem import Grid
 
 _BLOCK = 64
 _TILE_SIDE = 4

@@ -11,8 +11,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from fovea._files import replacing
+from fovea._problem import Problem
 from fovea.cli import paths, tokens
-from fovea.cli.problem import Problem
 
 CAPTURE_FORMAT = "fovea-capture"
 OUTPUT_FORMAT = "fovea-output"
@@ -150,7 +151,7 @@ def save_capture(path: Path, layers: Mapping[int, Problem], about: Mapping[str, 
 def _save(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> None:
     dense = {name: tensor.contiguous() for name, tensor in tensors.items()}
     try:
-        with paths.replacing(path) as draft:
+        with replacing(path) as draft:
             save_file(dense, draft, {**metadata, "version": VERSION})
     except SafetensorError as error:
         raise OSError(f"cannot write {path}: {error}") from error

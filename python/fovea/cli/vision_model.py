@@ -17,8 +17,8 @@ from transformers.models.auto.image_processing_auto import AutoImageProcessor
 from transformers.utils import logging
 from transformers.utils.hub import has_file
 
+from fovea._problem import Problem
 from fovea.cli import display
-from fovea.cli.problem import Problem
 
 Size = tuple[int, int]
 

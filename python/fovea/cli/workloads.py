@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from fovea import SkipSoftmax, Sol, Vsa, _synthetic
+from fovea._problem import Grid, Problem
 from fovea.cli.calls import Settings
-from fovea.cli.problem import Grid, Problem
 
 #: How many keys, the last ones, the key-padding mask drops.
 PADDING = 100

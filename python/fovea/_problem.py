@@ -9,8 +9,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from fovea.cli.display import Json
-
 #: Frames, rows and columns.
 Grid = tuple[int, int, int]
 #: The start and stop of a range of tokens.
@@ -48,7 +46,7 @@ class Problem:
         """4 B H Sq Sk D, halved when causal."""
         return (2 if self.causal else 4) * self.q.numel() * self.k.shape[1]
 
-    def describe(self) -> Json:
+    def describe(self) -> dict[str, Any]:
         batch, queries, heads, head_dim = self.q.shape
         return {
             "batch": batch,
@@ -124,7 +122,17 @@ def _hide(mask: Tensor, hidden: Tensor) -> Tensor:
     return mask & ~hidden if mask.dtype == torch.bool else torch.where(hidden, -math.inf, mask)
 
 
-def shape_label(shape: Json) -> str:
+def accuracy(out: Tensor, reference: Tensor) -> tuple[float, float]:
+    """Relative L2 error and cosine. Against a reference of zeros they are 0 and 1, or 1 and 0."""
+    out = out.double()
+    size, reference_size = out.norm().item(), reference.norm().item()
+    if size == 0 or reference_size == 0:
+        return (0.0, 1.0) if size == reference_size else (1.0, 0.0)
+    error = (out - reference).norm().item() / reference_size
+    return error, min((out * reference).sum().item() / size / reference_size, 1.0)
+
+
+def shape_label(shape: dict[str, Any]) -> str:
     """A result of `Problem.describe` in a few words."""
     tokens = f"{shape['queries']:,} x {shape['keys']:,} tokens"
     heads = f"{shape['heads']} head{'s' * (shape['heads'] > 1)} of {shape['head_dim']}"
