@@ -81,7 +81,7 @@ def test_failure_is_one_line_until_the_process_ends(tmp_path):
     assert "512" in line
 
 
-@pytest.mark.parametrize("command", ["demo", "run", "capture", "bench", "info"])
+@pytest.mark.parametrize("command", ["demo", "run", "capture", "bench", "tune", "info"])
 def test_help(cli, command):
     assert command in cli.ok().out
     assert command in cli.ok("--help").out

@@ -9,6 +9,7 @@ from fovea.cli.bench import bench
 from fovea.cli.capture import capture
 from fovea.cli.info import info
 from fovea.cli.run import demo, run
+from fovea.cli.tune import tune
 
 app = typer.Typer(
     add_completion=False,
@@ -31,5 +32,5 @@ def _root(
         raise typer.Exit
 
 
-for command in (demo, run, capture, bench, info):
+for command in (demo, run, capture, bench, tune, info):
     app.command()(command)

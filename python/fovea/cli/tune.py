@@ -1,0 +1,192 @@
+"""`fovea tune`."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from enum import Enum
+from typing import Annotated
+
+import torch
+import typer
+
+from fovea import Sage, _timing, tuning
+from fovea._problem import shape_label
+from fovea.cli import devices, display, modes, options, workloads
+from fovea.cli.display import Json, figure, three_digits
+from fovea.tuning import Shape
+from fovea.tuning._shape import describe
+
+_METHODS: dict[str, str | Sage] = {
+    "sdpa": "sdpa",
+    **{mode.name: mode.quant or "exact" for mode in modes.GROUPS["dense"]},
+}
+_NAMES = ", ".join([*_METHODS, "all"])
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
+
+class Dtype(str, Enum):
+    BF16 = "bf16"
+    FP16 = "fp16"
+    FP32 = "fp32"
+
+
+class Mask(str, Enum):
+    BOOLEAN = "boolean"
+    ADDITIVE = "additive"
+
+
+def tune(
+    names: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="WORKLOAD...",
+            help=f"Any of {', '.join(workloads.WORKLOADS)}. Without --shape, "
+            "the default is all but cpu-video on a GPU, and flux on the CPU.",
+        ),
+    ] = None,
+    *,
+    shape: Annotated[
+        list[str] | None,
+        typer.Option(metavar="BxSxHxD", help="Q's shape, such as 1x4096x24x128. Repeat for more."),
+    ] = None,
+    keys: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="For --shape: the length of K and V.")
+    ] = None,
+    kv_heads: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="For --shape: the heads of K and V.")
+    ] = None,
+    causal: Annotated[bool, typer.Option("--causal", help="For --shape: mask causally.")] = False,
+    dtype: Annotated[Dtype, typer.Option(help="The type of Q, K and V.")] = Dtype.BF16,
+    mask: Annotated[Mask | None, typer.Option(help="Tune under a key mask of this kind.")] = None,
+    allow: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAMES",
+            help=f"What may win, repeated or with commas: {_NAMES}. "
+            "The default is sdpa,exact,8bit.",
+        ),
+    ] = None,
+    quick: Annotated[
+        bool, typer.Option("--quick", help="Time each candidate for 0.2 s instead of 1.5 s.")
+    ] = False,
+    device: options.Device = "auto",
+    as_json: options.AsJson = False,
+) -> None:
+    """Find the fastest kernel for each shape, PyTorch's included, and keep it in the cache."""
+    if not shape and (keys or kv_heads or causal):
+        raise ValueError("--keys, --kv-heads and --causal describe a --shape; give one")
+    allowed = _select(allow or ["sdpa,exact,8bit"])
+    own = {text: _parse_shape(text, keys, kv_heads, causal=causal) for text in shape or []}
+    target = devices.choose(device, needs_kernel=False)
+    named = workloads.select(names, target, needs_grid=False) if names or not own else {}
+    shapes = {name: _shape_of(workload) for name, workload in named.items()} | own
+    report: Json = {
+        "format": "fovea-tune",
+        "version": 1,
+        "device": devices.describe(target),
+        "software": devices.software(),
+        "method": asdict(_timing.BRIEF if quick else _timing.SUSTAINED),
+        "cache": str(tuning.cache_folder()),
+        "allow": allowed,
+        "shapes": [],
+    }
+    if not as_json:
+        display.say(devices.label(report["device"]))
+    for position, (name, plain) in enumerate(shapes.items(), 1):
+        wanted = replace(plain, dtype=_DTYPES[dtype.value], mask=mask.value if mask else None)
+        with display.progress(1) as begin:
+            begin(f"{name} ({position} of {len(shapes)})")
+            result = tuning.tune(wanted, target, [_METHODS[each] for each in allowed], quick=quick)
+        report["shapes"].append(_entry(name, wanted, result))
+        if not as_json:
+            _print(report["shapes"][-1])
+    if as_json:
+        print(display.to_json(report))
+    _check(report["shapes"])
+    display.note(f"saved in {report['cache']}")
+
+
+def _select(names: Sequence[str]) -> list[str]:
+    chosen = []
+    for name in map(str.strip, ",".join(names).split(",")):
+        if name not in _METHODS and name != "all":
+            raise ValueError(f"--allow is {name!r:.40}; use any of {_NAMES}")
+        chosen += list(_METHODS) if name == "all" else [name]
+    return list(dict.fromkeys(chosen))
+
+
+def _parse_shape(text: str, keys: int | None, kv_heads: int | None, *, causal: bool) -> Shape:
+    match = re.fullmatch("[xX,]".join([r"\s*([0-9]{1,9})\s*"] * 4), text)
+    if not match:
+        raise ValueError(
+            f"--shape is {text!r:.40}; use BATCHxTOKENSxHEADSxSIZE, such as 1x4096x24x128"
+        )
+    batch, queries, heads, head_dim = map(int, match.groups())
+    return Shape(
+        batch=batch,
+        queries=queries,
+        keys=keys or queries,
+        heads=heads,
+        kv_heads=kv_heads or heads,
+        head_dim=head_dim,
+        causal=causal,
+    )
+
+
+def _shape_of(workload: workloads.Workload) -> Shape:
+    return Shape(
+        batch=workload.batch,
+        queries=workload.queries,
+        keys=workload.keys,
+        heads=workload.heads,
+        kv_heads=workload.heads,
+        head_dim=workload.head_dim,
+        causal=workload.causal,
+    )
+
+
+def _entry(name: str, shape: Shape, result: tuning.Result) -> Json:
+    return {
+        "name": name,
+        **describe(shape),
+        "winner": result.winner.name if result.winner else None,
+        "exact_winner": result.exact_winner.name if result.exact_winner else None,
+        "cache_error": result.cache_error,
+        "trials": [trial.describe() for trial in result.trials],
+    }
+
+
+def _print(entry: Json) -> None:
+    label = shape_label({**entry, "masked": entry["mask"], "grid": None, "sink": None})
+    display.say()
+    display.say(f"{entry['name']}: {label}")
+    timed = [trial for trial in entry["trials"] if trial["status"] == "ok"]
+    sdpa = next((trial["ms"] for trial in timed if trial["candidate"] == "sdpa"), None)
+    rows = [
+        [
+            trial["candidate"],
+            three_digits(trial["ms"]),
+            figure(sdpa and sdpa / trial["ms"], ".2f", "x"),
+            figure(trial["error"], ".4f"),
+        ]
+        for trial in timed
+    ]
+    if rows:
+        display.table(["candidate", "ms", "speed-up", "error"], rows)
+    for trial in entry["trials"]:
+        if trial["reason"]:
+            display.say(f"{trial['candidate']} is {trial['status']}: {trial['reason']}")
+    display.say(f"Choice: {entry['winner'] or 'none'}")
+    if entry["exact_winner"] not in (None, entry["winner"]):
+        display.say(f"Choice without 8 bits: {entry['exact_winner']}")
+
+
+def _check(entries: Sequence[Json]) -> None:
+    """Fails for the first shape with a wrong result or without a saved choice."""
+    for entry in entries:
+        if wrong := [each["candidate"] for each in entry["trials"] if each["status"] == "wrong"]:
+            raise RuntimeError(f"{entry['name']}: wrong against float64: {', '.join(wrong)}")
+        if entry["winner"] is None:
+            raise RuntimeError(f"{entry['name']}: no candidate can run; allow others, such as sdpa")
+        if entry["cache_error"]:
+            raise OSError(f"{entry['cache_error']}; FOVEA_CACHE_DIR names another folder")

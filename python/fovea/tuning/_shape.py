@@ -1,0 +1,135 @@
+"""The shape of a call, the class of shapes that share a choice, and inputs to time it on."""
+
+import math
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fovea._checks import FLOATS, check_dtype, check_keys, check_tensor, check_type, to_int
+from fovea._problem import Problem
+
+_SIZES = ("batch", "queries", "keys", "heads", "kv_heads", "head_dim")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shape:
+    """What the speed of a dense call depends on.
+
+    Attributes:
+        mask: None, or the kind of a [B,1,1,Sk] key mask: "boolean" or "additive".
+    """
+
+    batch: int
+    queries: int
+    keys: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    dtype: torch.dtype = torch.bfloat16
+    causal: bool = False
+    mask: str | None = None
+
+    def __post_init__(self) -> None:
+        for name in _SIZES:
+            size = to_int(name, getattr(self, name))
+            if size < 1:
+                raise ValueError(f"{name} is {size}; it must be at least 1")
+            object.__setattr__(self, name, size)  # JSON takes no NumPy integer.
+        if self.heads % self.kv_heads:
+            raise ValueError(f"kv_heads is {self.kv_heads}; it must divide heads, {self.heads}")
+        check_dtype("dtype", self.dtype, FLOATS)
+        check_type("causal", self.causal, bool)
+        if self.mask not in (None, "boolean", "additive"):
+            raise ValueError(f"mask is {self.mask!r:.40}; use None, 'boolean' or 'additive'")
+
+    @classmethod
+    def of(
+        cls,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *,
+        layout: str = "NHD",
+        causal: bool = False,
+        mask: Tensor | None = None,
+    ) -> "Shape":
+        """The shape of `fovea.attention` with these arguments. It reads no tensor's data."""
+        check_tensor("q", q)
+        check_keys(k, v, mask, None)
+        if q.dim() != 4 or k.dim() != 4 or k.shape != v.shape or q.shape[::3] != k.shape[::3]:
+            raise ValueError(
+                f"q, k and v are {list(q.shape)}, {list(k.shape)} and {list(v.shape)}; "
+                "they need 4 axes, one batch size and one head size, and v must be like k"
+            )
+        batch, queries, heads, head_dim = as_nhd(q, layout).shape
+        keys, kv_heads = as_nhd(k, layout).shape[1:3]
+        return cls(
+            batch=batch,
+            queries=queries,
+            keys=keys,
+            heads=heads,
+            kv_heads=kv_heads,
+            head_dim=head_dim,
+            dtype=q.dtype,
+            causal=causal,
+            mask=None if mask is None else _mask_kind(mask),
+        )
+
+
+def as_nhd(tensor: Tensor, layout: str) -> Tensor:
+    """A view in the NHD layout. Applied to that view, it gives `layout` back."""
+    if layout not in ("NHD", "HND"):
+        raise ValueError(f"layout is {layout!r}; use 'NHD' or 'HND'")
+    return tensor if layout == "NHD" else tensor.transpose(1, 2)
+
+
+def _mask_kind(mask: Tensor) -> str:
+    heads_and_queries = zip(mask.shape[-3:-1], mask.stride()[-3:-1], strict=True)
+    if any(size > 1 and stride != 0 for size, stride in heads_and_queries):
+        raise NotImplementedError(
+            f"mask is {list(mask.shape)}; only a key mask, [B,1,1,Sk], can be tuned"
+        )
+    return "boolean" if mask.dtype == torch.bool else "additive"
+
+
+def describe(shape: Shape) -> dict[str, Any]:
+    return {**asdict(shape), "dtype": str(shape.dtype).removeprefix("torch.")}
+
+
+def shape_class(shape: Shape) -> dict[str, Any]:
+    """Equal for shapes that differ only a little in their lengths."""
+    return {
+        **describe(shape),
+        "queries": _round_up(shape.queries),
+        "keys": _round_up(shape.keys),
+        # PyTorch needs a whole mask, and so another kernel, for this.
+        "offset_causal": shape.causal and shape.queries != shape.keys,
+    }
+
+
+def _round_up(length: int) -> int:
+    """To one of four steps in each doubling: 1024, 1280, 1536, 1792, 2048, 2560 and so on."""
+    step = 1 << max(length.bit_length() - 3, 0)
+    return -(-length // step) * step
+
+
+def make_problem(shape: Shape, device: torch.device) -> Problem:
+    """N(0,1) inputs, for which the error bounds hold. The global generator is left alone."""
+    generator = torch.Generator(device).manual_seed(0)
+
+    def noise(tokens: int, heads: int) -> Tensor:
+        size = (shape.batch, tokens, heads, shape.head_dim)
+        return torch.randn(size, dtype=shape.dtype, device=device, generator=generator)
+
+    q = noise(shape.queries, shape.heads)
+    k, v = noise(shape.keys, shape.kv_heads), noise(shape.keys, shape.kv_heads)
+    mask = None
+    if shape.mask is not None:
+        mask = torch.ones(shape.batch, 1, 1, shape.keys, dtype=torch.bool, device=device)
+        # Few enough to save little time, and enough that ignoring the mask fails the check.
+        mask[..., shape.keys - shape.keys // 32 :] = False
+        if shape.mask == "additive":
+            mask = torch.zeros_like(mask, dtype=shape.dtype).masked_fill_(~mask, -math.inf)
+    return Problem(q, k, v, mask, causal=shape.causal)

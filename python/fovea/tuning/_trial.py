@@ -1,0 +1,83 @@
+"""Checking and timing one candidate."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from fovea import _timing
+from fovea._attention import explain
+from fovea._problem import Problem, accuracy
+from fovea.tuning._candidates import Candidate
+
+#: The largest relative errors against float64 that pass, on N(0,1) inputs.
+_EXACT_BOUND = 0.005
+_EIGHT_BIT_BOUND = 0.055
+
+
+@dataclass(frozen=True)
+class Trial:
+    """How a candidate did.
+
+    Attributes:
+        status: "ok"; "wrong" if it failed the check; or "unavailable" if it could not run.
+        ms: The median time of a whole call. Only a candidate that is "ok" is timed.
+        error: The relative error against float64, if the output was finite.
+        reason: Why it is not "ok".
+    """
+
+    candidate: Candidate
+    status: Literal["ok", "wrong", "unavailable"]
+    ms: float | None = None
+    error: float | None = None
+    reason: str | None = None
+
+    def describe(self) -> dict[str, Any]:
+        return {**vars(self), "candidate": self.candidate.name}
+
+
+def fastest(trials: Iterable[Trial]) -> Candidate | None:
+    """Among those that passed the check."""
+    times = {trial.candidate: trial.ms for trial in trials if trial.ms is not None}
+    return min(times, key=times.__getitem__, default=None)
+
+
+def run_trial(
+    candidate: Candidate, problem: Problem, rows: Tensor, reference: Tensor, method: _timing.Method
+) -> Trial:
+    """`reference` is the float64 answer for the queries in `rows`."""
+    if reason := _refusal(candidate, problem):
+        return Trial(candidate, "unavailable", reason=reason)
+    call = partial(candidate, **problem.arguments)
+    try:
+        out = call()
+        if not out.isfinite().all():
+            return Trial(candidate, "wrong", reason="the output holds NaN or infinity")
+        error, _ = accuracy(out[:, rows], reference)
+        del out
+        bound = _EXACT_BOUND if candidate.quant is None else _EIGHT_BIT_BOUND
+        if error > bound:
+            reason = f"the error against float64 is {error:.4f}, above {bound}"
+            return Trial(candidate, "wrong", error=error, reason=reason)
+        seconds, _ = _timing.median_time(call, problem.q.device, method)
+    except torch.OutOfMemoryError:
+        return Trial(candidate, "unavailable", reason="out of memory")
+    except RuntimeError as failure:
+        # PyTorch refuses a call with a plain RuntimeError. From fovea, that is a CUDA failure.
+        if candidate.backend is not None and not isinstance(failure, NotImplementedError):
+            raise
+        return Trial(candidate, "unavailable", reason=" ".join(str(failure).split()))
+    return Trial(candidate, "ok", ms=seconds * 1e3, error=error)
+
+
+def _refusal(candidate: Candidate, problem: Problem) -> str | None:
+    if candidate.backend is not None:
+        try:
+            explain(**problem.arguments, quant=candidate.quant, backend=candidate.backend)
+        # The shape is valid, so these too are limits of fovea's, such as float32 on a GPU.
+        except (NotImplementedError, TypeError, ValueError) as refusal:
+            return str(refusal)
+    return None
