@@ -12,8 +12,8 @@ from dataclasses import dataclass
 import torch
 
 import fovea
+from fovea._problem import accuracy
 from fovea.cli import display
-from fovea.cli.compare import accuracy
 from fovea.cli.display import Json
 from fovea.cli.modes import Mode
 from fovea.cli.self_test_cases import CASES, Case, Sample

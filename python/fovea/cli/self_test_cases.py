@@ -13,10 +13,10 @@ from torch import Tensor
 
 import fovea
 from fovea import Sage, SkipSoftmax, Vsa
+from fovea._problem import Problem
 from fovea.cli import sparse_check
 from fovea.cli.calls import Call, Settings
 from fovea.cli.modes import EXACT, Mode, Router
-from fovea.cli.problem import Problem
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _HEAD_DIMS = (64, 128, 256)
