@@ -33,14 +33,15 @@ TOOLKIT := $(CUDA_HOME)/lib64
 endif
 TOOLS := $(VENV)/tools $(if $(ARCHITECTURES)$(shell command -v nvidia-smi),$(TOOLKIT))
 
-.PHONY: help demo install test test-cpp test-python kernels aarch64 lint format clean FORCE
+.PHONY: help demo install wheel test test-cpp test-python kernels aarch64 lint format clean FORCE
 .NOTPARALLEL:
 
 help:
 	@echo "make demo     build, then compare fovea with PyTorch on a built-in input"
 	@echo "make install  build, and put the fovea command in $(VENV)/bin"
+	@echo "make wheel    build one wheel for every GPU into dist/; needs no GPU"
 	@echo "make test     run the C++ and Python tests (or test-cpp, test-python)"
-	@echo "make kernels  compile the Hopper kernels and check them for spills; needs no GPU"
+	@echo "make kernels  compile the GPU kernels and check them for spills; needs no GPU"
 	@echo "make aarch64  cross-compile the CPU library, and run its example under QEMU"
 	@echo "make lint     run clang-format, clang-tidy, ruff and mypy"
 	@echo "make format   rewrite the sources in the project's style"
@@ -50,6 +51,13 @@ demo: install
 	$(BIN)/fovea demo
 
 install: $(BUILD)/installed
+
+wheel: $(TOOLS) $(TOOLKIT)
+	@$(BIN)/python -c 'import sys; sys.exit(\
+		sys.version_info < (3, 12) and "The stable ABI needs 3.12: set PYTHON and VENV" or 0)'
+	$(BIN)/python -m pip wheel --no-deps --no-build-isolation --wheel-dir dist \
+		-Cbuild-dir=$(BUILD)/wheel -Ccmake.define.CMAKE_CUDA_ARCHITECTURES=all \
+		-Ccmake.define.FOVEA_CUTLASS_INCLUDE_DIR=$(CUTLASS) .
 
 test: test-cpp test-python
 
@@ -63,7 +71,8 @@ test-python: $(BUILD)/installed-test
 
 # The package test links a program against the installed kernels.
 kernels: $(TOOLS) $(TOOLKIT)
-	$(CONFIGURE) -B $(BUILD)/kernels -DCMAKE_CUDA_ARCHITECTURES=90a -DFOVEA_STRICT_KERNELS=ON
+	$(CONFIGURE) -B $(BUILD)/kernels -DCMAKE_CUDA_ARCHITECTURES='80;89;90a;120' \
+		-DFOVEA_STRICT_KERNELS=ON
 	cmake --build $(BUILD)/kernels --target fovea
 	ctest --test-dir $(BUILD)/kernels --output-on-failure --no-tests=error -R '^Package\.'
 

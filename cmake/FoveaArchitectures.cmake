@@ -1,7 +1,9 @@
 # Decides which GPU architectures to build for. An architecture is a number such as 90.
 cmake_policy(VERSION 3.25)
 
-set(FOVEA_KERNEL_ARCHITECTURES 90)
+set(FOVEA_OLDEST_ARCHITECTURE 80)
+# With Hopper's PTX, these serve every GPU from the oldest on.
+set(FOVEA_ALL_ARCHITECTURES 80 87 89 90 100 120)
 
 # Sets `out` to the architectures of this machine's GPUs.
 function(fovea_present_architectures out)
@@ -36,7 +38,7 @@ function(fovea_parse_architectures out origin text)
     if(name MATCHES "^(sm_|compute_)?([1-9][0-9]?)\\.?([0-9])[af]?$")
       list(APPEND found "${CMAKE_MATCH_2}${CMAKE_MATCH_3}")
     elseif(name MATCHES "^(all|all-major|common)$")
-      list(APPEND found ${FOVEA_KERNEL_ARCHITECTURES})
+      list(APPEND found ${FOVEA_ALL_ARCHITECTURES})
     elseif(name MATCHES "^(native|auto)$")
       fovea_present_architectures(present)
       list(APPEND found ${present})
@@ -82,7 +84,7 @@ function(fovea_choose_architectures out)
   set(chosen "")
   set(missing "")
   foreach(architecture IN LISTS wanted)
-    if(architecture IN_LIST FOVEA_KERNEL_ARCHITECTURES)
+    if(architecture GREATER_EQUAL FOVEA_OLDEST_ARCHITECTURE)
       list(APPEND chosen ${architecture})
     else()
       list(APPEND missing ${architecture})
@@ -91,7 +93,7 @@ function(fovea_choose_architectures out)
   if(missing)
     list(JOIN missing ", sm_" names)
     message(WARNING "fovea: no kernels for sm_${names} (from ${origin}). "
-                    "GPU kernels exist for Hopper (sm_90) only.")
+                    "GPU kernels need Ampere (sm_80) or later.")
   endif()
   if(chosen)
     list(JOIN chosen ", sm_" names)

@@ -9,7 +9,7 @@ if(NOT CMAKE_CUDA_COMPILER AND "$ENV{CUDACXX}" STREQUAL "")
     HINTS ${CUDAToolkit_ROOT} ENV CUDAToolkit_ROOT ENV CUDA_HOME ENV CUDA_PATH
     PATHS /usr/local/cuda PATH_SUFFIXES bin)
   if(NOT FOVEA_NVCC)
-    message(FATAL_ERROR "fovea: the Hopper kernels need nvcc, which was not found. Install the CUDA "
+    message(FATAL_ERROR "fovea: the GPU kernels need nvcc, which was not found. Install the CUDA "
       "toolkit (${fovea_least_cuda} or later), and put nvcc on PATH or set CUDA_HOME. "
       "${fovea_cpu_hint}")
   endif()
@@ -23,7 +23,7 @@ set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 enable_language(CUDA)
 if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS fovea_least_cuda)
   message(FATAL_ERROR "fovea: ${CMAKE_CUDA_COMPILER} is version ${CMAKE_CUDA_COMPILER_VERSION}, and "
-    "the Hopper kernels need ${fovea_least_cuda} or later. Set CUDACXX to a newer nvcc. "
+    "the GPU kernels need ${fovea_least_cuda} or later. Set CUDACXX to a newer nvcc. "
     "${fovea_cpu_hint}")
 endif()
 find_package(CUDAToolkit REQUIRED)
@@ -40,7 +40,7 @@ if(NOT FOVEA_CUTLASS_INCLUDE_DIR)
   set(FOVEA_CUTLASS_INCLUDE_DIR "${fovea_cutlass_package}/source/include")
 endif()
 if(NOT EXISTS "${FOVEA_CUTLASS_INCLUDE_DIR}/cute/arch/mma_sm90_gmma.hpp")
-  message(FATAL_ERROR "fovea: the Hopper kernels need CUTLASS's headers, which were not found. Run "
+  message(FATAL_ERROR "fovea: the GPU kernels need CUTLASS's headers, which were not found. Run "
     "'${Python_EXECUTABLE} -m pip install --no-deps nvidia-cutlass==4.2.0.0', or set "
     "FOVEA_CUTLASS_INCLUDE_DIR to the include folder of CUTLASS 4.2. ${fovea_cpu_hint}")
 endif()

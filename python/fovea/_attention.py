@@ -85,7 +85,7 @@ def attention(
             without `gate` there is no coarse term.
         return_lse: Also return fp32 [B,H,Sq], the natural log of each softmax denominator.
         out: Where to write the output: shaped like `q`, in its dtype or fp32.
-        backend: "auto", "cpu" or "sm90".
+        backend: "auto", "cpu", "sm90" or "sm80".
         window, softcap, sinks: Reserved; they must be None.
 
     Returns:

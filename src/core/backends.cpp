@@ -7,9 +7,6 @@ namespace fovea {
 
 const detail::Engine& detail::engine_for(Backend backend, Device device) {
   if (backend > Backend::kSm80) fail("backend is ", backend, "; expected auto, cpu, sm90 or sm80");
-  if (backend == Backend::kSm80) {
-    fail<NotImplementedError>("backend sm80 has no kernels; use auto, sm90 or cpu");
-  }
   if (!runs_on(backend, device)) {
     fail("backend is ", backend, " but the tensors are on ", device,
          "; use backend auto, or move the tensors");

@@ -1,13 +1,43 @@
-set(loop_units
-  sm90/units/bf16.cu
-  sm90/units/fp16.cu
-  sm90/units/fp8.cu
-  sm90/units/fp8_fp16.cu
-  sm90/units/int8.cu
-  sm90/units/int8_fp16.cu)
+set(formats bf16 fp16 fp8 fp8_fp16 int8 int8_fp16)
+list(TRANSFORM formats APPEND .cu)
 
-add_library(fovea_cuda OBJECT
-  ${loop_units}
+function(fovea_cuda_objects name codes)
+  add_library(${name} OBJECT ${ARGN})
+  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
+  target_link_libraries(${name} PRIVATE CUDA::cudart_static)
+  # No --use_fast_math: the softmax without exponentials computes with denormal numbers.
+  set_property(TARGET ${name} PROPERTY CUDA_ARCHITECTURES OFF)
+  foreach(option IN LISTS codes ITEMS --expt-relaxed-constexpr -Xfatbin=-compress-all)
+    target_compile_options(${name} PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${option}>")
+  endforeach()
+  if(FOVEA_STRICT_KERNELS)
+    set_property(TARGET ${name} PROPERTY CUDA_COMPILER_LAUNCHER
+      bash ${CMAKE_CURRENT_SOURCE_DIR}/strict_nvcc.sh)
+  endif()
+  target_sources(fovea PRIVATE $<TARGET_OBJECTS:${name}>)
+endfunction()
+
+# PTX serves later GPUs. That of Hopper, or of the newest architecture before it, serves the most.
+set(binaries ${fovea_GPU_ARCHITECTURES})
+list(SORT binaries COMPARE NATURAL)
+list(GET binaries 0 portable)
+foreach(architecture IN LISTS binaries)
+  if(architecture LESS_EQUAL 90)
+    set(portable ${architecture})
+  endif()
+endforeach()
+if(FOVEA_PTX_ONLY)
+  set(binaries "")
+endif()
+set(codes "-gencode=arch=compute_${portable}$<COMMA>code=compute_${portable}")
+foreach(architecture IN LISTS binaries)
+  list(APPEND codes "-gencode=arch=compute_${architecture}$<COMMA>code=sm_${architecture}")
+endforeach()
+
+list(TRANSFORM formats PREPEND sm80/units/ OUTPUT_VARIABLE units)
+fovea_cuda_objects(fovea_cuda "${codes}"
+  ${units}
+  describe.cpp
   engine.cpp
   finish/merge.cu
   prepare/copy.cu
@@ -23,21 +53,19 @@ add_library(fovea_cuda OBJECT
   route/slots.cu
   routed.cpp
   runtime.cpp
-  sm90/attend.cpp
-  sm90/tensor_map.cpp
+  sm80/attend.cpp
   sparse.cpp)
-target_include_directories(fovea_cuda PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
-target_include_directories(fovea_cuda SYSTEM PRIVATE ${FOVEA_CUTLASS_INCLUDE_DIR})
-target_link_libraries(fovea_cuda PRIVATE CUDA::cudart_static)
-
-# No --use_fast_math: the softmax without exponentials computes with denormal numbers.
-set_property(TARGET fovea_cuda PROPERTY CUDA_ARCHITECTURES OFF)
-target_compile_options(fovea_cuda PRIVATE
-  "$<$<COMPILE_LANGUAGE:CUDA>:-gencode=arch=compute_90a$<COMMA>code=sm_90a;--expt-relaxed-constexpr>")
-
-if(FOVEA_STRICT_KERNELS)
-  set_property(TARGET fovea_cuda PROPERTY CUDA_COMPILER_LAUNCHER
-    bash ${CMAKE_CURRENT_SOURCE_DIR}/strict_nvcc.sh)
+set(has_sm90 0)
+if(90 IN_LIST binaries)
+  set(has_sm90 1)
 endif()
+list(JOIN binaries "," binary_list)
+set_property(SOURCE engine.cpp PROPERTY COMPILE_DEFINITIONS
+  "FOVEA_BINARIES=${binary_list}" FOVEA_PORTABLE=${portable} FOVEA_SM90=${has_sm90})
 
-target_sources(fovea PRIVATE $<TARGET_OBJECTS:fovea_cuda>)
+if(has_sm90)
+  list(TRANSFORM formats PREPEND sm90/units/ OUTPUT_VARIABLE units)
+  fovea_cuda_objects(fovea_sm90 "-gencode=arch=compute_90a$<COMMA>code=sm_90a"
+    ${units} sm90/attend.cpp sm90/tensor_map.cpp)
+  target_include_directories(fovea_sm90 SYSTEM PRIVATE ${FOVEA_CUTLASS_INCLUDE_DIR})
+endif()

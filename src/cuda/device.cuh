@@ -19,6 +19,13 @@ using detail::ceil_div;
 using detail::kBlock;
 using detail::View;
 
+/// Whether the architecture being compiled has E4M3 instructions.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 890
+constexpr bool kHasFp8 = false;
+#else
+constexpr bool kHasFp8 = true;
+#endif
+
 constexpr int kWarp = 32;
 constexpr unsigned kAllLanes = 0xffffffff;
 
@@ -88,12 +95,16 @@ FOVEA_INLINE float2 unpack_pair(std::uint32_t pair) {
 /// Four floats as four E4M3 bytes, saturating.
 FOVEA_INLINE std::uint32_t pack_fp8(float a, float b, float c, float d) {
   std::uint32_t bytes = 0;
+#if __CUDA_ARCH__ >= 890
   asm("{.reg .b16 low, high;"
       " cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;"
       " cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;"
       " mov.b32 %0, {low, high};}"
       : "=r"(bytes)
       : "f"(a), "f"(b), "f"(c), "f"(d));
+#else
+  __trap();  // Planning refuses such a call.
+#endif
   return bytes;
 }
 

@@ -1,8 +1,14 @@
 // The GPU backend: which stages run, in which order.
 #include "core/engine.hpp"
 
+#include <array>
+#include <cmath>
+#include <cstdlib>
+#include <vector>
+
+#include "core/gpu_table.hpp"
+#include "core/messages.hpp"
 #include "cuda/runtime.hpp"
-#include "cuda/sm90/attend.hpp"
 #include "cuda/sparse.hpp"
 #include "cuda/stages.hpp"
 #include "fovea/errors.hpp"
@@ -10,12 +16,19 @@
 namespace fovea::cuda {
 namespace {
 
+using detail::fail;
+using detail::GpuSupport;
+using detail::Products;
 using detail::Queue;
 
 cudaStream_t stream_of(Queue queue) { return static_cast<cudaStream_t>(queue.stream.handle); }
 
-void attend_prepared(const detail::Problem& problem, const detail::AttendArgs& given,
-                     std::uint8_t* visited, Queue queue) {
+bool uses_fp8(const KvFormat& format) {
+  return format.quantized && (format.qk == QkFormat::kFp8 || format.pv == PvFormat::kFp8);
+}
+
+void attend_prepared(const Family& family, const detail::Problem& problem,
+                     const detail::AttendArgs& given, std::uint8_t* visited, Queue queue) {
   cudaStream_t stream = stream_of(queue);
   // One description of the buffer serves writing and reading; this stage only reads.
   PreparedKv kv(problem.kv, const_cast<void*>(given.prepared));
@@ -37,33 +50,42 @@ void attend_prepared(const detail::Problem& problem, const detail::AttendArgs& g
       args.v = kv.v;
     }
   }
-  sm90::attend({.problem = problem,
-                .args = args,
-                .kv = kv,
-                .scratch = scratch,
-                .multiprocessors = gpu(queue.device.index).multiprocessors,
-                .stream = stream,
-                .visited = visited});
+  family.attend({.problem = problem,
+                 .args = args,
+                 .kv = kv,
+                 .scratch = scratch,
+                 .multiprocessors = gpu(queue.device.index).multiprocessors,
+                 .stream = stream,
+                 .visited = visited});
 }
 
-class HopperEngine final : public detail::Engine {
+class GpuEngine final : public detail::Engine {
  public:
-  [[nodiscard]] Backend backend() const override { return Backend::kSm90; }
+  GpuEngine(const Family& family, Products int8, Products fp8)
+      : family_(family), int8_(int8), fp8_(fp8) {}
+
+  [[nodiscard]] Backend backend() const override { return family_.backend; }
 
   [[nodiscard]] bool reads_in_place(const detail::View& view,
                                     const detail::Shape& shape) const override {
-    return sm90::tma_can_read(view, shape);
+    return family_.reads_in_place(view, shape);
   }
 
   [[nodiscard]] KvFormat complete(KvFormat format) const override {
-    if (format.quantized && format.pv == PvFormat::kAuto) format.pv = PvFormat::kFp8;
+    if (format.quantized && format.pv == PvFormat::kAuto) {
+      format.pv = fp8_ == Products::kNative ? PvFormat::kFp8 : PvFormat::k16Bit;
+    }
+    if (uses_fp8(format) && fp8_ == Products::kAbsent) {
+      fail<NotImplementedError>("quant asks for fp8, which needs a GPU and a build of sm_89 or ",
+                                "later; use qk 'int8' with pv '16bit' or 'auto'");
+    }
     format.packing = 0;
     format.bytes = PreparedKv(format, nullptr).bytes;
     return format;
   }
 
   [[nodiscard]] detail::KernelChoice choose(const detail::Problem& problem) const override {
-    detail::KernelChoice choice = sm90::describe(problem);
+    detail::KernelChoice choice = describe(problem);
     choice.scratch_bytes = Scratch(problem, nullptr).bytes;
     return choice;
   }
@@ -88,13 +110,13 @@ class HopperEngine final : public detail::Engine {
   void attend(const detail::Problem& problem, const detail::KernelChoice& /*kernel*/,
               const detail::AttendArgs& args, Queue queue) const override {
     const DeviceScope scope(queue.device.index);
-    attend_prepared(problem, args, nullptr, queue);
+    attend_prepared(family_, problem, args, nullptr, queue);
   }
 
   [[nodiscard]] detail::KernelChoice choose_sparse(const detail::Problem& problem) const override {
     if (problem.q.head_dim > kMaxSparseHeadDim) {
       throw NotImplementedError("the head size is " + std::to_string(problem.q.head_dim) +
-                                ", and sparse attention on the sm90 backend takes at most " +
+                                ", and sparse attention on a GPU takes at most " +
                                 std::to_string(kMaxSparseHeadDim) + "; use sparse=None");
     }
     if (problem.sparse.kind == detail::Sparsity::Kind::kSkip) {
@@ -103,7 +125,7 @@ class HopperEngine final : public detail::Engine {
       return choice;
     }
     const RoutedWorkspace work(problem, nullptr);
-    detail::KernelChoice choice = sm90::describe(work.slotted);
+    detail::KernelChoice choice = describe(work.slotted);
     choice.scratch_bytes = work.bytes;
     return choice;
   }
@@ -118,6 +140,7 @@ class HopperEngine final : public detail::Engine {
     attend_routed(problem, {.keys = keys,
                             .args = args,
                             .sparse = sparse,
+                            .family = family_,
                             .multiprocessors = gpu(queue.device.index).multiprocessors,
                             .stream = stream_of(queue)});
   }
@@ -140,6 +163,16 @@ class HopperEngine final : public detail::Engine {
   }
 
  private:
+  [[nodiscard]] detail::KernelChoice describe(const detail::Problem& problem) const {
+    detail::KernelChoice choice = cuda::describe(family_.backend, problem);
+    const KvFormat& kv = problem.kv;
+    if ((uses_fp8(kv) && fp8_ == Products::kEmulated) ||
+        (kv.quantized && kv.qk == QkFormat::kInt8 && int8_ == Products::kEmulated)) {
+      choice.reason += " This GPU emulates the recipe's products, so exact may be faster.";
+    }
+    return choice;
+  }
+
   /// Skip-softmax is a dense call with another loop. Its routes come from running that loop, with
   /// the keys for values and no result.
   void attend_skipping(const detail::Problem& problem, detail::PrepareArgs keys,
@@ -157,31 +190,74 @@ class HopperEngine final : public detail::Engine {
     args.k = keys.k;
     args.v = keys.v;
     prepare(problem.kv, keys, queue);
-    attend_prepared(problem, args, visited, queue);
+    attend_prepared(family_, problem, args, visited, queue);
     if (problem.sparse.routes_only) {
       clear_unseen(problem, PreparedKv(problem.kv, keys.prepared).keys, visited, stream_of(queue));
     }
   }
+
+  Family family_;
+  Products int8_, fp8_;
 };
+
+detail::GpuBuild build() {
+  static const std::vector<int> binaries{FOVEA_BINARIES};
+  static const std::array portable{FOVEA_PORTABLE};
+  return {.binaries = binaries, .portable = portable};
+}
+
+/// FOVEA_POSE_AS=8.6 plans as for that GPU, in a build made for it. The code that runs is still
+/// what this GPU has.
+GpuSupport posed(const GpuSupport& real) {
+  const char* text = std::getenv("FOVEA_POSE_AS");
+  if (text == nullptr || *text == 0) return real;
+  const std::array capability{static_cast<int>(std::lround(10 * std::strtod(text, nullptr)))};
+  auto support = detail::gpu_support(capability[0], {.binaries = capability, .portable = {}});
+  if (!support) fail("FOVEA_POSE_AS is '", text, "'; expected a compute capability, such as 8.6");
+  if (real.backend == Backend::kSm80) support->backend = Backend::kSm80;
+  if (real.fp8 == Products::kAbsent) support->fp8 = Products::kAbsent;
+  return *support;
+}
+
+const detail::Engine& sm80_engine(const GpuSupport& support) {
+  constexpr int kKinds = 3;
+  static const std::vector<GpuEngine> engines = [] {
+    std::vector<GpuEngine> all;
+    all.reserve(std::size_t{kKinds} * kKinds);
+    for (int i = 0; i < kKinds * kKinds; ++i) {
+      all.emplace_back(sm80::family(), static_cast<Products>(i / kKinds),
+                       static_cast<Products>(i % kKinds));
+    }
+    return all;
+  }();
+  return engines[static_cast<int>(support.int8) * kKinds + static_cast<int>(support.fp8)];
+}
 
 }  // namespace
 
-const detail::Engine& engine(Device device, Backend /*backend*/) {
-  static const HopperEngine hopper;
+const detail::Engine& engine(Device device, Backend backend) {
   const Gpu& found = gpu(device.index);
-  if (found.major != 9 || found.minor != 0) {
-    throw NotImplementedError("cuda:" + std::to_string(device.index) + " (" + found.name + ", sm_" +
-                              std::to_string(found.major * 10 + found.minor) +
-                              ") has no kernel in this build of fovea, whose architectures are: "
-                              "sm_90a. Use a Hopper GPU, or CPU tensors");
+  const int capability = found.major * 10 + found.minor;
+  const auto name = [&] { return detail::concat(device, " (", found.name.c_str(), ")"); };
+  const auto real = detail::gpu_support(capability, build());
+  if (!real) throw NotImplementedError(detail::missing_gpu_message(name(), capability, build()));
+  const GpuSupport support = posed(*real);
+  if ((backend == Backend::kAuto ? support.backend : backend) == Backend::kSm80) {
+    return sm80_engine(support);
   }
-  return hopper;
+#if FOVEA_SM90
+  static const GpuEngine hopper(sm90::family(), Products::kNative, Products::kNative);
+  if (support.backend == Backend::kSm90) return hopper;
+#endif
+  fail<NotImplementedError>(
+      "backend sm90 needs a Hopper GPU and a build for sm_90a, so it does not ", "run on ",
+      name().c_str(), "; use auto or sm80");
 }
 
 std::string toolkit_version() {
   return std::to_string(CUDART_VERSION / 1000) + "." + std::to_string(CUDART_VERSION % 1000 / 10);
 }
 
-std::vector<std::string> built_architectures() { return {"sm_90a"}; }
+std::vector<std::string> built_architectures() { return detail::architecture_names(build()); }
 
 }  // namespace fovea::cuda

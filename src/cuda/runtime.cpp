@@ -9,7 +9,18 @@ namespace {
 
 std::vector<Gpu> find_gpus() {
   int count = 0;
-  check(cudaGetDeviceCount(&count), "looking for GPUs");
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  if (status == cudaErrorInsufficientDriver) {
+    int driver = 0;
+    cudaDriverGetVersion(&driver);
+    throw NotImplementedError("this build of fovea needs an NVIDIA driver for CUDA " +
+                              std::to_string(CUDART_VERSION / 1000) + ", and " +
+                              (driver == 0
+                                   ? "there is no driver"
+                                   : "this one is for CUDA " + std::to_string(driver / 1000)) +
+                              "; update the driver, or build fovea with an older toolkit");
+  }
+  check(status, "looking for GPUs");
   std::vector<Gpu> gpus;
   for (int index = 0; index < count; ++index) {
     cudaDeviceProp properties{};

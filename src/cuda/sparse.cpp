@@ -2,7 +2,6 @@
 
 #include <cmath>
 
-#include "cuda/sm90/attend.hpp"
 #include "cuda/stages.hpp"
 
 namespace fovea::cuda {
@@ -95,12 +94,12 @@ void attend_coarse(const RoutedWorkspace& work, const RoutedCall& call) {
   args.k = work.routing.k_means;
   args.v = work.routing.v_means;
   args.result.out = work.routing.gates.coarse;
-  sm90::attend({.problem = problem,
-                .args = args,
-                .kv = PreparedKv(problem.kv, nullptr),
-                .scratch = Scratch(problem, nullptr),
-                .multiprocessors = call.multiprocessors,
-                .stream = call.stream});
+  call.family.attend({.problem = problem,
+                      .args = args,
+                      .kv = PreparedKv(problem.kv, nullptr),
+                      .scratch = Scratch(problem, nullptr),
+                      .multiprocessors = call.multiprocessors,
+                      .stream = call.stream});
 }
 
 }  // namespace
@@ -128,13 +127,13 @@ void attend_routed(const Problem& problem, const RoutedCall& call) {
   args.v = slotted.kv.in_place ? call.keys.v : work.kv.v;
   routing.gates.coarse_gate = call.sparse.gate;
   routing.gates.fine_gate = call.sparse.fine_gate;
-  sm90::attend({.problem = slotted,
-                .args = args,
-                .kv = work.kv,
-                .scratch = work.scratch,
-                .multiprocessors = call.multiprocessors,
-                .stream = call.stream,
-                .routing = routing});
+  call.family.attend({.problem = slotted,
+                      .args = args,
+                      .kv = work.kv,
+                      .scratch = work.scratch,
+                      .multiprocessors = call.multiprocessors,
+                      .stream = call.stream,
+                      .routing = routing});
 }
 
 }  // namespace fovea::cuda

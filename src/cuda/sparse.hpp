@@ -3,7 +3,7 @@
 
 #include <cuda_runtime_api.h>
 
-#include "cuda/routed.hpp"
+#include "cuda/loop.hpp"
 
 namespace fovea::cuda {
 
@@ -12,6 +12,7 @@ struct RoutedCall {
   const detail::PrepareArgs& keys;
   const detail::AttendArgs& args;
   const detail::SparseArgs& sparse;
+  const Family& family;
   int multiprocessors;
   cudaStream_t stream;
 };

@@ -127,7 +127,8 @@ TEST_F(Refusals, DevicesAndBackends) {
     c.each_input([](Tensor& t) { t.device = kGpu; });
     c.options.backend = Backend::kCpu;
   });
-  in_plan<NotImplementedError>("sm80", [](Call& c) { c.options.backend = Backend::kSm80; });
+  in_plan("backend is sm80 but the tensors are on cpu",
+          [](Call& c) { c.options.backend = Backend::kSm80; });
 }
 
 TEST_F(Refusals, AGpuInABuildWithoutKernels) {

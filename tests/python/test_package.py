@@ -82,8 +82,9 @@ def test_build_info():
 def test_explain(device, random):
     q, k, v = random.qkv(1, 500, 2, 64)
     exact, quantized = fovea.explain(q, k, v), fovea.explain(q, k, v, quant=fovea.Sage())
-    backend = {"cpu": "cpu", "cuda": "sm90"}[device.type]
-    assert exact.backend == quantized.backend == backend
+    backend = exact.backend
+    assert backend in {"cpu": ["cpu"], "cuda": ["sm90", "sm80"]}[device.type]
+    assert quantized.backend == backend
     assert exact.kernel != quantized.kernel
     assert quantized.workspace_bytes >= k.numel() + v.numel()
     assert fovea.explain(q, k, v, backend=backend, return_lse=True).kernel == exact.kernel

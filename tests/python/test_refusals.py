@@ -244,8 +244,6 @@ def test_what_the_gpu_lacks(random):
     q, k, v = random.qkv(1, 16, 2, 64)
     with pytest.raises(TypeError, match="float32"):
         fovea.attention(q.float(), k.float(), v.float())
-    with pytest.raises(NotImplementedError, match="sm80"):
-        fovea.attention(q, k, v, backend="sm80")
 
 
 @pytest.mark.gpu
@@ -253,7 +251,8 @@ def test_what_the_gpu_lacks(random):
 def test_missing_architecture():
     built = fovea.build_info().gpu_architectures
     major, minor = torch.cuda.get_device_capability()
-    if any(name.startswith(f"sm_{major}{minor}") for name in built):
+    oldest = min((int(name.split("_")[1].rstrip("a")) for name in built), default=math.inf)
+    if oldest <= 10 * major + minor:
         pytest.skip("needs a build without kernels for this GPU")
     x = torch.ones(1, 128, 1, 64, dtype=torch.bfloat16, device="cuda")
     with pytest.raises(NotImplementedError) as refusal:

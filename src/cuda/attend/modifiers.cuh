@@ -41,10 +41,10 @@ FOVEA_INLINE void add_bias(float& score, float bias) {
   score = bias == -INFINITY ? bias : score + bias;
 }
 
-/// Hides the keys past each row's last.
+/// Hides the keys past each row's last. The thread block's first warp starts at the tile's `row`.
 template <class Order, int Blocks>
-FOVEA_INLINE void cut(float (&scores)[Blocks * kPerBlock], const Step<Blocks>& step) {
-  const int diagonal = step.diagonal + first_row();
+FOVEA_INLINE void cut(float (&scores)[Blocks * kPerBlock], const Step<Blocks>& step, int row) {
+  const int diagonal = step.diagonal + row + first_row();
   const int first = Order::first();
 #pragma unroll
   for (int i = 0; i < Blocks * kPerBlock; ++i) {
@@ -139,7 +139,8 @@ class DenseMask : public NeverSkips {
 /// row's peak. A `plain` step has no mask flags and no negative factor.
 template <class Order, class Modifier, int Blocks>
 FOVEA_INLINE PerRow modify(float (&scores)[Blocks * kPerBlock], PerRow (&factors)[Blocks],
-                           bool plain, const Notes<Blocks>& notes, const Modifier& modifier) {
+                           bool plain, const Notes<Blocks>& notes, const Modifier& modifier,
+                           int first_row = 0) {
   const auto apply_factors = [&] {
 #pragma unroll
     for (int i = 0; i < Blocks * kPerBlock; ++i) {
@@ -159,7 +160,7 @@ FOVEA_INLINE PerRow modify(float (&scores)[Blocks * kPerBlock], PerRow (&factors
       each_with_key<Order>(scores + block * kPerBlock, notes.bias + block * kBlock,
                            [](float& score, float bias) { add_bias(score, bias); });
     }
-    if ((flags & kCut) != 0) cut<Order>(scores, notes.step);
+    if ((flags & kCut) != 0) cut<Order>(scores, notes.step, first_row);
   }
   const PerRow peak = peak_of(scores, factors);
   if (!Modifier::kActive && is_huge(peak)) apply_factors();

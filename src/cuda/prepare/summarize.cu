@@ -98,7 +98,8 @@ __global__ void __launch_bounds__(kCombiningWarps* kWarp)
   const int counted = keys.span(static_cast<int>(head / heads)).counted;
   if (total.value_low > total.value_high) total = {};
   const auto count = static_cast<float>(max(counted, 1));
-  const float mean = format.smooth_v ? total.value_sum / count : 0;
+  // fp16 holds V exactly as it is. Smoothing would make it round, with a bias.
+  const float mean = format.smooth_v && format.pv == PvFormat::kFp8 ? total.value_sum / count : 0;
   const float magnitude = max_or_nan(max_or_nan(total.value_high - mean, mean - total.value_low),
                                      detail::kLeastMagnitude);
   kv.key_mean[index] = format.smooth_k ? total.key_sum / count : 0;

@@ -123,18 +123,7 @@ class Exact {
   }
 
   FOVEA_INLINE void finish(const Tile& tile, bool valid) {
-    PerRow inverse;
-    PerRow lse;
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      const float weight = valid ? quad_sum(sum_.weight[row]) : NAN;
-      inverse[row] = __fdividef(1, weight);
-      lse[row] = sum_.reference[row] + __log2f(weight);
-      sum_.weight[row] = weight;
-    }
-    store_rows<D / 2, Tiles.routed()>(p_.store, tile, lse, [&](int i) {
-      return sum_.weight[row_of(i)] == 0 ? 0 : sum_.out[i] * inverse[row_of(i)];
-    });
+    sum_.template store<Tiles.routed()>(p_.store, tile, valid);
   }
 
  private:

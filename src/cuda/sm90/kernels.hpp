@@ -2,7 +2,7 @@
 // dense mask, skipping, or routed. Each format is compiled in a unit of its own, under units/.
 #pragma once
 
-#include "cuda/sm90/attend.hpp"
+#include "cuda/loop.hpp"
 
 namespace fovea::cuda::sm90 {
 
@@ -54,9 +54,6 @@ constexpr Tiling mixed_tiling(int head_dim, bool dense_mask) {
   tiling.take_turns = !dense_mask;
   return tiling;
 }
-
-/// Whether each thread's keys of a block have one scale.
-inline bool has_shared_scales(const KvFormat& format) { return format.k_block == 16; }
 
 template <DType Type>
 void attend_exact(const Call& call);

@@ -24,73 +24,18 @@ inline ExactOperands exact_operands(const Call& call) {
           .scale = call.problem.scale * detail::kLog2E};
 }
 
-inline QuantizedOperands quantized_operands(const Call& call) {
-  const KvFormat& format = call.problem.kv;
-  return {.q = call.scratch.quantized,
-          .shifts = call.scratch.shifts,
-          .kv = call.kv.quantized,
-          .proxies = call.routing.proxies.quantized,
-          .kv_heads = static_cast<int>(format.heads),
-          // The accumulator loses in proportion to its size, which V's mean makes far larger.
-          .window = format.smooth_v ? 16 : 4,
-          .shared_scales = has_shared_scales(format)};
-}
-
-inline StoreParams store_params(const Call& call) {
-  const std::int64_t head_dim = call.problem.q.head_dim;
-  const Gates& gates = call.routing.gates;
-  return {.result = call.args.result,
-          .head_dim = static_cast<int>(head_dim),
-          .vectorized = is_vectorized(call.args.result.out, head_dim, 8),
-          .order = call.kv.keys.order,
-          .gates = {.gates = gates,
-                    .vectorized = is_vectorized(gates.coarse_gate, head_dim, 8) &&
-                                  is_vectorized(gates.fine_gate, head_dim, 8)}};
-}
-
 template <class Format, class Modifier>
 void launch_loop(const Call& call, const typename Format::Operands& operands) {
-  constexpr int kTileRows = Format::kTiling.groups * kBlock;
-  constexpr int kSharedBytes = sizeof(SharedMemory<Format>);
-  const detail::Shape& q = call.problem.q;
-  const int heads = static_cast<int>(q.heads);
-  const int queries = static_cast<int>(q.tokens);
-  const int row_tiles = ceil_div(queries, kTileRows);
-  const int tiles = static_cast<int>(q.batch * q.heads) * Format::kSlices * row_tiles;
-  const typename Format::P params{
-      .operands = operands,
-      .schedule = {.queries = queries,
-                   .heads = heads,
-                   .heads_per_kv = static_cast<int>(q.heads / call.problem.kv.heads),
-                   .tile_rows = kTileRows,
-                   .row_tiles = row_tiles,
-                   .slices = Format::kSlices,
-                   .tiles = tiles},
-      .walk = {.keys = call.kv.keys,
-               .queries = queries,
-               .heads = heads,
-               .causal = call.problem.causal,
-               .routes = call.routing.routes,
-               .proxies = call.routing.proxies.keys,
-               .proxy_span = call.routing.proxies.span},
-      .modifier = {.keys = call.kv.keys,
-                   .mask = call.args.dense_mask,
-                   .skip_factor = call.problem.sparse.skip_factor,
-                   .visited = call.visited,
-                   .heads = heads,
-                   .query_blocks = ceil_div(queries, kBlock)},
-      .store = store_params(call)};
-
   constexpr Tiling kTiling = Format::kTiling;
   using Walk =
       std::conditional_t<kTiling.routed(), RoutedWalk<kTiling.blocks>, RangeWalk<kTiling.blocks>>;
-  const auto kernel = attend_kernel<Format, Walk, Modifier>;
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes),
-        "reserving shared memory");
+  const auto params = loop_params(call, operands, kTiling.groups * kBlock, Format::kSlices);
+  const int tiles = params.schedule.tiles;
   // Along routes the GPU deals out the tiles itself. They then start in order, whatever their
   // lengths, so those that run together want the keys of one head, which just fit the L2 cache.
   const int blocks = kTiling.routed() ? tiles : std::min(tiles, call.multiprocessors);
-  launch(kernel, blocks, kThreads<Format>, kSharedBytes, call.stream, params);
+  launch_loop_kernel(attend_kernel<Format, Walk, Modifier>, blocks, kThreads<Format>,
+                     sizeof(SharedMemory<Format>), call.stream, params);
 }
 
 /// Launches the variant that a call needs of `Format<tiling>`, where `Tiles` gives dense tilings.

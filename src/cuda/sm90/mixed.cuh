@@ -66,7 +66,7 @@ class Mixed : public QuantizedScores<Kind, PvFormat::k16Bit, Tiles> {
   }
 
   FOVEA_INLINE void finish(const Tile& tile, bool valid) {
-    sum_.weight = {quad_sum(sum_.weight[0]), quad_sum(sum_.weight[1])};
+    sum_.gather_weights();
     this->store(sum_, tile, valid);
   }
 

@@ -91,7 +91,7 @@ class Quantized : public QuantizedScores<Kind, PvFormat::kFp8, Tiles> {
     if (preview.as_bytes) {
 #pragma unroll
       for (int i = 0; i < kKeys / 8; ++i) {
-        const std::uint32_t* s = scores + first_of(i);
+        const std::uint32_t* s = scores + first_of_bytes(i);
         const ByteWeights<D> bytes(factors[i / 8][i % 2], sum_.reference[i % 2]);
         weights[i] = bytes(s[0], s[1], s[4], s[5]);
       }
@@ -99,7 +99,7 @@ class Quantized : public QuantizedScores<Kind, PvFormat::kFp8, Tiles> {
 #pragma unroll
       for (int i = 0; i < kKeys / 8; ++i) {
         const auto weight = [&](int offset) {
-          const float score = __uint_as_float(scores[first_of(i) + offset]);
+          const float score = __uint_as_float(scores[first_of_bytes(i) + offset]);
           return fast_exp2(fmaf(score, factors[i / 8][i % 2], -sum_.reference[i % 2]));
         };
         weights[i] = pack_fp8(weight(0), weight(1), weight(4), weight(5));
@@ -132,9 +132,6 @@ class Quantized : public QuantizedScores<Kind, PvFormat::kFp8, Tiles> {
   FOVEA_INLINE void finish(const Tile& tile, bool valid) { this->store(sum_, tile, valid); }
 
  private:
-  /// Register `i` of the weights holds one row of four of the thread's columns, from this value.
-  static FOVEA_INLINE constexpr int first_of(int i) { return value_at(i % 2, i / 2 * 4); }
-
   static FOVEA_INLINE PerRow peak_of_products(const Scores& scores,
                                               const PerRow (&factors)[kBlocks]) {
     PerRow peak;

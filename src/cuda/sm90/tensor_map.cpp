@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <array>
 
+#include "core/numerics.hpp"
 #include "cuda/runtime.hpp"
-#include "cuda/sm90/attend.hpp"
 #include "fovea/errors.hpp"
 
 namespace fovea::cuda::sm90 {
@@ -57,7 +57,7 @@ CUtensorMap tensor_map(const detail::View& view, const detail::Shape& shape) {
   std::ranges::copy(std::array{shape.head_dim, shape.tokens, shape.heads, shape.batch},
                     sizes.begin());
   std::ranges::copy(byte_strides(view, shape), strides.begin());
-  constexpr std::array<cuuint32_t, 4> kBox{64, kBlock, 1, 1};
+  constexpr std::array<cuuint32_t, 4> kBox{64, detail::kBlock, 1, 1};
   constexpr std::array<cuuint32_t, 4> kEveryElement{1, 1, 1, 1};
   const CUresult status = encode(
       &map, CU_TENSOR_MAP_DATA_TYPE_UINT16, sizes.size(), view.data, sizes.data(), strides.data(),

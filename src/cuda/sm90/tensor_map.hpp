@@ -7,6 +7,9 @@
 
 namespace fovea::cuda::sm90 {
 
+/// Whether TMA can read this tensor where it lies.
+bool tma_can_read(const detail::View& view, const detail::Shape& shape);
+
 /// Boxes of 64 channels by 64 tokens at (channel, token, head, batch), with the 128-byte swizzle.
 /// What lies outside `shape` reads as zero. `tma_can_read` must hold.
 CUtensorMap tensor_map(const detail::View& view, const detail::Shape& shape);

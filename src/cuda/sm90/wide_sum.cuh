@@ -1,8 +1,7 @@
-// The softmax and the value product in 16 bits, where the weights are true exponentials.
+// The value product in 16 bits.
 #pragma once
 
-#include "cuda/attend/key_walk.cuh"
-#include "cuda/attend/softmax.cuh"
+#include "cuda/attend/wide_softmax.cuh"
 #include "cuda/sm90/wgmma.cuh"
 
 namespace fovea::cuda::sm90 {
@@ -11,10 +10,8 @@ namespace fovea::cuda::sm90 {
 constexpr int kRowBytes = 128;
 constexpr int kBoxBytes = kBlock * kRowBytes;
 
-/// Its `weight` is the thread's own part of each row's.
 template <class T, int Channels, int Keys>
-class WideSum : public RunningSum<Channels / 2> {
-  static constexpr WeightRange kRange{.fresh = 0, .most = 8};
+class WideSum : public WideSoftmax<T, Channels, Keys> {
   static constexpr auto kK = gmma::Major::K;
   static constexpr auto kMN = gmma::Major::MN;
   using ValueOp =
@@ -24,28 +21,10 @@ class WideSum : public RunningSum<Channels / 2> {
            gmma::MMA_64x256x16_F32BF16BF16_RS<kK, kMN>, gmma::MMA_64x256x16_F32F16F16_RS<kK, kMN>>;
 
  public:
-  using Weights = std::uint32_t[Keys / 4];
+  using Weights = WideSoftmax<T, Channels, Keys>::Weights;
   static constexpr int kPanelBytes = Keys * kRowBytes;
   /// The fp32 accumulator needs no relief, so one window spans the walk.
   static constexpr int kWindow = detail::kMaxTokens;
-
-  /// `less(i, reference)` is the thread's score `i`, less its row's reference.
-  template <class Less>
-  FOVEA_INLINE void weigh(Weights& weights, const PerRow& peak, unsigned flags, Less less) {
-    if ((flags & kOpensWindow) != 0) {
-      this->restart(peak, kRange, {detail::kNoScore, detail::kNoScore});
-    } else {
-      this->admit(peak, kRange);
-    }
-#pragma unroll
-    for (int i = 0; i < Keys / 2; i += 2) {
-      const int row = row_of(i);
-      const float first = fast_exp2(less(i, this->reference[row]));
-      const float second = fast_exp2(less(i + 1, this->reference[row]));
-      this->weight[row] += first + second;
-      weights[i / 2] = pack_pair<T>(first, second);
-    }
-  }
 
   FOVEA_INLINE void add_values(Weights& weights, const void* values, unsigned flags) {
     const bool opens_window = (flags & kOpensWindow) != 0;

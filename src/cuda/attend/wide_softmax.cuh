@@ -1,0 +1,57 @@
+// The softmax for 16-bit values, whose weights are true exponentials.
+#pragma once
+
+#include "cuda/attend/softmax.cuh"
+#include "cuda/finish/store.cuh"
+
+namespace fovea::cuda {
+
+template <class T, int Channels, int Keys>
+class WideSoftmax : public RunningSum<Channels / 2> {
+  static constexpr WeightRange kRange{.fresh = 0, .most = 8};
+
+ public:
+  using Weights = std::uint32_t[Keys / 4];
+
+  /// `less(i, reference)` is the thread's score `i`, less its row's reference.
+  template <class Less>
+  FOVEA_INLINE void weigh(Weights& weights, const PerRow& peak, unsigned flags, Less less) {
+    if ((flags & kOpensWindow) != 0) {
+      this->restart(peak, kRange, {detail::kNoScore, detail::kNoScore});
+    } else {
+      this->admit(peak, kRange);
+    }
+#pragma unroll
+    for (int i = 0; i < Keys / 2; i += 2) {
+      const int row = row_of(i);
+      const float first = fast_exp2(less(i, this->reference[row]));
+      const float second = fast_exp2(less(i + 1, this->reference[row]));
+      this->weight[row] += first + second;
+      weights[i / 2] = pack_pair<T>(first, second);
+    }
+  }
+
+  /// Until this, `weight` is the thread's own part of each row's.
+  FOVEA_INLINE void gather_weights() {
+    this->weight = {quad_sum(this->weight[0]), quad_sum(this->weight[1])};
+  }
+
+  /// Exact attention's finish.
+  template <bool Routed>
+  FOVEA_INLINE void store(const StoreParams& p, const Tile& tile, bool valid) {
+    gather_weights();
+    PerRow inverse;
+    PerRow lse;
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      if (!valid) this->weight[row] = NAN;
+      inverse[row] = __fdividef(1, this->weight[row]);
+      lse[row] = this->reference[row] + __log2f(this->weight[row]);
+    }
+    store_rows<Channels / 2, Routed>(p, tile, lse, [&](int i) {
+      return this->weight[row_of(i)] == 0 ? 0 : this->out[i] * inverse[row_of(i)];
+    });
+  }
+};
+
+}  // namespace fovea::cuda

@@ -1,0 +1,71 @@
+// Asynchronous copies into shared memory, made by a whole thread block.
+#pragma once
+
+#include <utility>
+
+#include "cuda/attend/fragment.cuh"
+
+namespace fovea::cuda::sm80 {
+
+constexpr int kThreads = 4 * kWarp;
+
+FOVEA_INLINE unsigned shared_address(const void* data) {
+  return static_cast<unsigned>(__cvta_generic_to_shared(data));
+}
+
+/// Calls `use.operator()<I>()` for each I below `N`.
+template <int N, class Use>
+FOVEA_INLINE void each_index(Use use) {
+  [&]<int... I>(std::integer_sequence<int, I...>) {
+    (use.template operator()<I>(), ...);
+  }(std::make_integer_sequence<int, N>{});
+}
+
+/// Copies 16 bytes, or writes zeros and reads nothing. The offsets are part of the instruction, or
+/// each sum would be worked out before the loop, and hold registers throughout.
+template <int ToOffset, int FromOffset>
+FOVEA_INLINE void copy_unit(unsigned to, const void* from, bool real = true) {
+  asm volatile("cp.async.cg.shared.global [%0 + %3], [%1 + %4], 16, %2;" ::"r"(to), "l"(from),
+               "r"(real ? 16 : 0), "n"(ToOffset), "n"(FromOffset));
+}
+
+template <int Bytes>
+FOVEA_INLINE void copy_bytes(void* to, const void* from) {
+  constexpr int kPass = kThreads * 16;
+  const unsigned own = thread_index() * 16;
+  each_index<ceil_div(Bytes, kPass)>([&]<int I>() {
+    if ((I + 1) * kPass > Bytes && I * kPass + own >= Bytes) return;
+    copy_unit<I * kPass, I * kPass>(shared_address(to) + own,
+                                    static_cast<const std::uint8_t*>(from) + own);
+  });
+}
+
+/// Copies 64 tokens of a 16-bit tensor into swizzled panels. A token that is not `real`, and the
+/// channels past `head_dim`, become zeros.
+template <int D, class Real>
+FOVEA_INLINE void copy_tokens(std::uint8_t* to, const View& view, std::int64_t offset, int head_dim,
+                              Real real) {
+  constexpr int kRows = kThreads / 8;
+  const unsigned thread = thread_index();
+  const int row = static_cast<int>(thread / 8);
+  const int channel = static_cast<int>(thread % 8 * 8);
+  const auto* from =
+      static_cast<const std::uint16_t*>(view.data) + offset + row * view.token_stride + channel;
+  const unsigned own = shared_address(to) + thread / 8 * 128 + (thread ^ thread / 8) % 8 * 16;
+  each_index<kBlock / kRows>([&]<int Pass>() {
+    const bool wanted = real(Pass * kRows + row);
+    each_index<D / 64>([&]<int Panel>() {
+      copy_unit<(Panel * kBlock + Pass * kRows) * 128, Panel * 128>(
+          own, from, wanted && channel + Panel * 64 < head_dim);
+    });
+    from += kRows * view.token_stride;
+  });
+}
+
+/// Waits until every thread's copies have landed.
+FOVEA_INLINE void await_copies() {
+  asm volatile("cp.async.wait_all;" ::: "memory");
+  __syncthreads();
+}
+
+}  // namespace fovea::cuda::sm80

@@ -1,0 +1,68 @@
+// Fills in the kernel's parameters and launches it.
+#pragma once
+
+#include "cuda/attend/routed_walk.cuh"
+#include "cuda/attend/skip.cuh"
+#include "cuda/sm80/exact.cuh"
+#include "cuda/sm80/kernel.cuh"
+#include "cuda/sm80/quantized.cuh"
+
+namespace fovea::cuda::sm80 {
+
+template <class Format, class Modifier, class Operands>
+void launch_loop(const Call& call, const Operands& operands) {
+  constexpr Tiling kTiling = Format::kTiling;
+  using Walk =
+      std::conditional_t<kTiling.routed, RoutedWalk<kTiling.blocks>, RangeWalk<kTiling.blocks>>;
+  const auto params = loop_params(call, operands, kTiling.parts * kBlock, Format::kSlices);
+  launch_loop_kernel(attend_kernel<Format, Walk, Modifier>, params.schedule.tiles, kThreads,
+                     sizeof(SharedMemory<Format>), call.stream, params);
+}
+
+/// Launches the variant of `Formats::Of<tiling>` that a call needs.
+template <class Formats, class Operands>
+void launch_variant(const Call& call, const Operands& operands) {
+  using Kind = detail::Sparsity::Kind;
+  with_head_dim(call.problem.q.head_dim, [&]<int D>() {
+    const auto run = [&]<Tiling Tiles, class Modifier>() {
+      launch_loop<typename Formats::template Of<Tiles>, Modifier>(call, operands);
+    };
+    if constexpr (D <= kMaxSparseHeadDim) {
+      const Kind kind = call.problem.sparse.kind;
+      if (kind == Kind::kSkip) return run.template operator()<Tiling{D, 1, 2}, SkipVote>();
+      if (kind != Kind::kDense) return run.template operator()<Tiling{D, 1, 1, true}, Unmodified>();
+    }
+    if (call.problem.dense_mask) return run.template operator()<Tiling{D}, DenseMask>();
+    return run.template operator()<Tiling{D, D == 256 ? 1 : 2}, Unmodified>();
+  });
+}
+
+template <DType Type>
+struct ExactFormats {
+  template <Tiling Tiles>
+  using Of = Exact<std::conditional_t<Type == DType::kFloat16, __half, __nv_bfloat16>, Tiles>;
+};
+
+template <QkFormat Kind, PvFormat Pv>
+struct QuantizedFormats {
+  template <Tiling Tiles>
+  using Of = Quantized<Kind, Pv, Tiles>;
+};
+
+template <DType Type>
+void attend_exact(const Call& call) {
+  launch_variant<ExactFormats<Type>>(call,
+                                     ExactOperands{.q = call.args.q,
+                                                   .k = call.args.k,
+                                                   .v = call.args.v,
+                                                   .k_proxies = call.routing.k_means,
+                                                   .v_proxies = call.routing.v_means,
+                                                   .scale = call.problem.scale * detail::kLog2E});
+}
+
+template <QkFormat Kind, PvFormat Pv>
+void attend_quantized(const Call& call) {
+  launch_variant<QuantizedFormats<Kind, Pv>>(call, quantized_operands(call));
+}
+
+}  // namespace fovea::cuda::sm80

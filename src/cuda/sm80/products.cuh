@@ -1,0 +1,122 @@
+// A warp's matrix products, from mma.sync. Their results lie as `fragment.cuh` describes.
+#pragma once
+
+#include "cuda/sm80/copy.cuh"
+
+namespace fovea::cuda::sm80 {
+
+/// Four matrices of 8 rows by 16 bytes. Each lane gives the address of one row.
+struct Matrices {
+  std::uint32_t of[4];
+
+  static FOVEA_INLINE Matrices load(unsigned address) {
+    Matrices m;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m.of[0]), "=r"(m.of[1]), "=r"(m.of[2]), "=r"(m.of[3])
+                 : "r"(address));
+    return m;
+  }
+  static FOVEA_INLINE Matrices load_transposed(unsigned address) {
+    Matrices m;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m.of[0]), "=r"(m.of[1]), "=r"(m.of[2]), "=r"(m.of[3])
+                 : "r"(address));
+    return m;
+  }
+};
+
+#define FOVEA_MMA(kind, constraint, d)                                                            \
+  asm("mma.sync.aligned." kind " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : constraint((d)[0]), constraint((d)[1]), constraint((d)[2]), constraint((d)[3])            \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+
+/// `d += a * b`, for 16 rows by 8 columns over 32 bytes of `T`.
+template <class T, class Sum>
+FOVEA_INLINE void mma(Sum* d, const std::uint32_t* a, const std::uint32_t* b) {
+  if constexpr (std::is_same_v<T, std::int8_t>) {
+    FOVEA_MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r", d);
+  } else if constexpr (std::is_same_v<T, __half>) {
+    FOVEA_MMA("m16n8k16.row.col.f32.f16.f16.f32", "+f", d);
+  } else if constexpr (std::is_same_v<T, __nv_bfloat16>) {
+    FOVEA_MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f", d);
+  } else if constexpr (kHasFp8) {
+    FOVEA_MMA("m16n8k32.row.col.f32.e4m3.e4m3.f32", "+f", reinterpret_cast<float*>(d));
+  }
+}
+
+#undef FOVEA_MMA
+
+// How a block of 64 rows lies in shared memory. `start` is where a row's 16-byte unit 0 or 1 lies,
+// and `step` moves on from there by 16 rows and by two units at a time.
+
+template <int RowBytes>
+struct Swizzled {
+  static constexpr int kRowBytes = RowBytes;
+  static FOVEA_INLINE unsigned start(int row, int unit) {
+    return row * 128 + (unit ^ row) % 8 * 16;
+  }
+  static FOVEA_INLINE unsigned step(unsigned address, int rows, int units) {
+    return (address ^ units % 4 * 32) + (units / 4 * kBlock + rows * 16) * 128;
+  }
+};
+
+template <int RowBytes>
+struct CoreMatrices {
+  static constexpr int kRowBytes = RowBytes;
+  static FOVEA_INLINE unsigned start(int row, int unit) {
+    return core_matrix_offset(row, unit, RowBytes);
+  }
+  static FOVEA_INLINE unsigned step(unsigned address, int rows, int units) {
+    return address + core_matrix_offset(16 * rows, 2 * units, RowBytes);
+  }
+};
+
+/// The scores of the warp's 16 rows in each of `Parts` blocks of queries.
+template <class T, class Layout, int Parts, int N, class Sum>
+FOVEA_INLINE void multiply_keys(Sum (&scores)[Parts][N], const void* queries, const void* keys) {
+  constexpr int kBlockBytes = kBlock * Layout::kRowBytes;
+  const int warp = static_cast<int>(threadIdx.x) / kWarp;
+  const unsigned q = shared_address(queries) + Layout::start(warp * 16 + lane() % 16, lane() / 16);
+  const unsigned k =
+      shared_address(keys) + Layout::start(lane() % 8 + lane() / 16 * 8, lane() / 8 % 2);
+#pragma unroll
+  for (int i = 0; i < Parts * N; ++i) scores[i / N][i % N] = 0;
+#pragma unroll
+  for (int units = 0; units < Layout::kRowBytes / 32; ++units) {
+    Matrices a[Parts];
+#pragma unroll
+    for (int part = 0; part < Parts; ++part) {
+      a[part] = Matrices::load(Layout::step(q, 0, units) + part * kBlockBytes);
+    }
+#pragma unroll
+    for (int rows = 0; rows < N / 8; ++rows) {
+      const auto b = Matrices::load(Layout::step(k, rows % 4, units) + rows / 4 * kBlockBytes);
+#pragma unroll
+      for (int i = 0; i < 2 * Parts; ++i) {
+        mma<T>(scores[i / 2] + 8 * rows + i % 2 * 4, a[i / 2].of, b.of + i % 2 * 2);
+      }
+    }
+  }
+}
+
+/// Adds 16-bit weights times swizzled values to `out(part)`.
+template <class T, int Channels, int Parts, int N, class Out>
+FOVEA_INLINE void multiply_values(const std::uint32_t (&weights)[Parts][N], const void* values,
+                                  Out out) {
+  using Layout = Swizzled<2 * Channels>;
+  const unsigned v = shared_address(values) + Layout::start(lane() % 16, lane() / 16);
+#pragma unroll
+  for (int rows = 0; rows < N / 4; ++rows) {
+#pragma unroll
+    for (int units = 0; units < Channels / 16; ++units) {
+      const auto b = Matrices::load_transposed(Layout::step(v, rows % 4, units) +
+                                               rows / 4 * kBlock * Layout::kRowBytes);
+#pragma unroll
+      for (int i = 0; i < 2 * Parts; ++i) {
+        mma<T>(out(i / 2) + 8 * units + i % 2 * 4, weights[i / 2] + 4 * rows, b.of + i % 2 * 2);
+      }
+    }
+  }
+}
+
+}  // namespace fovea::cuda::sm80

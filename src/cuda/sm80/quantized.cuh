@@ -1,0 +1,150 @@
+// The 8-bit number formats: INT8 or E4M3 scores, with fp16 or E4M3 weights and values.
+#pragma once
+
+#include "cuda/attend/eight_bit.cuh"
+#include "cuda/attend/wide_softmax.cuh"
+#include "cuda/sm80/kernels.hpp"
+#include "cuda/sm80/products.cuh"
+
+namespace fovea::cuda::sm80 {
+
+/// Sums E4M3 values a step at a time: each step's weights fill the format's range, and its product,
+/// whose accumulator is coarse, is added to the output in fp32.
+template <int Channels, int Keys>
+class ByteSum : public RunningSum<Channels / 2> {
+ public:
+  using Weights = std::uint32_t[Keys / 8];
+
+  template <class Less>
+  FOVEA_INLINE void weigh(Weights& weights, const PerRow& peak, unsigned /*flags*/, Less less) {
+    constexpr float kTop = 8;
+    this->admit(peak, {.fresh = 0, .most = 8});
+    PerRow own;
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      own[row] = fmaxf(quad_max(peak[row]) - kTop, detail::kNoScore);
+      share_[row] = fast_exp2(own[row] - this->reference[row]);
+    }
+#pragma unroll
+    for (int i = 0; i < Keys / 8; ++i) {
+      const auto weight = [&](int offset) {
+        return fast_exp2(less(first_of_bytes(i) + offset, own[i % 2]));
+      };
+      weights[i] = pack_fp8(weight(0), weight(1), weight(4), weight(5));
+    }
+  }
+
+  /// Adds the product for the 8 channels from `8 * group`, or for the rows of ones after them.
+  FOVEA_INLINE void add(const Weights& weights, const Matrices (&values)[Keys / kBlock],
+                        int group) {
+    float product[4] = {};
+#pragma unroll
+    for (int i = 0; i < Keys / 32; ++i) {
+      mma<__nv_fp8_e4m3>(product, weights + 4 * i, values[i / 2].of + i % 2 * 2);
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (group < Channels / 8) {
+        this->out[4 * group + i] += product[i] * share_[row_of(i)];
+      } else if (i % 2 == 0) {
+        this->weight[row_of(i)] += product[i] * share_[row_of(i)];
+      }
+    }
+  }
+
+ private:
+  /// What a unit of this step's weights is worth in the sum.
+  PerRow share_;
+};
+
+/// An object is one block of queries; the static members work on a whole tile.
+template <QkFormat Kind, PvFormat Pv, Tiling Tiles>
+class Quantized : public EightBit<Kind, Pv, Tiles.head_dim, Tiles.blocks, Tiles.routed> {
+  using Base = EightBit<Kind, Pv, Tiles.head_dim, Tiles.blocks, Tiles.routed>;
+  using Base::D, Base::kBlocks, Base::kChannels, Base::kKeys;
+  using Sum = std::conditional_t<Pv == PvFormat::kFp8, ByteSum<kChannels, kKeys>,
+                                 WideSoftmax<__half, kChannels, kKeys>>;
+
+ public:
+  using P = Base::P;
+  using StepNotes = Base::StepNotes;
+  using Scores = Base::Scores;
+  using Weights = Sum::Weights;
+  using Base::kValueBlockBytes;
+
+  static constexpr Tiling kTiling = Tiles;
+  /// False where the architecture being compiled has no such instructions.
+  static constexpr bool kRuns = kHasFp8 || (Kind == QkFormat::kInt8 && Pv == PvFormat::k16Bit);
+  static constexpr int kKeyBlockBytes = kBlock * D;
+
+  static FOVEA_INLINE void load_queries(const P& p, const Tile& part, std::uint8_t* to) {
+    copy_bytes<kKeyBlockBytes>(to, Base::queries(p, part, 0));
+  }
+
+  static FOVEA_INLINE void load_keys(const P& p, const Tile& tile, const Step<kBlocks>& step, int i,
+                                     std::uint8_t* to, StepNotes& notes) {
+    const QuantizedRows keys = Base::keys(p, tile, step, i);
+    copy_bytes<kKeyBlockBytes>(to, keys.blocks);
+    copy_bytes<kBlock * sizeof(float)>(notes.scales + i * kBlock, keys.scales);
+  }
+
+  static FOVEA_INLINE void load_values(const P& p, const Tile& tile, const StepNotes& notes, int i,
+                                       std::uint8_t* to) {
+    copy_bytes<kValueBlockBytes>(to, Base::value_block(p, tile, notes.step, i));
+  }
+
+  static FOVEA_INLINE void multiply(Scores (&scores)[Tiles.parts], const void* q, const void* k) {
+    using Element = std::conditional_t<Kind == QkFormat::kFp8, __nv_fp8_e4m3, std::int8_t>;
+    multiply_keys<Element, CoreMatrices<D>>(scores, q, k);
+  }
+
+  static FOVEA_INLINE void add_values(Quantized* parts, const Weights (&weights)[Tiles.parts],
+                                      const void* values) {
+    if constexpr (Pv == PvFormat::kFp8) {
+      const unsigned v =
+          shared_address(values) + core_matrix_offset(lane() % 8, lane() / 8, kBlock);
+#pragma unroll
+      for (int group = 0; group <= kChannels / 8; ++group) {
+        Matrices b[kBlocks];
+#pragma unroll
+        for (int i = 0; i < kBlocks; ++i) {
+          b[i] = Matrices::load(v + i * kValueBlockBytes + group * 8 * kBlock);
+        }
+#pragma unroll
+        for (int part = 0; part < Tiles.parts; ++part)
+          parts[part].sum_.add(weights[part], b, group);
+      }
+    } else {
+      multiply_values<__half, kChannels>(weights, values,
+                                         [&](int part) { return parts[part].sum_.out; });
+    }
+  }
+
+  FOVEA_INLINE Quantized(const P& p, const Tile& part) : Base(p, part) {}
+
+  /// Applies the masks to `scores * factors`, and returns each row's peak.
+  template <class Modifier>
+  FOVEA_INLINE PerRow mask(Scores& scores, PerRow (&factors)[kBlocks], unsigned flags,
+                           const StepNotes& notes, const Modifier& modifier, int first_row) const {
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block) factors[block] = this->factors_of(notes, block);
+    return this->to_floats(scores, factors, flags, notes, modifier, first_row);
+  }
+
+  FOVEA_INLINE void weigh(Weights& weights, const Scores& scores, const PerRow (&factors)[kBlocks],
+                          const PerRow& peak) {
+    sum_.weigh(weights, peak, 0, [&](int i, float reference) {
+      return fmaf(__uint_as_float(scores[i]), factors[i / kPerBlock][row_of(i)], -reference);
+    });
+  }
+
+  FOVEA_INLINE void finish(const Tile& part, bool valid) {
+    if constexpr (Pv == PvFormat::k16Bit) sum_.gather_weights();
+    this->store(sum_, part, valid);
+  }
+
+ private:
+  Sum sum_;
+};
+
+}  // namespace fovea::cuda::sm80
