@@ -36,6 +36,15 @@ struct Sage {
   bool rotate = true;
 };
 
+/// How many keys a query sees before and after its own position, which is aligned as for `causal`.
+struct Window {
+  static constexpr std::int64_t kUnlimited = -1;
+
+  std::int64_t left = kUnlimited, right = kUnlimited;
+
+  bool operator==(const Window&) const = default;
+};
+
 struct Options {
   /// Empty is exact attention.
   std::optional<Sage> quant{};

@@ -8,7 +8,7 @@
 
 namespace fovea {
 
-enum class DType : std::uint8_t { kBFloat16, kFloat16, kFloat32, kBool, kInt32 };
+enum class DType : std::uint8_t { kBFloat16, kFloat16, kFloat32, kBool, kInt32, kFloat8E4M3 };
 
 enum class DeviceType : std::uint8_t { kCpu, kCuda };
 

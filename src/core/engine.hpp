@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "core/sequences.hpp"
 #include "core/sparsity.hpp"
 #include "core/views.hpp"
 #include "fovea/errors.hpp"
@@ -15,7 +16,8 @@
 
 namespace fovea::detail {
 
-constexpr std::int64_t kMaxHeadDim = 256;
+constexpr std::int64_t kMaxHeadDim = 512;
+constexpr std::int64_t kMaxQuantizedHeadDim = 256;
 /// With these limits a token, or a block of any batch entry and head, has a 32-bit index.
 constexpr std::int64_t kMaxTokens = std::int64_t{1} << 30;
 constexpr std::int64_t kMaxBlocks = std::int64_t{1} << 29;
@@ -54,6 +56,16 @@ struct Problem {
   /// `Engine::reads_in_place` holds for Q.
   bool q_in_place = false;
   Sparsity sparse{};
+  /// A side that hides no key is unlimited, so a limit is below the tokens of Q or of K. With
+  /// `causal` the right side is unlimited.
+  Window window{};
+  /// If not 0, a scaled score s becomes softcap * tanh(s / softcap) before any mask is added.
+  float softcap = 0;
+  Sequences sequences{};
+  /// Multiplies the output, and not the LSE.
+  float out_scale = 1;
+  /// The output is E4M3, which saturates.
+  bool fp8_output = false;
 };
 
 struct KernelChoice {
@@ -65,8 +77,12 @@ struct KernelChoice {
   int token = 0;
 };
 
+/// Q, K and V have the format's type, or are E4M3, which widens to that without rounding.
 struct PrepareArgs {
   View k, v;
+  KeyMap k_map{}, v_map{};
+  /// As in `Problem`.
+  Sequences sequences{};
   /// Present when the format has a key mask; only its batch and key strides count.
   MaskView key_mask;
   LengthsView lengths;
@@ -79,7 +95,15 @@ struct AttendArgs {
   View q;
   /// Read only when the format is `in_place`.
   View k, v;
+  KeyMap k_map{}, v_map{};
+  /// Present for packed requests. Rows outside them become zeros with an LSE of -inf. Unless the
+  /// offsets ascend within Q, every row becomes NaN; so do those of a request that is too long.
+  OffsetsView q_offsets{};
   MaskView dense_mask;
+  SinksView sinks{};
+  /// If not null, numbers on the device that multiply `Problem::scale` and `Problem::out_scale`.
+  const float* score_factor = nullptr;
+  const float* out_factor = nullptr;
   const void* prepared = nullptr;
   /// Compare the buffer's header with `Problem::kv`, and give NaN rows if they differ.
   bool check_header = false;

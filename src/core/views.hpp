@@ -15,7 +15,7 @@
 namespace fovea::detail {
 
 FOVEA_HOST_DEVICE constexpr int element_bytes(DType dtype) {
-  if (dtype == DType::kBool) return 1;
+  if (dtype == DType::kBool || dtype == DType::kFloat8E4M3) return 1;
   return dtype == DType::kBFloat16 || dtype == DType::kFloat16 ? 2 : 4;
 }
 
@@ -58,6 +58,12 @@ struct LseView {
 /// int32 [B]. Null `data` means that every key counts.
 struct LengthsView {
   const std::int32_t* data = nullptr;
+  std::int64_t stride = 0;
+};
+
+/// fp32 [H], in natural-log units. Null `data` is no sinks.
+struct SinksView {
+  const float* data = nullptr;
   std::int64_t stride = 0;
 };
 
