@@ -38,6 +38,7 @@ list(TRANSFORM formats PREPEND sm80/units/ OUTPUT_VARIABLE units)
 fovea_cuda_objects(fovea_cuda "${codes}"
   ${units}
   describe.cpp
+  division.cpp
   engine.cpp
   finish/merge.cu
   prepare/copy.cu
@@ -49,6 +50,7 @@ fovea_cuda_objects(fovea_cuda "${codes}"
   prepared.cpp
   route/keys.cu
   route/patterns.cu
+  route/requests.cu
   route/select.cu
   route/slots.cu
   routed.cpp

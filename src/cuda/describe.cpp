@@ -21,10 +21,10 @@ const char* format_reason(Backend backend, const detail::Problem& problem) {
   }
   if (problem.kv.pv == PvFormat::k16Bit) return "V is scaled by channel into fp16.";
   if (backend == Backend::kSm80) return "Each step's FP8 product is added to the output in fp32.";
-  return has_shared_scales(problem.kv) && !problem.dense_mask
+  return has_shared_scales(problem.kv) && variant_of(problem) != Variant::kGeneral
              ? "INT8 with a scale to 16 keys allows the softmax without exponentials."
-             : "The softmax uses exponentials: the faster one needs INT8, k_block=16 and no dense "
-               "mask.";
+             : "The softmax uses exponentials: the faster one needs INT8, k_block=16, no dense "
+               "mask and no softcap.";
 }
 
 }  // namespace
@@ -37,16 +37,27 @@ detail::KernelChoice describe(Backend backend, const detail::Problem& problem) {
   if (head_dim != problem.q.head_dim) {
     choice.reason += " The head size is padded to " + std::to_string(head_dim) + ".";
   }
-  if (problem.dense_mask) {
-    choice.name += "_masked";
-    choice.reason += " A mask that varies over heads or queries takes the slower, general kernel.";
+  switch (variant_of(problem)) {
+    case Variant::kGeneral:
+      choice.name += "_general";
+      choice.reason +=
+          " A mask that varies over heads or queries, a softcap or a head size over 256 takes the "
+          "slower, general kernel.";
+      break;
+    case Variant::kSkip:
+      choice.name += "_skip";
+      choice.reason += " Each 64 queries vote on whether to skip each 128 keys.";
+      break;
+    case Variant::kRouted:
+      choice.name += "_routed";
+      choice.reason += " Each 64 queries load the key blocks of their own routes.";
+      break;
+    case Variant::kPlain:
+      break;
   }
-  if (problem.sparse.kind == detail::Sparsity::Kind::kSkip) {
-    choice.name += "_skip";
-    choice.reason += " Each 64 queries vote on whether to skip each 128 keys.";
-  } else if (problem.sparse.kind != detail::Sparsity::Kind::kDense) {
-    choice.name += "_routed";
-    choice.reason += " Each 64 queries load the key blocks of their own routes.";
+  if (problem.sparse.kind == detail::Sparsity::Kind::kSkip &&
+      variant_of(problem) != Variant::kSkip) {
+    choice.reason += " At this head size skip-softmax skips nothing.";
   }
   return choice;
 }

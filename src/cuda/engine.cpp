@@ -4,6 +4,9 @@
 #include <array>
 #include <cmath>
 #include <cstdlib>
+#include <map>
+#include <mutex>
+#include <tuple>
 #include <vector>
 
 #include "core/gpu_table.hpp"
@@ -27,48 +30,72 @@ bool uses_fp8(const KvFormat& format) {
   return format.quantized && (format.qk == QkFormat::kFp8 || format.pv == PvFormat::kFp8);
 }
 
-void attend_prepared(const Family& family, const detail::Problem& problem,
+/// Merges the splits' results into the caller's, which also rounds them to its type.
+void merge_splits(const detail::Problem& problem, const Division& division, detail::Result part,
+                  const detail::Result& merged, cudaStream_t stream) {
+  const detail::Shape shape = stored_queries(problem);
+  std::vector<detail::Result> parts;
+  parts.reserve(division.splits);
+  for (int split = 0; split < division.splits; ++split) {
+    parts.push_back(part);
+    part.out.data = static_cast<float*>(part.out.data) + part.out.offset(0, shape.tokens, 0);
+    part.lse.data += shape.tokens;
+  }
+  merge(parts, shape, merged, stream);
+}
+
+void attend_prepared(const Family& family, const detail::Problem& problem, int splits,
                      const detail::AttendArgs& given, std::uint8_t* visited, Queue queue) {
   cudaStream_t stream = stream_of(queue);
+  Division division = family.divide(problem);
+  division.splits = splits;
   // One description of the buffer serves writing and reading; this stage only reads.
   PreparedKv kv(problem.kv, const_cast<void*>(given.prepared));
-  const Scratch scratch(problem, given.scratch);
+  const Scratch scratch(problem, given.scratch, division);
+  const bool merges = scratch.partial.out.data != nullptr;
   detail::AttendArgs args = given;
+  if (merges) args.result = scratch.partial;
   if (args.check_header) {
     check_header(problem.kv, args.prepared, kv.keys, scratch.spans, stream);
     kv.keys.spans = scratch.spans;
   }
+  if (problem.sequences.ragged()) route_requests(problem, args, division, scratch.requests, stream);
   if (problem.kv.quantized) {
     quantize_q(problem, args, kv, scratch, stream);
   } else {
     if (!problem.q_in_place) {
-      copy_aligned(given.q, scratch.q, problem.q, stream);
+      copy_aligned(given.q, scratch.q, stored_queries(problem), stream);
       args.q = scratch.q;
     }
     if (!problem.kv.in_place) {
       args.k = kv.k;
       args.v = kv.v;
+      args.k_map = args.v_map = {};
     }
   }
-  family.attend({.problem = problem,
-                 .args = args,
-                 .kv = kv,
-                 .scratch = scratch,
-                 .multiprocessors = gpu(queue.device.index).multiprocessors,
-                 .stream = stream,
-                 .visited = visited});
+  if (division.tiles(problem) > 0) {
+    family.attend({.problem = problem,
+                   .args = args,
+                   .kv = kv,
+                   .scratch = scratch,
+                   .division = division,
+                   .multiprocessors = gpu(queue.device.index).multiprocessors,
+                   .stream = stream,
+                   .visited = visited});
+  }
+  if (merges) merge_splits(problem, division, scratch.partial, given.result, stream);
 }
 
 class GpuEngine final : public detail::Engine {
  public:
-  GpuEngine(const Family& family, Products int8, Products fp8)
-      : family_(family), int8_(int8), fp8_(fp8) {}
+  GpuEngine(const Family& family, Products int8, Products fp8, int multiprocessors)
+      : family_(family), int8_(int8), fp8_(fp8), multiprocessors_(multiprocessors) {}
 
   [[nodiscard]] Backend backend() const override { return family_.backend; }
 
   [[nodiscard]] bool reads_in_place(const detail::View& view,
                                     const detail::Shape& shape) const override {
-    return family_.reads_in_place(view, shape);
+    return view.dtype != DType::kFloat8E4M3 && family_.reads_in_place(view, shape);
   }
 
   [[nodiscard]] KvFormat complete(KvFormat format) const override {
@@ -86,7 +113,13 @@ class GpuEngine final : public detail::Engine {
 
   [[nodiscard]] detail::KernelChoice choose(const detail::Problem& problem) const override {
     detail::KernelChoice choice = describe(problem);
-    choice.scratch_bytes = Scratch(problem, nullptr).bytes;
+    Division division = family_.divide(problem);
+    division.splits = choose_splits(problem, division, multiprocessors_ * family_.residents);
+    if (division.splits > 1) {
+      choice.reason += " The keys are split " + std::to_string(division.splits) + " ways.";
+    }
+    choice.token = division.splits;
+    choice.scratch_bytes = Scratch(problem, nullptr, division).bytes;
     return choice;
   }
 
@@ -100,21 +133,22 @@ class GpuEngine final : public detail::Engine {
     if (format.quantized) {
       summarize_kv(format, args, kv, stream);
       combine_summaries(format, kv, stream);
-      quantize_kv(format, args.k, args.v, kv.keys, kv.quantized, stream);
+      quantize_kv(format, args, kv.keys, kv.quantized, stream);
     } else if (!format.in_place) {
-      copy_aligned(args.k, kv.k, shape_of(format), stream);
-      copy_aligned(args.v, kv.v, shape_of(format), stream);
+      const KeySpan* spans = args.sequences.ragged() ? kv.keys.spans : nullptr;
+      copy_aligned(args.k, kv.k, shape_of(format), stream, args.k_map, spans);
+      copy_aligned(args.v, kv.v, shape_of(format), stream, args.v_map, spans);
     }
   }
 
-  void attend(const detail::Problem& problem, const detail::KernelChoice& /*kernel*/,
+  void attend(const detail::Problem& problem, const detail::KernelChoice& kernel,
               const detail::AttendArgs& args, Queue queue) const override {
     const DeviceScope scope(queue.device.index);
-    attend_prepared(family_, problem, args, nullptr, queue);
+    attend_prepared(family_, problem, kernel.token, args, nullptr, queue);
   }
 
   [[nodiscard]] detail::KernelChoice choose_sparse(const detail::Problem& problem) const override {
-    if (problem.q.head_dim > kMaxSparseHeadDim) {
+    if (problem.q.head_dim > kMaxSparseHeadDim && !problem.sequences.ragged()) {
       throw NotImplementedError("the head size is " + std::to_string(problem.q.head_dim) +
                                 ", and sparse attention on a GPU takes at most " +
                                 std::to_string(kMaxSparseHeadDim) + "; use sparse=None");
@@ -141,7 +175,7 @@ class GpuEngine final : public detail::Engine {
                             .args = args,
                             .sparse = sparse,
                             .family = family_,
-                            .multiprocessors = gpu(queue.device.index).multiprocessors,
+                            .multiprocessors = multiprocessors_,
                             .stream = stream_of(queue)});
   }
 
@@ -189,8 +223,10 @@ class GpuEngine final : public detail::Engine {
     args.scratch = static_cast<std::byte*>(keys.prepared) + problem.kv.bytes;
     args.k = keys.k;
     args.v = keys.v;
+    args.k_map = keys.k_map;
+    args.v_map = keys.v_map;
     prepare(problem.kv, keys, queue);
-    attend_prepared(family_, problem, args, visited, queue);
+    attend_prepared(family_, problem, 1, args, visited, queue);
     if (problem.sparse.routes_only) {
       clear_unseen(problem, PreparedKv(problem.kv, keys.prepared).keys, visited, stream_of(queue));
     }
@@ -198,6 +234,7 @@ class GpuEngine final : public detail::Engine {
 
   Family family_;
   Products int8_, fp8_;
+  int multiprocessors_;
 };
 
 detail::GpuBuild build() {
@@ -219,18 +256,15 @@ GpuSupport posed(const GpuSupport& real) {
   return *support;
 }
 
-const detail::Engine& sm80_engine(const GpuSupport& support) {
-  constexpr int kKinds = 3;
-  static const std::vector<GpuEngine> engines = [] {
-    std::vector<GpuEngine> all;
-    all.reserve(std::size_t{kKinds} * kKinds);
-    for (int i = 0; i < kKinds * kKinds; ++i) {
-      all.emplace_back(sm80::family(), static_cast<Products>(i / kKinds),
-                       static_cast<Products>(i % kKinds));
-    }
-    return all;
-  }();
-  return engines[static_cast<int>(support.int8) * kKinds + static_cast<int>(support.fp8)];
+/// Plans point to their engine, so each lives as long as the program.
+const detail::Engine& engine_of(const Family& family, const GpuSupport& support, const Gpu& found) {
+  static std::mutex mutex;
+  static std::map<std::tuple<Backend, Products, Products, int>, GpuEngine> engines;
+  const std::scoped_lock lock(mutex);
+  return engines
+      .try_emplace({family.backend, support.int8, support.fp8, found.multiprocessors}, family,
+                   support.int8, support.fp8, found.multiprocessors)
+      .first->second;
 }
 
 }  // namespace
@@ -243,11 +277,12 @@ const detail::Engine& engine(Device device, Backend backend) {
   if (!real) throw NotImplementedError(detail::missing_gpu_message(name(), capability, build()));
   const GpuSupport support = posed(*real);
   if ((backend == Backend::kAuto ? support.backend : backend) == Backend::kSm80) {
-    return sm80_engine(support);
+    return engine_of(sm80::family(), support, found);
   }
 #if FOVEA_SM90
-  static const GpuEngine hopper(sm90::family(), Products::kNative, Products::kNative);
-  if (support.backend == Backend::kSm90) return hopper;
+  if (support.backend == Backend::kSm90) {
+    return engine_of(sm90::family(), {Backend::kSm90, Products::kNative, Products::kNative}, found);
+  }
 #endif
   fail<NotImplementedError>(
       "backend sm90 needs a Hopper GPU and a build for sm_90a, so it does not ", "run on ",

@@ -14,6 +14,7 @@ struct Call {
   const detail::AttendArgs& args;
   const PreparedKv& kv;
   const Scratch& scratch;
+  Division division;
   int multiprocessors;
   cudaStream_t stream;
   Routing routing{};
@@ -23,8 +24,12 @@ struct Call {
 
 struct Family {
   Backend backend;
+  /// Thread blocks that a multiprocessor runs at once, in dense attention.
+  int residents;
   /// Whether the exact kernel can read this tensor where it lies.
   bool (*reads_in_place)(const detail::View& view, const detail::Shape& shape);
+  /// The tiles of the kernel that `attend` runs, with the keys unsplit.
+  Division (*divide)(const detail::Problem& problem);
   void (*attend)(const Call& call);
 };
 
@@ -33,6 +38,25 @@ Family family();
 }
 namespace sm80 {
 Family family();
+}
+
+/// The kernels of a number format and a head size.
+enum class Variant : std::uint8_t { kPlain, kGeneral, kSkip, kRouted };
+
+inline Variant variant_of(const detail::Problem& problem) {
+  using Kind = detail::Sparsity::Kind;
+  if (problem.dense_mask || problem.softcap != 0 || problem.q.head_dim > kMaxSlice) {
+    return Variant::kGeneral;
+  }
+  const Kind kind = problem.sparse.kind;
+  if (kind == Kind::kDense || problem.q.head_dim > kMaxSparseHeadDim) return Variant::kPlain;
+  return kind == Kind::kSkip ? Variant::kSkip : Variant::kRouted;
+}
+
+inline int slices_of(const detail::Problem& problem) {
+  const int head_dim = padded_head_dim(problem.q.head_dim);
+  return problem.kv.quantized ? head_dim / slice_channels(head_dim)
+                              : detail::ceil_div(head_dim, kMaxSlice);
 }
 
 /// Whether each thread's keys of a block have one scale.

@@ -54,14 +54,29 @@ PreparedKv::PreparedKv(const KvFormat& format, void* buffer, int pooled_runs) {
   bytes = carver.size();
 }
 
-Scratch::Scratch(const detail::Problem& problem, void* buffer) {
+Scratch::Scratch(const detail::Problem& problem, void* buffer, const Division& division) {
   Carver carver(buffer, 0);
+  Shape rows = stored_queries(problem);
   if (!problem.kv.in_place) spans = carver.take<KeySpan>(problem.q.batch);
   if (problem.kv.quantized) {
     quantized = carver.quantized_rows(problem.q);
     shifts = carver.take<float>(Carver::padded_rows(problem.q));
   } else if (!problem.q_in_place) {
-    q = carver.aligned_copy(problem.q, problem.kv.dtype);
+    q = carver.aligned_copy(rows, problem.kv.dtype);
+  }
+  if (division.splits > 1 || problem.fp8_output) {
+    rows.tokens *= division.splits;
+    partial = {.out = carver.aligned_copy(rows, DType::kFloat32),
+               .lse = {.data = carver.take<float>(rows.batch * rows.heads * rows.tokens),
+                       .batch_stride = rows.heads * rows.tokens,
+                       .head_stride = rows.tokens,
+                       .token_stride = 1}};
+  }
+  if (problem.sequences.ragged()) {
+    requests.most_tiles = static_cast<int>(division.row_tiles(problem));
+    requests.at = carver.take<Request>(problem.q.batch);
+    requests.owners = carver.take<int>(requests.most_tiles);
+    q.batch_stride = partial.out.batch_stride = partial.lse.batch_stride = 0;
   }
   bytes = carver.size();
 }

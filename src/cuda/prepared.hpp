@@ -6,6 +6,7 @@
 
 #include "core/engine.hpp"
 #include "core/numerics.hpp"
+#include "cuda/division.hpp"
 
 namespace fovea::cuda {
 
@@ -14,13 +15,17 @@ using detail::kBlock;
 /// The largest head size of sparse attention.
 constexpr int kMaxSparseHeadDim = 128;
 
+/// The most channels that a thread block accumulates. A wider head is exact, and takes two slices.
+constexpr int kMaxSlice = 256;
+
 /// The head size that kernels work on; the channels added are zero.
 constexpr int padded_head_dim(std::int64_t head_dim) {
   if (head_dim <= 64) return 64;
-  return head_dim <= 128 ? 128 : 256;
+  if (head_dim <= 128) return 128;
+  return head_dim <= kMaxSlice ? kMaxSlice : 2 * kMaxSlice;
 }
 
-/// Calls `use.operator()<D>()` with the padded head size.
+/// Calls `use.operator()<D>()` with the padded head size, which is at most `kMaxSlice`.
 template <class Use>
 void with_head_dim(std::int64_t head_dim, Use use) {
   const int padded = padded_head_dim(head_dim);
@@ -148,9 +153,28 @@ struct PreparedKv {
   std::size_t bytes = 0;
 };
 
+/// The queries of one batch entry, and its run of the schedule's row tiles.
+struct alignas(16) Request {
+  int origin, queries, first_tile, tiles;
+};
+
+/// Packed requests, once their offsets are checked.
+struct Requests {
+  static constexpr int kNoOwner = -1;
+
+  /// [batch]
+  Request* at = nullptr;
+  /// [most_tiles]: the request of each row tile.
+  int* owners = nullptr;
+  int most_tiles = 0;
+
+  [[nodiscard]] FOVEA_HOST_DEVICE bool exist() const { return at != nullptr; }
+};
+
 /// The parts of attend's scratch buffer.
 struct Scratch {
-  Scratch(const detail::Problem& problem, void* buffer);
+  /// The division counts only for packed requests and split keys.
+  Scratch(const detail::Problem& problem, void* buffer, const Division& division = {});
 
   /// [batch]: the spans of a buffer whose header was checked.
   KeySpan* spans = nullptr;
@@ -159,8 +183,26 @@ struct Scratch {
   float* shifts = nullptr;
   /// Exact attention's aligned copy, unless Q is read in place.
   detail::View q;
+  Requests requests;
+  /// fp32 results, one split's tokens after another's, if the loop does not write the caller's.
+  detail::Result partial;
   std::size_t bytes = 0;
 };
+
+/// A number of the host's, times one on the device if there is one.
+struct Factor {
+  float known;
+  const float* on_device;
+
+  [[nodiscard]] FOVEA_HOST_DEVICE float get() const {
+    return on_device == nullptr ? known : known * *on_device;
+  }
+};
+
+/// In log2 units.
+inline Factor softmax_scale(const detail::Problem& problem, const detail::AttendArgs& args) {
+  return {problem.scale * detail::kLog2E, args.score_factor};
+}
 
 inline detail::Shape shape_of(const KvFormat& format) {
   return {format.batch, format.tokens, format.heads, format.head_dim};

@@ -67,11 +67,11 @@ void quantize(const RoutedWorkspace& work, const RoutedCall& call) {
   const KvFormat& format = work.slotted.kv;
   const Routing& routing = work.routing;
   combine_summaries(format, work.kv, call.stream);
-  quantize_kv(format, call.keys.k, call.keys.v, work.kv.keys, work.kv.quantized, call.stream);
+  quantize_kv(format, call.keys, work.kv.keys, work.kv.quantized, call.stream);
   // Proxies come second, so that they are stored against V's final offsets and do not move them.
   KvFormat of_proxies = format;
   of_proxies.smooth_v = false;
-  quantize_kv(of_proxies, routing.k_means, routing.v_means, routing.proxies.keys,
+  quantize_kv(of_proxies, {.k = routing.k_means, .v = routing.v_means}, routing.proxies.keys,
               routing.proxies.quantized, call.stream);
   quantize_q(work.slotted, call.args, work.kv, work.scratch, call.stream);
 }
@@ -98,6 +98,7 @@ void attend_coarse(const RoutedWorkspace& work, const RoutedCall& call) {
                       .args = args,
                       .kv = PreparedKv(problem.kv, nullptr),
                       .scratch = Scratch(problem, nullptr),
+.division = call.family.divide(problem),
                       .multiprocessors = call.multiprocessors,
                       .stream = call.stream});
 }
@@ -131,7 +132,8 @@ void attend_routed(const Problem& problem, const RoutedCall& call) {
                       .args = args,
                       .kv = work.kv,
                       .scratch = work.scratch,
-                      .multiprocessors = call.multiprocessors,
+.division = call.family.divide(slotted),
+.multiprocessors = call.multiprocessors,
                       .stream = call.stream,
                       .routing = routing});
 }

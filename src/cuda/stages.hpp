@@ -9,8 +9,12 @@
 
 namespace fovea::cuda {
 
-/// Fills `keys` from the lengths and the key mask.
+/// Fills `keys` from the lengths and the key mask. A bad length or page makes a span invalid.
 void route_keys(const Keys& keys, int batch, const detail::PrepareArgs& args, cudaStream_t stream);
+
+/// Fills `requests`, and the rows of `args.result` that belong to no request or to a bad one.
+void route_requests(const detail::Problem& problem, const detail::AttendArgs& args,
+                    const Division& division, const Requests& requests, cudaStream_t stream);
 
 void write_header(const KvFormat& format, void* prepared, cudaStream_t stream);
 
@@ -19,9 +23,11 @@ void write_header(const KvFormat& format, void* prepared, cudaStream_t stream);
 void check_header(const KvFormat& format, const void* prepared, const Keys& keys, KeySpan* checked,
                   cudaStream_t stream);
 
-/// Copies a 16-bit tensor of any strides into one whose rows are aligned to 16 bytes.
+/// Copies a tensor of any strides into a 16-bit one whose rows are aligned to 16 bytes. With
+/// `spans`, it copies each batch entry's keys, from where `map` says.
 void copy_aligned(const detail::View& from, const detail::View& to, const detail::Shape& shape,
-                  cudaStream_t stream);
+                  cudaStream_t stream, const detail::KeyMap& map = {},
+                  const KeySpan* spans = nullptr);
 
 /// Summarises K and V in runs of tokens.
 void summarize_kv(const KvFormat& format, const detail::PrepareArgs& args, const PreparedKv& kv,
@@ -31,8 +37,8 @@ void summarize_kv(const KvFormat& format, const detail::PrepareArgs& args, const
 void combine_summaries(const KvFormat& format, const PreparedKv& kv, cudaStream_t stream);
 
 /// Writes the 8-bit blocks of K and V, after `combine_summaries`.
-void quantize_kv(const KvFormat& format, const detail::View& k, const detail::View& v,
-                 const Keys& keys, const QuantizedKv& to, cudaStream_t stream);
+void quantize_kv(const KvFormat& format, const detail::PrepareArgs& from, const Keys& keys,
+                 const QuantizedKv& to, cudaStream_t stream);
 
 /// Writes the 8-bit blocks of Q, and its shifts if the LSE is wanted.
 void quantize_q(const detail::Problem& problem, const detail::AttendArgs& args,

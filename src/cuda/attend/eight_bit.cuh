@@ -98,6 +98,7 @@ class EightBit {
       lse[row] =
           weight[row] == 0 ? -INFINITY : lse[row] + sum.reference[row] + __log2f(weight[row]);
     }
+    const PerRow gain = add_sink<Routed>(p_.store, tile, lse);
     const ValueChannel* channels = p_.operands.kv.channels + std::int64_t{kv_head(p_, tile)} * D +
                                    tile.slice * kChannels + first_column();
     store_rows<kValues, Routed>(p_.store, tile, lse, [&](int i) {
@@ -105,7 +106,8 @@ class EightBit {
       const ValueChannel channel = channels[column_offset(own_column_of(i))];
       const float value = fmaf(sum.out[i] * inverse[row], channel.scale, channel.offset);
       // Rounding can leave V's range, which no average does; in fp16 that could overflow.
-      return weight[row] == 0 ? 0 : min_or_nan(max_or_nan(value, channel.low), channel.high);
+      const float within = min_or_nan(max_or_nan(value, channel.low), channel.high);
+ return weight[row] == 0 ? 0 : within * gain[row];
     });
   }
 

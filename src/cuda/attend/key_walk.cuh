@@ -9,11 +9,14 @@
 
 namespace fovea::cuda {
 
-/// The queries that a thread block works on together, and the slice of V's channels it computes.
+/// The queries that a thread block works on together, with its slice of V's channels and its split
+/// of the keys.
 struct Tile {
   int batch, head, kv_head;
   int first_row, rows;
-  int slice;
+  int slice, split;
+  /// The batch entry's first token in a packed Q, which `first_row` counts from, and its queries.
+  int origin, queries;
 };
 
 // A step's flags are those of its blocks, and these.
@@ -28,6 +31,8 @@ constexpr unsigned kFirstWindow = 32;
 constexpr unsigned kLastStep = 64;
 /// The step's blocks are those of the proxies.
 constexpr unsigned kProxies = 128;
+/// Some row's keys start after this step's first. It comes with kCut.
+constexpr unsigned kLateStart = 256;
 
 /// Where a step lies in its walk and its window, which is a power of two long.
 FOVEA_INLINE unsigned position_flags(int index, int steps, int window) {
@@ -41,8 +46,8 @@ struct Step {
   unsigned flags;
   /// A block may lie past the last one; `end` then hides it.
   int blocks[Blocks];
-  /// Row r of the tile sees the keys below min(end, diagonal + r).
-  int end, diagonal;
+  /// Row r of the tile sees the keys from start + r to below min(end, diagonal + r).
+  int end, diagonal, start;
 };
 
 /// What the loader leaves beside a step's keys.
@@ -63,16 +68,24 @@ concept KeyWalk = requires(W walk, int index) {
 
 struct WalkParams {
   Keys keys;
-  int queries, heads;
-  bool causal;
+  int heads;
+  Division division;
+  /// Keys seen before and after a query's own position; negative for no limit.
+  int left, right;
   /// Only a walk along routes has these.
   Routes routes;
   Keys proxies;
   int proxy_span;
 
-  /// `Step::diagonal` for a tile that starts at this row.
-  [[nodiscard]] FOVEA_INLINE int diagonal(const KeySpan& span, int first_row) const {
-    return causal ? first_row - queries + span.length + 1 : span.end;
+  /// The key at which the tile's first row stands.
+  [[nodiscard]] static FOVEA_INLINE int position(const KeySpan& span, const Tile& tile) {
+    return tile.first_row - tile.queries + span.length;
+  }
+  [[nodiscard]] FOVEA_INLINE int diagonal(const KeySpan& span, const Tile& tile) const {
+    return right < 0 ? span.end : min(position(span, tile) + 1 + right, span.end);
+  }
+  [[nodiscard]] FOVEA_INLINE int start(const KeySpan& span, const Tile& tile) const {
+    return left < 0 ? -division.tile_rows : max(position(span, tile) - left, -division.tile_rows);
   }
 };
 
@@ -83,40 +96,45 @@ FOVEA_INLINE unsigned block_flags(const Keys& keys, int batch, int block, int se
   return cut | keys.flags[std::int64_t{batch} * keys.blocks + block];
 }
 
-/// A run of consecutive blocks: dense or causal attention, within the batch entry's span of keys.
+/// A run of consecutive blocks: the tile's split of the batch entry's keys that its rows can see.
 template <int Blocks>
 class RangeWalk {
  public:
   static constexpr int kBlocks = Blocks;
 
-  FOVEA_INLINE RangeWalk(const WalkParams& p, const Tile& tile)
-      : keys_(p.keys), batch_(tile.batch) {
+  FOVEA_INLINE RangeWalk(const WalkParams& p, const Tile& tile) : p_(p), batch_(tile.batch) {
+    constexpr int kKeys = Blocks * kBlock;
     const KeySpan span = p.keys.span(tile.batch);
     valid_ = span.length != KeySpan::kInvalid;
-    first_block_ = span.begin / (Blocks * kBlock) * Blocks;
     end_ = span.end;
-    diagonal_ = p.diagonal(span, tile.first_row);
+    diagonal_ = p.diagonal(span, tile);
+    start_ = p.start(span, tile);
+    const int first = max(span.begin, start_);
     const int last = min(end_, diagonal_ + tile.rows - 1);
-    steps_ = last > span.begin ? ceil_div(last - first_block_ * kBlock, Blocks * kBlock) : 0;
+    const unsigned all = last > first ? ceil_div(last, kKeys) - first / kKeys : 0;
+    const auto before = [&](int split) { return static_cast<int>(all * split / p.division.splits); };
+    first_block_ = (first / kKeys + before(tile.split)) * Blocks;
+    steps_ = before(tile.split + 1) - before(tile.split);
   }
 
   [[nodiscard]] FOVEA_INLINE bool valid() const { return valid_; }
   [[nodiscard]] FOVEA_INLINE int steps() const { return steps_; }
 
   [[nodiscard]] FOVEA_INLINE Step<Blocks> step(int index) const {
-    Step<Blocks> step{.flags = 0, .end = end_, .diagonal = diagonal_};
+    Step<Blocks> step{.flags = 0, .end = end_, .diagonal = diagonal_, .start = start_};
 #pragma unroll
     for (int i = 0; i < Blocks; ++i) {
       step.blocks[i] = first_block_ + index * Blocks + i;
-      step.flags |= block_flags(keys_, batch_, step.blocks[i], min(end_, diagonal_));
+      step.flags |= block_flags(p_.keys, batch_, step.blocks[i], diagonal_);
     }
+    if (step.blocks[0] * kBlock < start_ + p_.division.tile_rows) step.flags |= kCut | kLateStart;
     return step;
   }
 
  private:
-  const Keys& keys_;
+  const WalkParams& p_;
   int batch_;
-  int first_block_, steps_, end_, diagonal_;
+  int first_block_, steps_, end_, diagonal_, start_;
   bool valid_;
 };
 

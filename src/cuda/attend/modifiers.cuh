@@ -41,7 +41,7 @@ FOVEA_INLINE void add_bias(float& score, float bias) {
   score = bias == -INFINITY ? bias : score + bias;
 }
 
-/// Hides the keys past each row's last. The thread block's first warp starts at the tile's `row`.
+/// Hides the keys outside each row's range. The thread block's first warp starts at the tile's `row`.
 template <class Order, int Blocks>
 FOVEA_INLINE void cut(float (&scores)[Blocks * kPerBlock], const Step<Blocks>& step, int row) {
   const int diagonal = step.diagonal + row + first_row();
@@ -52,11 +52,20 @@ FOVEA_INLINE void cut(float (&scores)[Blocks * kPerBlock], const Step<Blocks>& s
     const int room = end - step.blocks[i / kPerBlock] * kBlock - first;
     if (Order::offset(own_column_of(i % kPerBlock)) >= room) scores[i] = -INFINITY;
   }
+  if ((step.flags & kLateStart) == 0) return;
+  const int start = step.start + row + first_row() - step.blocks[0] * kBlock - first;
+#pragma unroll
+  for (int i = 0; i < Blocks * kPerBlock; ++i) {
+    const int key = i / kPerBlock * kBlock + Order::offset(own_column_of(i % kPerBlock));
+    if (key - 8 * row_of(i) < start) scores[i] = -INFINITY;
+  }
 }
 
 struct ModifierParams {
   Keys keys;
   detail::MaskView mask;
+  /// In log2 units, or 0; and its reciprocal.
+  float softcap, inverse_softcap;
   /// Skip-softmax: its factor and, if not null, [head][query block][key block] to mark its visits.
   float skip_factor;
   std::uint8_t* visited;
@@ -78,12 +87,12 @@ struct Unmodified : NeverSkips {
   FOVEA_INLINE Unmodified(const ModifierParams& /*p*/, const Tile& /*tile*/) {}
 };
 
-/// Applies a mask of any shape, read straight from the caller's tensor.
-class DenseMask : public NeverSkips {
+/// Applies a softcap, then a mask of any shape, read straight from the caller's tensor.
+class General : public NeverSkips {
  public:
   static constexpr bool kActive = true;
 
-  FOVEA_INLINE DenseMask(const ModifierParams& p, const Tile& tile) : p_(p) {
+  FOVEA_INLINE General(const ModifierParams& p, const Tile& tile) : p_(p) {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const int query = tile.first_row + min(first_row() + 8 * row, tile.rows - 1);
@@ -94,6 +103,11 @@ class DenseMask : public NeverSkips {
 
   template <class Order, int Blocks>
   FOVEA_INLINE void apply(float (&scores)[Blocks * kPerBlock], const Step<Blocks>& step) const {
+    if (p_.softcap != 0) {
+#pragma unroll
+      for (float& score : scores) score = __fmul_rn(p_.softcap, tanhf(score * p_.inverse_softcap));
+    }
+    if (p_.mask.data == nullptr) return;
     const int first = Order::first();
 #pragma unroll
     for (int block = 0; block < Blocks; ++block) {

@@ -1,43 +1,15 @@
 // What an attention loop of any family is launched with.
 #pragma once
 
-#include "cuda/attend/key_walk.cuh"
+#include <algorithm>
+
 #include "cuda/attend/modifiers.cuh"
+#include "cuda/attend/schedule.cuh"
+#include "cuda/attend/skip.cuh"
 #include "cuda/finish/store.cuh"
 #include "cuda/loop.hpp"
 
 namespace fovea::cuda {
-
-/// Deals the tiles out to the thread blocks, in as many rounds as it takes.
-struct Schedule {
-  int queries, heads, heads_per_kv;
-  int tile_rows, row_tiles, slices;
-  int tiles;
-
-  /// This thread block's tile in a round. Odd rounds are dealt backwards, which evens out the
-  /// lengths of causal tiles.
-  [[nodiscard]] static FOVEA_INLINE int tile_number(int round) {
-    const unsigned seat = round % 2 == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x;
-    return static_cast<int>(round * gridDim.x + seat);
-  }
-
-  [[nodiscard]] FOVEA_INLINE bool has_tile(int round) const { return tile_number(round) < tiles; }
-
-  /// A head's tiles are neighbours, so that they share its keys in L2; the last rows come first.
-  [[nodiscard]] FOVEA_INLINE Tile tile(int round) const {
-    const unsigned number = tile_number(round);
-    const int first_row = (row_tiles - 1 - static_cast<int>(number % row_tiles)) * tile_rows;
-    const unsigned sliced_head = number / row_tiles;
-    const unsigned flat_head = sliced_head / slices;
-    const unsigned head = flat_head % heads;
-    return {.batch = static_cast<int>(flat_head / heads),
-            .head = static_cast<int>(head),
-            .kv_head = static_cast<int>(head / heads_per_kv),
-            .first_row = first_row,
-            .rows = min(tile_rows, queries - first_row),
-            .slice = static_cast<int>(sliced_head % slices)};
-  }
-};
 
 struct QuantizedOperands {
   QuantizedRows q;
@@ -77,42 +49,75 @@ inline StoreParams store_params(const Call& call) {
   return {.result = call.args.result,
           .head_dim = static_cast<int>(head_dim),
           .vectorized = is_vectorized(call.args.result.out, head_dim, 8),
+.scale = {call.problem.out_scale, call.args.out_factor},
+.sinks = call.args.sinks,
+.split_tokens = static_cast<int>(stored_queries(call.problem).tokens),
           .order = call.kv.keys.order,
           .gates = {.gates = gates,
                     .vectorized = is_vectorized(gates.coarse_gate, head_dim, 8) &&
                                   is_vectorized(gates.fine_gate, head_dim, 8)}};
 }
 
-template <class Operands>
-Params<Operands> loop_params(const Call& call, const Operands& operands, int tile_rows,
-                             int slices) {
+inline Schedule schedule_of(const Call& call) {
   const detail::Shape& q = call.problem.q;
-  const int heads = static_cast<int>(q.heads);
+  const Division& division = call.division;
   const int queries = static_cast<int>(q.tokens);
-  const int row_tiles = ceil_div(queries, tile_rows);
-  const int tiles = static_cast<int>(q.batch * q.heads) * slices * row_tiles;
+  return {.queries = queries,
+          .heads = static_cast<int>(q.heads),
+          .heads_per_kv = static_cast<int>(q.heads / call.problem.kv.heads),
+          .division = division,
+          .row_tiles = ceil_div(queries, division.tile_rows),
+          .siblings = static_cast<int>(q.heads) * division.slices * division.splits,
+          .tiles = static_cast<int>(division.tiles(call.problem)),
+          .requests = call.scratch.requests};
+}
+
+template <class Operands>
+Params<Operands> loop_params(const Call& call, const Operands& operands) {
+  const detail::Problem& problem = call.problem;
+  const int heads = static_cast<int>(problem.q.heads);
+  const int queries = static_cast<int>(problem.q.tokens);
+  // Within these limits, the cap and its reciprocal are both finite.
+  const float softcap = std::clamp(problem.softcap, 0x1p-120F, 0x1p120F) * detail::kLog2E;
   return {.operands = operands,
-          .schedule = {.queries = queries,
-                       .heads = heads,
-                       .heads_per_kv = static_cast<int>(q.heads / call.problem.kv.heads),
-                       .tile_rows = tile_rows,
-                       .row_tiles = row_tiles,
-                       .slices = slices,
-                       .tiles = tiles},
+          .schedule = schedule_of(call),
           .walk = {.keys = call.kv.keys,
-                   .queries = queries,
                    .heads = heads,
-                   .causal = call.problem.causal,
+                   .division = call.division,
+                   .left = static_cast<int>(problem.window.left),
+                   .right = problem.causal ? 0 : static_cast<int>(problem.window.right),
                    .routes = call.routing.routes,
                    .proxies = call.routing.proxies.keys,
                    .proxy_span = call.routing.proxies.span},
           .modifier = {.keys = call.kv.keys,
                        .mask = call.args.dense_mask,
+.softcap = problem.softcap != 0 ? softcap : 0,
+.inverse_softcap = 1 / softcap,
                        .skip_factor = call.problem.sparse.skip_factor,
                        .visited = call.visited,
                        .heads = heads,
                        .query_blocks = ceil_div(queries, kBlock)},
           .store = store_params(call)};
+}
+
+/// Calls `launch.operator()<D, V, Modifier>()` for the one kernel that a problem needs.
+template <bool Quantized, class Launch>
+void with_variant(const detail::Problem& problem, Launch launch) {
+  using enum Variant;
+  if constexpr (!Quantized) {
+    if (problem.q.head_dim > kMaxSlice) {
+      return launch.template operator()<2 * kMaxSlice, kGeneral, General>();
+    }
+  }
+  with_head_dim(problem.q.head_dim, [&]<int D>() {
+    const Variant variant = variant_of(problem);
+    if constexpr (D <= kMaxSparseHeadDim) {
+      if (variant == kSkip) return launch.template operator()<D, kSkip, SkipVote>();
+      if (variant == kRouted) return launch.template operator()<D, kRouted, Unmodified>();
+    }
+    if (variant == kGeneral) return launch.template operator()<D, kGeneral, General>();
+    return launch.template operator()<D, kPlain, Unmodified>();
+  });
 }
 
 template <class P>

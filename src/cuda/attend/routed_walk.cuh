@@ -19,7 +19,7 @@ class RoutedWalk {
     bits_ = p.routes.row_bits(row);
     count_ = span.length == KeySpan::kInvalid ? Routes::kMalformed : count;
     end_ = span.end;
-    diagonal_ = p.diagonal(span, tile.first_row);
+    diagonal_ = p.diagonal(span, tile);
   }
 
   [[nodiscard]] FOVEA_INLINE bool valid() const { return count_ != Routes::kMalformed; }
@@ -37,7 +37,7 @@ class RoutedWalk {
         step.flags = kProxies | kBiased;
       } else {
         step.blocks[i] = index * Blocks + i < count_ ? next_block() : p_.keys.blocks;
-        step.flags |= block_flags(p_.keys, batch_, step.blocks[i], min(end_, diagonal_));
+        step.flags |= block_flags(p_.keys, batch_, step.blocks[i], diagonal_);
       }
     }
     return step;

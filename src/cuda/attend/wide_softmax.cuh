@@ -40,16 +40,17 @@ class WideSoftmax : public RunningSum<Channels / 2> {
   template <bool Routed>
   FOVEA_INLINE void store(const StoreParams& p, const Tile& tile, bool valid) {
     gather_weights();
-    PerRow inverse;
     PerRow lse;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       if (!valid) this->weight[row] = NAN;
-      inverse[row] = __fdividef(1, this->weight[row]);
       lse[row] = this->reference[row] + __log2f(this->weight[row]);
     }
+    PerRow factor = add_sink<Routed>(p, tile, lse);
+#pragma unroll
+    for (int row = 0; row < 2; ++row) factor[row] *= __fdividef(1, this->weight[row]);
     store_rows<Channels / 2, Routed>(p, tile, lse, [&](int i) {
-      return this->weight[row_of(i)] == 0 ? 0 : this->out[i] * inverse[row_of(i)];
+      return this->weight[row_of(i)] == 0 ? 0 : this->out[i] * factor[row_of(i)];
     });
   }
 };

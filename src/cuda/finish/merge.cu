@@ -47,14 +47,19 @@ FOVEA_INLINE void merge_row(const Parts<Capacity>& parts, const detail::Result& 
         }
       });
     }
-    with_float_type(merged.out.dtype, [&]<class T>(T) {
+    const auto store = [&]<class T>(T) {
       T* row = static_cast<T*>(merged.out.data) + merged.out.offset(batch, token, head);
 #pragma unroll
       for (int i = 0; i < kDepth; ++i) {
         const int channel = first + i * kWarp;
         if (channel < head_dim) row[channel * merged.out.channel_stride] = static_cast<T>(sums[i]);
       }
-    });
+    };
+    if (merged.out.dtype == DType::kFloat8E4M3) {
+      store(__nv_fp8_e4m3{});
+    } else {
+      with_float_type(merged.out.dtype, store);
+    }
   }
   if (lane() == 0 && merged.lse.data != nullptr) {
     merged.lse.at(batch, token, head) = top + logf(total);

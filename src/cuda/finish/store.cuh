@@ -12,10 +12,34 @@ struct StoreParams {
   int head_dim;
   /// The output is 16-bit, and `is_vectorized` holds for it at 8 bytes.
   bool vectorized;
+  Factor scale;
+  detail::SinksView sinks;
+  /// How many tokens apart the splits' results lie.
+  int split_tokens;
   /// Only a walk along routes has these: the token in each slot, if not null, and VSA's gates.
   const int* order;
   GateParams gates;
 };
+
+/// Takes the head's sink into `lse`, which is in log2 units. Returns what multiplies each row: the
+/// output's scale, times the keys' share of the softmax.
+template <bool Routed>
+FOVEA_INLINE PerRow add_sink(const StoreParams& p, const Tile& tile, PerRow& lse) {
+  if constexpr (Routed) return {1, 1};
+  const float scale = p.scale.get();
+  PerRow gain{scale, scale};
+  if (p.sinks.data == nullptr || tile.split != 0) return gain;
+  const float sink = detail::mask_bias(p.sinks.data[tile.head * p.sinks.stride]);
+#pragma unroll
+  for (int row = 0; row < 2; ++row) {
+    const float top = fmaxf(fmaxf(lse[row], sink), detail::kNoScore);
+    const float of_keys = fast_exp2(lse[row] - top);
+    const float total = of_keys + fast_exp2(sink - top);
+    gain[row] *= total == 0 ? 0 : __fdividef(of_keys, total);
+    lse[row] = top + __log2f(total);
+  }
+  return gain;
+}
 
 template <class T, int N>
 FOVEA_INLINE void store_vectorized(const float (&values)[N], int row, T* to, int channels) {
@@ -96,12 +120,13 @@ FOVEA_INLINE void store_tokens(const StoreParams& p, const Tile& tile, const int
 template <int N, bool Routed, class Value>
 FOVEA_INLINE void store_rows(const StoreParams& p, const Tile& tile, const PerRow& lse,
                              Value value) {
+  const int first = tile.first_row + (Routed ? 0 : tile.origin + tile.split * p.split_tokens);
   int tokens[2];
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
     const int index = first_row() + 8 * row;
     const bool wanted = index < tile.rows && p.result.out.data != nullptr;
-    tokens[row] = wanted ? tile.first_row + index : -1;
+    tokens[row] = wanted ? first + index : -1;
     if (Routed && wanted && p.order != nullptr) tokens[row] = p.order[tokens[row]];
   }
   if constexpr (Routed) {

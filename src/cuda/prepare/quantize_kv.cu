@@ -20,7 +20,7 @@ struct Params {
   int heads;
   int k_block;
   QkFormat format;
-  bool rotate, smooth_v;
+  bool rotate, smooth_v, ragged;
 };
 
 template <class T, int D>
@@ -168,6 +168,8 @@ template <class T, int D, PvFormat Pv>
 __global__ void __launch_bounds__(kTokenThreads) quantize_kv_kernel(const Params p) {
   // Backwards, because what the first pass read last is still in the L2 cache.
   const GridPosition at(gridDim.x - 1 - blockIdx.x, p.keys.blocks, p.heads);
+  // No step reaches more than a block past a request's keys.
+  if (p.ragged && (at.part - 1) * kBlock >= p.keys.span(at.batch).end) return;
   const KeyBits bits(p.keys, at.batch, at.part);
   quantize_keys<T, D>(p, at, bits);
   if constexpr (Pv == PvFormat::kFp8) {
@@ -189,17 +191,18 @@ __global__ void correct_offsets(Keys keys, QuantizedKv kv, int heads) {
 
 }  // namespace
 
-void quantize_kv(const KvFormat& format, const View& k, const View& v, const Keys& keys,
+void quantize_kv(const KvFormat& format, const detail::PrepareArgs& from, const Keys& keys,
                  const QuantizedKv& to, cudaStream_t stream) {
-  const Params params{.k = Source(k, shape_of(format), keys.order),
-                      .v = Source(v, shape_of(format), keys.order),
+  const Params params{.k = Source(from.k, shape_of(format), keys.order).through(from.k_map, format.dtype),
+                      .v = Source(from.v, shape_of(format), keys.order).through(from.v_map, format.dtype),
                       .keys = keys,
                       .out = to,
                       .heads = static_cast<int>(format.heads),
                       .k_block = format.k_block,
                       .format = format.qk,
                       .rotate = format.rotate,
-                      .smooth_v = format.smooth_v};
+                      .smooth_v = format.smooth_v,
+.ragged = from.sequences.ragged()};
   const std::int64_t heads = format.batch * format.heads;
   with_type_and_head_dim(format, [&]<class T, int D>() {
     launch(format.pv == PvFormat::kFp8 ? quantize_kv_kernel<T, D, PvFormat::kFp8>

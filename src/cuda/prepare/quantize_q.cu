@@ -10,9 +10,9 @@ struct Params {
   QuantizedRows out;
   float* shifts;
   const float* key_mean;
+  Requests requests;
   int tokens, heads, heads_per_kv;
-  /// The softmax scale in log2 units.
-  float scale;
+  Factor scale;
   QkFormat format;
   bool rotate, wants_lse;
 };
@@ -26,17 +26,21 @@ __global__ void __launch_bounds__(kTokenThreads) quantize_q_kernel(const Params 
   const std::int64_t first_row = (at.flat_head * blocks + at.part) * kBlock;
   const std::int64_t row = first_row + Query::index();
   const bool writer = lane() % 4 == 0;
+  const int queries = p.requests.exist() ? p.requests.at[at.batch].queries : p.tokens;
+  // No tile reaches more than two blocks past a request's queries.
+  if ((at.part - 2) * kBlock >= queries) return;
 
-  Query query(p.q, at, token < p.tokens ? token : -1);
+  Query query(p.q, at, token < queries ? token : -1);
+  const float softmax_scale = p.scale.get();
   const std::int64_t kv_head = static_cast<int>(at.flat_head) / p.heads_per_kv;
-  const float shift = p.wants_lse ? p.scale * query.dot(p.key_mean + kv_head * D) : 0;
+  const float shift = p.wants_lse ? softmax_scale * query.dot(p.key_mean + kv_head * D) : 0;
   if (writer) p.shifts[row] = shift;
   if (p.rotate) query.rotate();
   const float scale = Query::scale_for(query.magnitude(), p.format);
   // The sign of the softmax scale goes into Q, so that the loop's largest product is the largest
   // score.
-  query.store(p.out.blocks + first_row * D, Query::index(), copysignf(scale, p.scale), p.format);
-  if (writer) p.out.scales[row] = scale * fabsf(p.scale) * (p.rotate ? 1.0F / D : 1.0F);
+  query.store(p.out.blocks + first_row * D, Query::index(), copysignf(scale, softmax_scale), p.format);
+  if (writer) p.out.scales[row] = scale * fabsf(softmax_scale) * (p.rotate ? 1.0F / D : 1.0F);
 }
 
 }  // namespace
@@ -44,17 +48,18 @@ __global__ void __launch_bounds__(kTokenThreads) quantize_q_kernel(const Params 
 void quantize_q(const detail::Problem& problem, const detail::AttendArgs& args,
                 const PreparedKv& kv, const Scratch& scratch, cudaStream_t stream) {
   const detail::Shape& shape = problem.q;
-  const Params params{.q = Source(args.q, shape, kv.keys.order),
+  const Params params{.q = Source(args.q, shape, kv.keys.order).through({.offsets = args.q_offsets}, problem.kv.dtype),
                       .out = scratch.quantized,
                       .shifts = scratch.shifts,
                       .key_mean = kv.quantized.key_mean,
+.requests = scratch.requests,
                       .tokens = static_cast<int>(shape.tokens),
                       .heads = static_cast<int>(shape.heads),
                       .heads_per_kv = static_cast<int>(shape.heads / problem.kv.heads),
-                      .scale = problem.scale * detail::kLog2E,
+                      .scale = softmax_scale(problem, args),
                       .format = problem.kv.qk,
                       .rotate = problem.kv.rotate,
-                      .wants_lse = args.result.lse.data != nullptr};
+                      .wants_lse = args.result.lse.data != nullptr || args.sinks.data != nullptr};
   with_type_and_head_dim(problem.kv, [&]<class T, int D>() {
     launch(quantize_q_kernel<T, D>, shape.batch * shape.heads * ceil_div(params.tokens, kBlock),
            kTokenThreads, 0, stream, params);

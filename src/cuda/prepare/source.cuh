@@ -1,4 +1,4 @@
-// Reads the caller's 16-bit Q, K or V, whatever its strides and alignment.
+// Reads the caller's Q, K or V as 16-bit numbers, whatever its strides, alignment and pages.
 #pragma once
 
 #include "cuda/device.cuh"
@@ -25,14 +25,21 @@ class Source {
       : view_(view),
         order_(order),
         head_dim_(static_cast<int>(shape.head_dim)),
-        vectorized_(is_vectorized(view, shape.head_dim, 16)) {}
+        dtype_(view.dtype),
+        vectorized_(view.dtype != DType::kFloat8E4M3 && is_vectorized(view, shape.head_dim, 16)) {}
+
+  /// Finds each batch entry's tokens through `map`, and widens E4M3 to `dtype`.
+  [[nodiscard]] Source through(const detail::KeyMap& map, DType dtype) const {
+    Source source = *this;
+    source.map_ = map;
+    source.dtype_ = dtype;
+    return source;
+  }
 
   /// Fills `out[i]` with `N` channels from `where(i)`, a (token, channel) pair. A negative token
   /// and channels past the head size read as zero. All loads are in flight together.
   template <int N, int Count, class Where>
   FOVEA_INLINE void load(Channels<N> (&out)[Count], int batch, int head, Where where) const {
-    const auto* first =
-        static_cast<const std::uint16_t*>(view_.data) + view_.offset(batch, 0, head);
     int tokens[Count];
 #pragma unroll
     for (int i = 0; i < Count; ++i) tokens[i] = where(i).x;
@@ -40,45 +47,65 @@ class Source {
 #pragma unroll
       for (int& token : tokens) token = token < 0 ? token : __ldg(order_ + token);
     }
-    if (vectorized_) {
+    const auto offset = [&](int token) {
+      const detail::KeyPlace place = map_.place(batch, token);
+      return view_.offset(place.page, place.slot, head);
+    };
+    const auto load_rows = [&](auto row) {
 #pragma unroll
       for (int i = 0; i < Count; ++i) {
-        const int token = tokens[i];
         const int channel = where(i).y;
-        const std::uint16_t* from = first + token * view_.token_stride + channel;
         out[i] = {};
-        if (token >= 0 && channel < head_dim_) out[i] = *reinterpret_cast<const Channels<N>*>(from);
+        if (tokens[i] >= 0 && channel < head_dim_) out[i] = row(tokens[i], channel);
       }
-      return;
-    }
-#pragma unroll
-    for (int i = 0; i < Count; ++i) {
-      const int token = tokens[i];
-      const int channel = where(i).y;
-      out[i] = {};
-      if (token >= 0) {
-        out[i] = gather<N>(first + token * view_.token_stride + channel * view_.channel_stride,
-                           view_.channel_stride, head_dim_ - channel);
-      }
+    };
+    const auto* data = static_cast<const std::uint16_t*>(view_.data);
+    if (!vectorized_) {
+      load_rows([&](int token, int channel) {
+        return gather<N>(view_.data, offset(token) + channel * view_.channel_stride,
+                         view_.channel_stride, head_dim_ - channel, view_.dtype, dtype_);
+      });
+    } else if (map_.table != nullptr) {
+      load_rows([&](int token, int channel) {
+        return *reinterpret_cast<const Channels<N>*>(data + offset(token) + channel);
+      });
+    } else {
+      const std::uint16_t* first = data + offset(0);
+      load_rows([&](int token, int channel) {
+        return *reinterpret_cast<const Channels<N>*>(first + token * view_.token_stride + channel);
+      });
     }
   }
 
  private:
   /// Rare, so it stays out of line and the common path stays short.
   template <int N>
-  static __device__ __noinline__ Channels<N> gather(const std::uint16_t* from, std::int64_t stride,
-                                                    int available) {
+  static __device__ __noinline__ Channels<N> gather(const void* data, std::int64_t offset,
+                                                    std::int64_t stride, int available,
+                                                    DType stored, DType wanted) {
     Channels<N> out{};
+    const auto read = [&](auto bits_at) {
 #pragma unroll
-    for (int i = 0; i < N; ++i) {
-      if (i < available) out.pairs[i / 2] |= std::uint32_t{from[i * stride]} << (16 * (i % 2));
+      for (int i = 0; i < N; ++i) {
+        if (i < available) out.pairs[i / 2] |= bits_at(offset + i * stride) << (16 * (i % 2));
+      }
+    };
+    if (stored == wanted) {
+      read([&](std::int64_t i) { return std::uint32_t{static_cast<const std::uint16_t*>(data)[i]}; });
+    } else {
+      read([&](std::int64_t i) {
+        const auto x = static_cast<float>(static_cast<const __nv_fp8_e4m3*>(data)[i]);
+        return wanted == DType::kFloat16 ? pack_pair<__half>(x, 0) : pack_pair<__nv_bfloat16>(x, 0);
+      });
     }
     return out;
   }
 
   View view_;
+  detail::KeyMap map_{};
   const int* order_;
   int head_dim_;
+  DType dtype_;
   bool vectorized_;
 };
 

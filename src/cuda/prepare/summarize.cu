@@ -118,7 +118,7 @@ void summarize_kv(const KvFormat& format, const detail::PrepareArgs& args, const
   const int heads = static_cast<int>(format.heads);
   with_type_and_head_dim(format, [&]<class T, int D>() {
     launch(summarize_runs<T, D>, format.batch * heads * kv.quantized.runs, kThreads, 0, stream,
-           Source(args.k, shape), Source(args.v, shape), kv.keys, kv.quantized, heads);
+           Source(args.k, shape).through(args.k_map, format.dtype), Source(args.v, shape).through(args.v_map, format.dtype), kv.keys, kv.quantized, heads);
   });
 }
 

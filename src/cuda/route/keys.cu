@@ -52,18 +52,29 @@ FOVEA_INLINE Extent write_blocks(const Keys& keys, const detail::MaskView& mask,
   return extent;
 }
 
+/// Whether this thread's share of a request's pages lies in the pool.
+FOVEA_INLINE bool pages_exist(const detail::PrepareArgs& args, int batch, int length) {
+  if (args.k_map.table == nullptr) return true;
+  const auto exists = [&](int page) { return page >= 0 && page < args.sequences.pool.batch; };
+  bool all = true;
+  for (int column = static_cast<int>(threadIdx.x); column < ceil_div(length, 1 << args.k_map.page_shift); column += kThreads) {
+    all &= exists(args.k_map.page(batch, column)) && exists(args.v_map.page(batch, column));
+  }
+  return all;
+}
+
 /// One thread block to a batch entry.
 __global__ void __launch_bounds__(kThreads)
-    route_kernel(Keys keys, detail::MaskView mask, detail::LengthsView lengths) {
+    route_kernel(Keys keys, const __grid_constant__ detail::PrepareArgs args) {
   using ExtentReduce = cub::BlockReduce<Extent, kThreads>;
   using CountReduce = cub::BlockReduce<int, kThreads>;
   __shared__ ExtentReduce::TempStorage extent_storage;
   __shared__ CountReduce::TempStorage count_storage;
 
   const int batch = static_cast<int>(blockIdx.x);
-  const int length = lengths.data != nullptr ? lengths.data[batch * lengths.stride] : keys.tokens;
+  const int length = detail::request_length(batch, args.lengths, args.k_map.offsets, args.sequences.pool, keys.tokens);
   const KeySpan invalid{.length = KeySpan::kInvalid};
-  const bool valid = length >= 0 && length <= keys.tokens;
+  const bool valid = __syncthreads_and(length >= 0 && pages_exist(args, batch, length)) != 0;
   if (!valid || keys.bias == nullptr) {
     const KeySpan prefix{.end = length, .length = length, .counted = length};
     if (threadIdx.x == 0) keys.spans[batch] = valid ? prefix : invalid;
@@ -72,7 +83,7 @@ __global__ void __launch_bounds__(kThreads)
 
   const Extent extent =
       ExtentReduce(extent_storage)
-          .Reduce(write_blocks(keys, mask, batch, length), [](const Extent& a, const Extent& b) {
+          .Reduce(write_blocks(keys, args.key_mask, batch, length), [](const Extent& a, const Extent& b) {
             return Extent{min(a.begin, b.begin), max(a.end, b.end),
                           max_or_nan(a.top_bias, b.top_bias)};
           });
@@ -99,7 +110,7 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 
 void route_keys(const Keys& keys, int batch, const detail::PrepareArgs& args, cudaStream_t stream) {
-  launch(route_kernel, batch, kThreads, 0, stream, keys, args.key_mask, args.lengths);
+  launch(route_kernel, batch, kThreads, 0, stream, keys, args);
 }
 
 }  // namespace fovea::cuda

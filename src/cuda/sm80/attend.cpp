@@ -7,6 +7,11 @@ bool reads_in_place(const detail::View& view, const detail::Shape& shape) {
   return is_vectorized(view, shape.head_dim, 16);
 }
 
+Division divide(const detail::Problem& problem) {
+  const Tiling tiling = tiling_of(padded_head_dim(problem.q.head_dim), variant_of(problem));
+  return {.tile_rows = tiling.parts * kBlock, .slices = slices_of(problem)};
+}
+
 template <PvFormat Pv>
 void attend_with(const Call& call) {
   return call.problem.kv.qk == QkFormat::kFp8 ? attend_quantized<QkFormat::kFp8, Pv>(call)
@@ -26,7 +31,7 @@ void attend(const Call& call) {
 }  // namespace
 
 Family family() {
-  return {.backend = Backend::kSm80, .reads_in_place = reads_in_place, .attend = attend};
+  return {.backend = Backend::kSm80, .residents = 2, .reads_in_place = reads_in_place, .divide = divide, .attend = attend};
 }
 
 }  // namespace fovea::cuda::sm80

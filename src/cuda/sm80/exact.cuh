@@ -10,8 +10,8 @@ namespace fovea::cuda::sm80 {
 
 struct ExactOperands {
   View q, k, v, k_proxies, v_proxies;
-  /// The softmax scale in log2 units.
-  float scale;
+  detail::KeyMap k_map, v_map;
+  Factor scale;
 };
 
 /// An object is one block of queries; the static members work on a whole tile.
@@ -19,7 +19,9 @@ template <class T, Tiling Tiles>
 class Exact {
   static constexpr int D = Tiles.head_dim;
   static constexpr int kBlocks = Tiles.blocks;
-  using Sum = WideSoftmax<T, D, kBlocks * kBlock>;
+  /// Channels that shared memory holds of each of Q, K and V.
+  static constexpr int kChannels = D < kMaxSlice ? D : kMaxSlice;
+  using Sum = WideSoftmax<T, kChannels, kBlocks * kBlock>;
 
  public:
   using P = Params<ExactOperands>;
@@ -29,20 +31,20 @@ class Exact {
 
   static constexpr Tiling kTiling = Tiles;
   static constexpr bool kRuns = true;
-  static constexpr int kSlices = 1;
-  static constexpr int kKeyBlockBytes = kBlock * D * 2;
+  static constexpr int kKeyBlockBytes = kBlock * kChannels * 2;
   static constexpr int kValueBlockBytes = kKeyBlockBytes;
 
-  static FOVEA_INLINE void load_queries(const P& p, const Tile& part, std::uint8_t* to) {
+  static FOVEA_INLINE void load_queries(const P& p, const Tile& part, std::uint8_t* to, int channel = 0) {
     const View& q = p.operands.q;
-    copy_tokens<D>(to, q, q.offset(part.batch, part.first_row, part.head), p.store.head_dim,
+    const std::int64_t offset = q.offset(part.batch, part.origin + part.first_row, part.head);
+    copy_tokens<kChannels>(to, q, offset + channel, p.store.head_dim - channel,
                    [&](int row) { return row < part.rows; });
   }
 
   static FOVEA_INLINE void load_keys(const P& p, const Tile& tile, const Step<kBlocks>& step, int i,
                                      std::uint8_t* to, StepNotes& /*notes*/) {
     const View& k = of_proxies(step) ? p.operands.k_proxies : p.operands.k;
-    load_block(p, k, tile, step, i, to, [](int /*key*/) { return true; });
+    load_block(p, k, p.operands.k_map, 0, tile, step, i, to, [](int /*key*/) { return true; });
   }
 
   /// The caller's V may hold anything at a dropped key, so that is not read.
@@ -50,17 +52,31 @@ class Exact {
                                        std::uint8_t* to) {
     const View& v = of_proxies(notes.step) ? p.operands.v_proxies : p.operands.v;
     const bool drops = (notes.step.flags & kDrops) != 0;
-    load_block(p, v, tile, notes.step, i, to,
+    load_block(p, v, p.operands.v_map, D > kChannels ? tile.slice * kChannels : 0, tile, notes.step, i, to,
                [&](int key) { return !drops || notes.bias[i * kBlock + key] != -INFINITY; });
   }
 
   static FOVEA_INLINE void multiply(Scores (&scores)[Tiles.parts], const void* q, const void* k) {
-    multiply_keys<T, Swizzled<2 * D>>(scores, q, k);
+    multiply_keys<T, Swizzled<2 * kChannels>>(scores, q, k);
+  }
+
+  /// The widest heads do not fit, so their two halves take turns in shared memory.
+  static FOVEA_INLINE void add_second_half(const P& p, const Tile& tile, const Step<kBlocks>& step,
+                                           Scores (&scores)[Tiles.parts], std::uint8_t* q,
+                                           std::uint8_t* k) {
+    __syncthreads();
+    load_queries(p, tile, q, kChannels);
+    load_block(p, p.operands.k, p.operands.k_map, kChannels, tile, step, 0, k,
+               [](int /*key*/) { return true; });
+    await_copies();
+    multiply_keys<T, Swizzled<2 * kChannels>, true>(scores, q, k);
+    __syncthreads();
+    load_queries(p, tile, q);
   }
 
   static FOVEA_INLINE void add_values(Exact* parts, const Weights (&weights)[Tiles.parts],
                                       const void* values) {
-    multiply_values<T, D>(weights, values, [&](int part) { return parts[part].sum_.out; });
+    multiply_values<T, kChannels>(weights, values, [&](int part) { return parts[part].sum_.out; });
   }
 
   FOVEA_INLINE Exact(const P& p, const Tile& /*part*/) : p_(p) {}
@@ -69,7 +85,7 @@ class Exact {
   template <class Modifier>
   FOVEA_INLINE PerRow mask(Scores& scores, PerRow (&factors)[kBlocks], unsigned flags,
                            const StepNotes& notes, const Modifier& modifier, int first_row) const {
-    const float scale = p_.operands.scale;
+    const float scale = p_.operands.scale.get();
 #pragma unroll
     for (PerRow& factor : factors) factor = {scale, scale};
     const bool plain = (flags & kMaskFlags) == 0 && scale > 0;
@@ -93,13 +109,23 @@ class Exact {
   }
 
   template <class Kept>
-  static FOVEA_INLINE void load_block(const P& p, const View& view, const Tile& tile,
+  static FOVEA_INLINE void load_block(const P& p, const View& view, const detail::KeyMap& map, int channel, const Tile& tile,
                                       const Step<kBlocks>& step, int i, std::uint8_t* to,
                                       Kept kept) {
     const int first = step.blocks[i] * kBlock;
     const int keys = (of_proxies(step) ? p.walk.proxies.tokens : step.end) - first;
-    copy_tokens<D>(to, view, view.offset(tile.batch, first, tile.kv_head), p.store.head_dim,
-                   [&](int key) { return key < keys && kept(key); });
+    const auto real = [&](int key) { return key < keys && kept(key); };
+    const int channels = p.store.head_dim - channel;
+    if (Tiles.routed || (map.table == nullptr && map.offsets.data == nullptr)) {
+      const std::int64_t offset = view.offset(tile.batch, first, tile.kv_head) + channel;
+      return copy_tokens<kChannels>(to, view, offset, channels, real);
+    }
+    const auto offset = [&](int key) {
+      const detail::KeyPlace place = map.place(tile.batch, min(first + key, step.end - 1));
+      return view.offset(place.page, place.slot, tile.kv_head) + channel;
+    };
+    const auto advance = [&](int key) { return offset(key) - offset(key - kThreads / 8); };
+    copy_tokens<kChannels>(to, view, offset(0), advance, channels, real);
   }
 
   const P& p_;

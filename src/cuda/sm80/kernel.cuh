@@ -57,6 +57,7 @@ FOVEA_INLINE void attend_tile(const typename Format::P& p, SharedMemory<Format>&
                               std::integer_sequence<int, Part...> /*parts*/) {
   constexpr int kParts = sizeof...(Part);
   static_assert(kParts == 1 || std::is_same_v<Modifier, Unmodified>);
+  if (!p.schedule.has_tile(0)) return;
   const Tile tile = p.schedule.tile(0);
   Walk walk(p.walk, tile);
   const Modifier modifier(p.modifier, tile);
@@ -76,6 +77,9 @@ FOVEA_INLINE void attend_tile(const typename Format::P& p, SharedMemory<Format>&
     for (int i = 0; i < Walk::kBlocks; ++i)
       Format::load_values(p, tile, notes, i, shared.values[i]);
     Format::multiply(scores, shared.queries, shared.keys);
+    if constexpr (Format::kTiling.head_dim > kMaxSlice) {
+      Format::add_second_half(p, tile, notes.step, scores, shared.queries[0], shared.keys[0]);
+    }
 
     await_copies();
     if (index + 1 < walk.steps()) load_step(p, tile, walk, index + 1, shared);

@@ -1,5 +1,4 @@
-// The list of mma.sync kernels: a number format, times a head size, times a variant: plain, with a
-// dense mask, skipping, or routed. The formats are compiled in units of their own, under units/.
+// The list of mma.sync kernels: a number format, times a head size, times a variant. The formats are compiled in units of their own, under units/.
 #pragma once
 
 #include "cuda/loop.hpp"
@@ -14,6 +13,13 @@ struct Tiling {
   int blocks = 1;
   bool routed = false;
 };
+
+constexpr Tiling tiling_of(int head_dim, Variant variant) {
+  return {.head_dim = head_dim,
+          .parts = variant == Variant::kPlain && head_dim < 256 ? 2 : 1,
+          .blocks = variant == Variant::kSkip ? 2 : 1,
+          .routed = variant == Variant::kRouted};
+}
 
 template <DType Type>
 void attend_exact(const Call& call);

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "cuda/attend/routed_walk.cuh"
-#include "cuda/attend/skip.cuh"
 #include "cuda/sm80/exact.cuh"
 #include "cuda/sm80/kernel.cuh"
 #include "cuda/sm80/quantized.cuh"
@@ -14,7 +13,7 @@ void launch_loop(const Call& call, const Operands& operands) {
   constexpr Tiling kTiling = Format::kTiling;
   using Walk =
       std::conditional_t<kTiling.routed, RoutedWalk<kTiling.blocks>, RangeWalk<kTiling.blocks>>;
-  const auto params = loop_params(call, operands, kTiling.parts * kBlock, Format::kSlices);
+  const auto params = loop_params(call, operands);
   launch_loop_kernel(attend_kernel<Format, Walk, Modifier>, params.schedule.tiles, kThreads,
                      sizeof(SharedMemory<Format>), call.stream, params);
 }
@@ -22,19 +21,10 @@ void launch_loop(const Call& call, const Operands& operands) {
 /// Launches the variant of `Formats::Of<tiling>` that a call needs.
 template <class Formats, class Operands>
 void launch_variant(const Call& call, const Operands& operands) {
-  using Kind = detail::Sparsity::Kind;
-  with_head_dim(call.problem.q.head_dim, [&]<int D>() {
-    const auto run = [&]<Tiling Tiles, class Modifier>() {
-      launch_loop<typename Formats::template Of<Tiles>, Modifier>(call, operands);
-    };
-    if constexpr (D <= kMaxSparseHeadDim) {
-      const Kind kind = call.problem.sparse.kind;
-      if (kind == Kind::kSkip) return run.template operator()<Tiling{D, 1, 2}, SkipVote>();
-      if (kind != Kind::kDense) return run.template operator()<Tiling{D, 1, 1, true}, Unmodified>();
-    }
-    if (call.problem.dense_mask) return run.template operator()<Tiling{D}, DenseMask>();
-    return run.template operator()<Tiling{D, D == 256 ? 1 : 2}, Unmodified>();
-  });
+  with_variant<std::is_same_v<Operands, QuantizedOperands>>(
+      call.problem, [&]<int D, Variant V, class Modifier>() {
+        launch_loop<typename Formats::template Of<tiling_of(D, V)>, Modifier>(call, operands);
+      });
 }
 
 template <DType Type>
@@ -57,7 +47,9 @@ void attend_exact(const Call& call) {
                                                    .v = call.args.v,
                                                    .k_proxies = call.routing.k_means,
                                                    .v_proxies = call.routing.v_means,
-                                                   .scale = call.problem.scale * detail::kLog2E});
+                                                   .k_map = call.args.k_map,
+.v_map = call.args.v_map,
+.scale = softmax_scale(call.problem, call.args)});
 }
 
 template <QkFormat Kind, PvFormat Pv>

@@ -71,8 +71,8 @@ struct CoreMatrices {
   }
 };
 
-/// The scores of the warp's 16 rows in each of `Parts` blocks of queries.
-template <class T, class Layout, int Parts, int N, class Sum>
+/// Finds, or `Adds` to, the scores of the warp's 16 rows in each of `Parts` blocks of queries.
+template <class T, class Layout, bool Adds = false, int Parts, int N, class Sum>
 FOVEA_INLINE void multiply_keys(Sum (&scores)[Parts][N], const void* queries, const void* keys) {
   constexpr int kBlockBytes = kBlock * Layout::kRowBytes;
   const int warp = static_cast<int>(threadIdx.x) / kWarp;
@@ -80,7 +80,7 @@ FOVEA_INLINE void multiply_keys(Sum (&scores)[Parts][N], const void* queries, co
   const unsigned k =
       shared_address(keys) + Layout::start(lane() % 8 + lane() / 16 * 8, lane() / 8 % 2);
 #pragma unroll
-  for (int i = 0; i < Parts * N; ++i) scores[i / N][i % N] = 0;
+  for (int i = 0; i < (Adds ? 0 : Parts * N); ++i) scores[i / N][i % N] = 0;
 #pragma unroll
   for (int units = 0; units < Layout::kRowBytes / 32; ++units) {
     Matrices a[Parts];

@@ -4,6 +4,13 @@
 namespace fovea::cuda::sm90 {
 namespace {
 
+Division divide(const detail::Problem& problem) {
+  const auto eight_bit = problem.kv.pv == PvFormat::k16Bit ? mixed_tiling : quantized_tiling;
+  const auto tiling = problem.kv.quantized ? eight_bit : exact_tiling;
+  const int groups = tiling(padded_head_dim(problem.q.head_dim), variant_of(problem)).groups;
+  return {.tile_rows = groups * kBlock, .slices = slices_of(problem)};
+}
+
 void attend(const Call& call) {
   const KvFormat& format = call.problem.kv;
   if (!format.quantized) {
@@ -21,7 +28,7 @@ void attend(const Call& call) {
 }  // namespace
 
 Family family() {
-  return {.backend = Backend::kSm90, .reads_in_place = tma_can_read, .attend = attend};
+  return {.backend = Backend::kSm90, .residents = 1, .reads_in_place = tma_can_read, .divide = divide, .attend = attend};
 }
 
 }  // namespace fovea::cuda::sm90

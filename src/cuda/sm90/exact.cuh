@@ -12,7 +12,9 @@ class Exact {
   static constexpr int D = Tiles.head_dim;
   static constexpr int kKeys = Tiles.blocks * kBlock;
   static constexpr int kPanels = D / 64;
-  using Sum = WideSum<T, D, kKeys>;
+  static constexpr int kChannels = D < kMaxSlice ? D : kMaxSlice;
+  static constexpr int kValuePanels = kChannels / 64;
+  using Sum = WideSum<T, kChannels, kKeys>;
   static constexpr int kPanelBytes = Sum::kPanelBytes;
 
   static constexpr int kHalf = std::is_same_v<T, __half> ? 1 : 0;
@@ -32,10 +34,9 @@ class Exact {
   struct GroupMemory {};
 
   static constexpr Tiling kTiling = Tiles;
-  static constexpr int kSlices = 1;
   static constexpr int kQueryBytes = kPanels * kBoxBytes;
   static constexpr int kKeyBytes = kPanels * kPanelBytes;
-  static constexpr int kValueBytes = kKeyBytes;
+  static constexpr int kValueBytes = kValuePanels * kPanelBytes;
   static constexpr int kScaleBytes = 0;
   /// The caller's V may hold anything at a dropped key, and zero times NaN is NaN.
   /// Routes lead to a copy with zeros there.
@@ -43,23 +44,32 @@ class Exact {
 
   static FOVEA_INLINE void load_queries(const P& p, const Tile& tile, int group, std::uint8_t* to,
                                         Barrier& done) {
+    const int token = tile.origin + tile.first_row + group * kBlock;
+    const int batch = p.schedule.requests.exist() ? 0 : tile.batch;
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
-      done.copy_box(to + panel * kBoxBytes, p.operands.q,
-                    {panel * 64, tile.first_row + group * kBlock, tile.head, tile.batch});
+      done.copy_box(to + panel * kBoxBytes, p.operands.q, {panel * 64, token, tile.head, batch});
     }
   }
 
   static FOVEA_INLINE void load_keys(const P& p, const Tile& tile, const KeyStep& step,
                                      std::uint8_t* to, StepNotes& /*notes*/, Barrier& done) {
-    load_blocks(of_proxies<Tiles>(step) ? p.operands.k_proxies : p.operands.k, tile, step, to,
-                done);
+    const CUtensorMap& k = of_proxies<Tiles>(step) ? p.operands.k_proxies : p.operands.k;
+    load_step<kPanels>(p, k, p.operands.k_map, 0, tile, step, to, done);
   }
 
   static FOVEA_INLINE void load_values(const P& p, const Tile& tile, const KeyStep& step,
                                        std::uint8_t* to, Barrier& done) {
-    load_blocks(of_proxies<Tiles>(step) ? p.operands.v_proxies : p.operands.v, tile, step, to,
-                done);
+    const CUtensorMap& v = of_proxies<Tiles>(step) ? p.operands.v_proxies : p.operands.v;
+    const int channel = D > kChannels ? tile.slice * kChannels : 0;
+    load_step<kValuePanels>(p, v, p.operands.v_map, channel, tile, step, to, done);
+  }
+
+  /// Whether TMA brings values that are not the tile's. Past a tensor's own end it writes zeros.
+  static FOVEA_INLINE bool loads_dropped(const P& p, const KeyStep& step) {
+    const bool ends_early = step.end < (step.blocks[Tiles.blocks - 1] + 1) * kBlock &&
+                            (step.end < p.walk.keys.tokens || p.operands.mapped);
+    return ends_early || (step.flags & kDrops) != 0;
   }
 
   /// Zeroes the row of the step's `key`. Neighbouring keys start in different banks.
@@ -68,7 +78,7 @@ class Exact {
     for (int unit = 0; unit < kRowBytes / 16; ++unit) {
       std::uint8_t* to = values + key * kRowBytes + ((unit + key) & 7) * 16;
 #pragma unroll
-      for (int panel = 0; panel < kPanels; ++panel) {
+      for (int panel = 0; panel < kValuePanels; ++panel) {
         *reinterpret_cast<uint4*>(to + panel * kPanelBytes) = {};
       }
     }
@@ -98,9 +108,10 @@ class Exact {
     PerRow factors[Tiles.blocks];
   };
   [[nodiscard]] FOVEA_INLINE Preview preview(unsigned flags, const StepNotes& /*notes*/) const {
-    Preview preview{.plain = (flags & kMaskFlags) == 0 && p_.operands.scale > 0};
+    const float scale = p_.operands.scale.get();
+    Preview preview{.plain = (flags & kMaskFlags) == 0 && scale > 0};
 #pragma unroll
-    for (PerRow& factor : preview.factors) factor = {p_.operands.scale, p_.operands.scale};
+    for (PerRow& factor : preview.factors) factor = {scale, scale};
     return preview;
   }
 
@@ -127,14 +138,28 @@ class Exact {
   }
 
  private:
-  static FOVEA_INLINE void load_blocks(const CUtensorMap& map, const Tile& tile,
-                                       const KeyStep& step, std::uint8_t* to, Barrier& done) {
+  template <int Panels>
+  static FOVEA_INLINE void load_step(const P& p, const CUtensorMap& tensor,
+                                     const detail::KeyMap& map, int channel, const Tile& tile,
+                                     const KeyStep& step, std::uint8_t* to, Barrier& done) {
+    const auto load_box = [&](int key, detail::KeyPlace place) {
 #pragma unroll
-    for (int block = 0; block < Tiles.blocks; ++block) {
+      for (int panel = 0; panel < Panels; ++panel) {
+        done.copy_box(to + panel * kPanelBytes + key * kRowBytes, tensor,
+                      {channel + panel * 64, place.slot, tile.kv_head, place.page});
+      }
+    };
+    if (!Tiles.routed() && p.operands.mapped) {
+      constexpr detail::KeyPlace kOutside{.page = -1, .slot = 0};
+#pragma unroll 1
+      for (int key = 0; key < kKeys; key += p.operands.box_keys) {
+        const int token = step.blocks[0] * kBlock + key;
+        load_box(key, token < step.end ? map.place(tile.batch, token) : detail::KeyPlace(kOutside));
+      }
+    } else {
 #pragma unroll
-      for (int panel = 0; panel < kPanels; ++panel) {
-        done.copy_box(to + panel * kPanelBytes + block * kBoxBytes, map,
-                      {panel * 64, step.blocks[block] * kBlock, tile.kv_head, tile.batch});
+      for (int i = 0; i < Tiles.blocks; ++i) {
+        load_box(i * kBlock, {tile.batch, step.blocks[i] * kBlock});
       }
     }
   }

@@ -135,9 +135,8 @@ FOVEA_INLINE void load_keys_and_values(const typename Format::P& p, SharedMemory
 
       __syncwarp();
 
-      // Past the tensor's own end TMA writes zeros.
-      const bool ends_early = step.end < min(keys.tokens, (step.blocks[kBlocks - 1] + 1) * kBlock);
-      const bool clear = Format::kClearsValues && ((step.flags & kDrops) != 0 || ends_early);
+      bool clear = false;
+      if constexpr (Format::kClearsValues) clear = Format::loads_dropped(p, step);
       Slot& value_slot = shared.value_slots[at.stage];
       Barrier& landed = clear ? shared.values_landed : value_slot.full;
       if (elected()) {
@@ -183,6 +182,21 @@ class Turns {
   int group_;
 };
 
+/// What a warpgroup with none of a tile's rows does instead: it only keeps in step.
+template <class Format, int Stages>
+FOVEA_INLINE void stand_by(SharedMemory<Format>& shared, const Turns<Format::kTiling>& turns,
+                           Cursor<Stages>& at, int steps) {
+#pragma unroll 1
+  for (; steps > 0; --steps, at.advance()) {
+    shared.key_slots[at.stage].full.wait(at.lap);
+    shared.key_slots[at.stage].empty.arrive_as_warp();
+    turns.take();
+    turns.pass();
+    shared.value_slots[at.stage].full.wait(at.lap);
+    shared.value_slots[at.stage].empty.arrive_as_warp();
+  }
+}
+
 template <class Format, class Modifier>
 FOVEA_INLINE void compute(const typename Format::P& p, SharedMemory<Format>& shared, int group) {
   Slot& query_slot = shared.query_slots[group];
@@ -193,6 +207,11 @@ FOVEA_INLINE void compute(const typename Format::P& p, SharedMemory<Format>& sha
     query_slot.full.wait(parity);
     const Job& job = shared.jobs[group][parity];
     if (job.steps == Job::kNone) return;
+    if (!Format::kTiling.routed() && group * kBlock >= uniform(job.tile.rows)) {
+      query_slot.empty.arrive_as_warp();
+      stand_by(shared, turns, at, uniform(job.steps));
+      continue;
+    }
     const Modifier modifier(p.modifier, job.tile);
     Format rows(p, job.tile, shared.of_group[group]);
 

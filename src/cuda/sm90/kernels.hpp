@@ -1,5 +1,4 @@
-// The list of Hopper kernels: a number format, times a head size, times a variant: plain, with a
-// dense mask, skipping, or routed. Each format is compiled in a unit of its own, under units/.
+// The list of Hopper kernels: a number format, times a head size, times a variant. Each format is compiled in a unit of its own, under units/.
 #pragma once
 
 #include "cuda/loop.hpp"
@@ -9,7 +8,7 @@ namespace fovea::cuda::sm90 {
 struct Tiling {
   int head_dim;
   /// Computing warpgroups, of 64 queries each. Three hide the softmax best; two have the registers
-  /// for a wide head or a dense mask; one follows routes of its own.
+  /// for a wide head or the general modifier; one follows routes of its own.
   int groups;
   /// Blocks of keys to a step.
   int blocks;
@@ -23,22 +22,6 @@ struct Tiling {
   [[nodiscard]] FOVEA_HOST_DEVICE constexpr int residents() const { return routed() ? 2 : 1; }
 };
 
-constexpr Tiling exact_tiling(int head_dim, bool dense_mask) {
-  return {.head_dim = head_dim,
-          .groups = head_dim == 256 || dense_mask ? 2 : 3,
-          .blocks = head_dim == 256 ? 1 : 2,
-          .stages = head_dim == 64 ? 4 : 2,
-          .take_turns = !dense_mask};
-}
-
-constexpr Tiling quantized_tiling(int head_dim, bool dense_mask) {
-  return {.head_dim = head_dim,
-          .groups = head_dim == 256 || dense_mask ? 2 : 3,
-          .blocks = 2,
-          .stages = head_dim == 256 ? 2 : 384 / head_dim,
-          .take_turns = false};
-}
-
 /// Routes are bound by the L2 cache, so these keep as many loads in flight as shared memory holds.
 constexpr Tiling routed_tiling(int head_dim, bool quantized) {
   return {.head_dim = head_dim,
@@ -48,10 +31,31 @@ constexpr Tiling routed_tiling(int head_dim, bool quantized) {
           .take_turns = false};
 }
 
-constexpr Tiling mixed_tiling(int head_dim, bool dense_mask) {
-  Tiling tiling = quantized_tiling(head_dim, dense_mask);
+constexpr Tiling exact_tiling(int head_dim, Variant variant) {
+  if (variant == Variant::kRouted) return routed_tiling(head_dim, false);
+  const bool general = variant == Variant::kGeneral;
+  const int wide_stages = head_dim > kMaxSlice ? 1 : 2;
+  return {.head_dim = head_dim,
+          .groups = head_dim >= 256 || general ? 2 : 3,
+          .blocks = head_dim >= 256 ? 1 : 2,
+          .stages = head_dim == 64 ? 4 : wide_stages,
+          .take_turns = !general};
+}
+
+constexpr Tiling quantized_tiling(int head_dim, Variant variant) {
+  if (variant == Variant::kRouted) return routed_tiling(head_dim, true);
+  return {.head_dim = head_dim,
+          .groups = head_dim == 256 || variant == Variant::kGeneral ? 2 : 3,
+          .blocks = 2,
+          .stages = head_dim == 256 ? 2 : 384 / head_dim,
+          .take_turns = false};
+}
+
+constexpr Tiling mixed_tiling(int head_dim, Variant variant) {
+  Tiling tiling = quantized_tiling(head_dim, variant);
+  if (variant == Variant::kRouted) return tiling;
   if (head_dim == 128) tiling.groups = 2;
-  tiling.take_turns = !dense_mask;
+  tiling.take_turns = variant != Variant::kGeneral;
   return tiling;
 }
 

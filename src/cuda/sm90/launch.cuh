@@ -4,7 +4,6 @@
 #include <algorithm>
 
 #include "cuda/attend/routed_walk.cuh"
-#include "cuda/attend/skip.cuh"
 #include "cuda/sm90/exact.cuh"
 #include "cuda/sm90/kernel.cuh"
 #include "cuda/sm90/mixed.cuh"
@@ -14,14 +13,23 @@
 namespace fovea::cuda::sm90 {
 
 inline ExactOperands exact_operands(const Call& call) {
-  const detail::Shape kv = shape_of(call.problem.kv);
+  const detail::Problem& problem = call.problem;
+  const detail::Sequences& sequences = problem.sequences;
+  const bool mapped = sequences.ragged() && problem.kv.in_place;
+  const detail::Shape kv = mapped ? sequences.pool : shape_of(problem.kv);
   const detail::Shape proxies = with_tokens(kv, call.routing.proxies.keys.tokens);
-  return {.q = tensor_map(call.args.q, call.problem.q),
-          .k = tensor_map(call.args.k, kv),
-          .v = tensor_map(call.args.v, kv),
+  const bool paged = call.args.k_map.table != nullptr;
+  const int box_keys = paged ? std::min(static_cast<int>(kv.tokens), kBlock) : kBlock;
+  return {.q = tensor_map(call.args.q, stored_queries(problem)),
+          .k = tensor_map(call.args.k, kv, box_keys),
+          .v = tensor_map(call.args.v, kv, box_keys),
           .k_proxies = tensor_map(call.routing.k_means, proxies),
           .v_proxies = tensor_map(call.routing.v_means, proxies),
-          .scale = call.problem.scale * detail::kLog2E};
+          .k_map = call.args.k_map,
+          .v_map = call.args.v_map,
+          .mapped = mapped,
+          .box_keys = box_keys,
+          .scale = softmax_scale(problem, call.args)};
 }
 
 template <class Format, class Modifier>
@@ -29,31 +37,23 @@ void launch_loop(const Call& call, const typename Format::Operands& operands) {
   constexpr Tiling kTiling = Format::kTiling;
   using Walk =
       std::conditional_t<kTiling.routed(), RoutedWalk<kTiling.blocks>, RangeWalk<kTiling.blocks>>;
-  const auto params = loop_params(call, operands, kTiling.groups * kBlock, Format::kSlices);
+  auto params = loop_params(call, operands);
   const int tiles = params.schedule.tiles;
   // Along routes the GPU deals out the tiles itself. They then start in order, whatever their
   // lengths, so those that run together want the keys of one head, which just fit the L2 cache.
   const int blocks = kTiling.routed() ? tiles : std::min(tiles, call.multiprocessors);
+  params.schedule.paired = call.problem.causal && tiles >= 4 * blocks;
   launch_loop_kernel(attend_kernel<Format, Walk, Modifier>, blocks, kThreads<Format>,
                      sizeof(SharedMemory<Format>), call.stream, params);
 }
 
-/// Launches the variant that a call needs of `Format<tiling>`, where `Tiles` gives dense tilings.
+/// Launches the variant that a call needs of `Format<tiling>`, where `Tiles` gives the tilings.
 template <template <Tiling> class Format, auto Tiles, class Operands>
 void launch_variant(const Call& call, const Operands& operands) {
-  using Kind = detail::Sparsity::Kind;
-  with_head_dim(call.problem.q.head_dim, [&]<int D>() {
-    if constexpr (D <= kMaxSparseHeadDim) {
-      constexpr Tiling kRouted = routed_tiling(D, std::is_same_v<Operands, QuantizedOperands>);
-      const Kind kind = call.problem.sparse.kind;
-      if (kind == Kind::kSkip)
-        return launch_loop<Format<Tiles(D, false)>, SkipVote>(call, operands);
-      if (kind != Kind::kDense) return launch_loop<Format<kRouted>, Unmodified>(call, operands);
-    }
-    if (call.problem.dense_mask)
-      return launch_loop<Format<Tiles(D, true)>, DenseMask>(call, operands);
-    return launch_loop<Format<Tiles(D, false)>, Unmodified>(call, operands);
-  });
+  with_variant<std::is_same_v<Operands, QuantizedOperands>>(
+      call.problem, [&]<int D, Variant V, class Modifier>() {
+        launch_loop<Format<Tiles(D, V)>, Modifier>(call, operands);
+      });
 }
 
 template <DType Type>

@@ -9,10 +9,13 @@
 namespace fovea::cuda::sm90 {
 
 struct ExactOperands {
-  /// Boxes of 64 channels by 64 tokens, at (channel, token, head, batch).
+  /// Boxes of 64 channels by 64 tokens, at (channel, token, head, batch entry or page).
   CUtensorMap q, k, v, k_proxies, v_proxies;
-  /// The softmax scale in log2 units.
-  float scale;
+  detail::KeyMap k_map, v_map;
+  /// K and V are packed or paged. Their boxes then have `box_keys` tokens, and lie within a page.
+  bool mapped;
+  int box_keys;
+  Factor scale;
 };
 
 template <Tiling Tiles>

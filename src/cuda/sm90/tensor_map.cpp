@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <array>
 
-#include "core/numerics.hpp"
 #include "cuda/runtime.hpp"
 #include "fovea/errors.hpp"
 
@@ -47,21 +46,21 @@ bool tma_can_read(const detail::View& view, const detail::Shape& shape) {
          });
 }
 
-CUtensorMap tensor_map(const detail::View& view, const detail::Shape& shape) {
+CUtensorMap tensor_map(const detail::View& view, const detail::Shape& shape, int box_tokens) {
   static const auto encode = find_encoder();
   CUtensorMap map{};
-  if (shape.tokens == 0) return map;
+  if (shape.tokens == 0 || shape.batch == 0) return map;
 
   std::array<cuuint64_t, 4> sizes{};
   std::array<cuuint64_t, 3> strides{};
   std::ranges::copy(std::array{shape.head_dim, shape.tokens, shape.heads, shape.batch},
                     sizes.begin());
   std::ranges::copy(byte_strides(view, shape), strides.begin());
-  constexpr std::array<cuuint32_t, 4> kBox{64, detail::kBlock, 1, 1};
+  const std::array<cuuint32_t, 4> box{64, static_cast<cuuint32_t>(box_tokens), 1, 1};
   constexpr std::array<cuuint32_t, 4> kEveryElement{1, 1, 1, 1};
   const CUresult status = encode(
       &map, CU_TENSOR_MAP_DATA_TYPE_UINT16, sizes.size(), view.data, sizes.data(), strides.data(),
-      kBox.data(), kEveryElement.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+      box.data(), kEveryElement.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
       CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw Error("the NVIDIA driver refused a tensor map, with error " + std::to_string(status));
