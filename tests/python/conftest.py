@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fovea
-from support import MAIN_MODES, MODES, Random
+from support import MAIN_MODES, MODES, Random, why_no_fp8
 
 
 def pytest_configure(config):
@@ -32,6 +32,17 @@ def pytest_generate_tests(metafunc):
         gpu = pytest.param("cuda", marks=pytest.mark.gpu)
         names = ["cuda"] if metafunc.definition.get_closest_marker("gpu") else ["cpu", gpu]
         metafunc.parametrize("device", names, indirect=True)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """A test skips where it reaches an FP8 recipe on a GPU that has none."""
+    try:
+        return (yield)
+    except NotImplementedError as refusal:
+        if "device" in item.funcargs and str(refusal) == why_no_fp8(item.funcargs["device"]):
+            pytest.skip(str(refusal))
+        raise
 
 
 @pytest.fixture

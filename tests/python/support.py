@@ -1,5 +1,6 @@
 """The modes under test, their inputs, and what it means for a result to match."""
 
+import functools
 import math
 from dataclasses import dataclass
 
@@ -24,6 +25,25 @@ MODES = {
 }
 # One for each kind of kernel.
 MAIN_MODES = ("exact", "int8", "int8-k4-pv8", "int8-pv16", "fp8")
+
+
+def uses_fp8(quant):
+    return quant is not None and "fp8" in (quant.qk, quant.pv)
+
+
+@functools.cache
+def why_no_fp8(device):
+    """Ampere has no FP8, and nor has a build for it on any GPU."""
+    x = torch.empty(1, 1, 1, 64, dtype=torch.bfloat16, device=device)
+    try:
+        fovea.explain(x, x, x, quant=Sage(pv="fp8"))
+    except NotImplementedError as refusal:
+        return str(refusal)
+    return None
+
+
+def modes_on(device):
+    return [name for name, quant in MODES.items() if not (uses_fp8(quant) and why_no_fp8(device))]
 
 
 @dataclass(frozen=True)

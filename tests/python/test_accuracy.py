@@ -6,7 +6,7 @@ import torch
 import fovea
 import reference
 from fovea import Sage, _synthetic
-from support import MODES, cosine, error, sample_rows
+from support import MODES, cosine, error, modes_on, sample_rows
 
 GRID = (24, 48, 64)
 ROWS = torch.arange(0, 73728, 72)
@@ -73,9 +73,9 @@ def test_cosine_of_every_recipe(device, random, batch, tokens):
     rows = sample_rows(tokens)
     expected = reference.attention(q, k, v, rows=rows)[0]
     cosines = {
-        name: cosine(fovea.attention(q, k, v, quant=quant)[:, rows], expected)
-        for name, quant in MODES.items()
-        if quant is not None
+        name: cosine(fovea.attention(q, k, v, quant=MODES[name])[:, rows], expected)
+        for name in modes_on(device)
+        if name != "exact"
     }
     assert all(value > 0.99 for value in cosines.values()), cosines
 

@@ -4,16 +4,9 @@ import pytest
 
 import fovea
 from fovea import Sage
-from support import check
+from support import check, why_no_fp8
 
 pytestmark = pytest.mark.gpu
-
-
-def _needs_fp8(q):
-    try:
-        fovea.explain(q, q, q, quant=Sage(pv="fp8"), backend="sm80")
-    except NotImplementedError as refusal:
-        pytest.skip(str(refusal))
 
 
 @pytest.mark.parametrize(
@@ -22,8 +15,8 @@ def _needs_fp8(q):
 )
 def test_default_recipe_of_each_gpu(random, monkeypatch, capability, values):
     q, k, v = random.qkv(1, 300, 2, 128)
-    if values == "fp8":
-        _needs_fp8(q)
+    if values == "fp8" and why_no_fp8(q.device):
+        pytest.skip(why_no_fp8(q.device))
     monkeypatch.setenv("FOVEA_POSE_AS", capability)
     assert fovea.explain(q, k, v, quant=Sage()).kernel == f"sm80_int8_{values}_d128"
     check(q, k, v, Sage())

@@ -7,6 +7,7 @@ import fovea
 from fovea import Sage, tuning
 from fovea.cli import devices, workloads
 from fovea.tuning import Shape, _candidates, _trial
+from support import why_no_fp8
 from test_cli_support import cli_fixture  # noqa: F401
 
 SMALL = ("--shape", "1x200x2x64")
@@ -28,6 +29,8 @@ def test_prints_the_choice_that_it_saves(cli, device):
 
 
 def test_own_shape(cli, device):
+    if why_no_fp8(device):
+        pytest.skip(why_no_fp8(device))
     shape = ("--shape", "2x128x4x64", "--keys", 320, "--kv-heads", 2, "--causal")
     others = ("--dtype", "fp16", "--mask", "boolean", "--allow", "int8-k4, sdpa", "--quick")
     report = cli.ok("tune", *shape, *others, "--device", device, "--json").json()

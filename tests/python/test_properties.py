@@ -4,7 +4,7 @@ import torch
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
-from support import MODES, Random, additive, check
+from support import MODES, Random, additive, check, modes_on
 
 LENGTHS = st.integers(1, 400) | st.sampled_from([63, 64, 65, 127, 128, 129, 191, 192, 193, 256])
 
@@ -30,7 +30,7 @@ def _draw_mask(draw, random, shape):
 def test_any_call_matches(device, data):
     draw = data.draw
     random = Random(device, seed=draw(st.integers(0, 1000)))
-    quant = MODES[draw(st.just("exact") | st.sampled_from(list(MODES)))]
+    quant = MODES[draw(st.just("exact") | st.sampled_from(modes_on(device)))]
     batch, kv_heads, group = (draw(st.integers(1, 3)) for _ in range(3))
     queries, keys = draw(LENGTHS), draw(LENGTHS)
     head_dim = draw(st.integers(24, 256) | st.sampled_from([64, 128]))

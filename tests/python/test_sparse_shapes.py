@@ -20,7 +20,7 @@ from sparse_support import (
     make_method,
     random_pattern,
 )
-from support import MODES, Random, additive, assert_same_bits, sample_rows
+from support import MODES, Random, additive, assert_same_bits, modes_on, sample_rows
 
 every_method = pytest.mark.parametrize("name", METHODS)
 GRID = (5, 9, 10)
@@ -178,7 +178,7 @@ def _draw_options(draw, random, name, quant, batch, keys):
 def test_any_call_matches(device, name, data):
     draw = data.draw
     random = Random(device, seed=draw(st.integers(0, 1000)))
-    quant = MODES[draw(st.just("exact") | st.sampled_from(list(MODES)))]
+    quant = MODES[draw(st.just("exact") | st.sampled_from(modes_on(device)))]
     batch, kv_heads, group = (draw(st.integers(1, 2)) for _ in range(3))
     grid = (draw(st.integers(1, 6)), draw(st.integers(3, 11)), draw(st.integers(5, 13)))
     keys = math.prod(grid) + (draw(st.sampled_from([0, 1, 77])) if name == "sol" else 0)
