@@ -98,7 +98,7 @@ void attend_coarse(const RoutedWorkspace& work, const RoutedCall& call) {
                       .args = args,
                       .kv = PreparedKv(problem.kv, nullptr),
                       .scratch = Scratch(problem, nullptr),
-.division = call.family.divide(problem),
+                      .division = call.family.divide(problem),
                       .multiprocessors = call.multiprocessors,
                       .stream = call.stream});
 }
@@ -132,8 +132,8 @@ void attend_routed(const Problem& problem, const RoutedCall& call) {
                       .args = args,
                       .kv = work.kv,
                       .scratch = work.scratch,
-.division = call.family.divide(slotted),
-.multiprocessors = call.multiprocessors,
+                      .division = call.family.divide(slotted),
+                      .multiprocessors = call.multiprocessors,
                       .stream = call.stream,
                       .routing = routing});
 }

@@ -107,7 +107,7 @@ class EightBit {
       const float value = fmaf(sum.out[i] * inverse[row], channel.scale, channel.offset);
       // Rounding can leave V's range, which no average does; in fp16 that could overflow.
       const float within = min_or_nan(max_or_nan(value, channel.low), channel.high);
- return weight[row] == 0 ? 0 : within * gain[row];
+      return weight[row] == 0 ? 0 : within * gain[row];
     });
   }
 

@@ -112,7 +112,9 @@ class RangeWalk {
     const int first = max(span.begin, start_);
     const int last = min(end_, diagonal_ + tile.rows - 1);
     const unsigned all = last > first ? ceil_div(last, kKeys) - first / kKeys : 0;
-    const auto before = [&](int split) { return static_cast<int>(all * split / p.division.splits); };
+    const auto before = [&](int split) {
+      return static_cast<int>(all * split / p.division.splits);
+    };
     first_block_ = (first / kKeys + before(tile.split)) * Blocks;
     steps_ = before(tile.split + 1) - before(tile.split);
   }

@@ -41,7 +41,8 @@ FOVEA_INLINE void add_bias(float& score, float bias) {
   score = bias == -INFINITY ? bias : score + bias;
 }
 
-/// Hides the keys outside each row's range. The thread block's first warp starts at the tile's `row`.
+/// Hides the keys outside each row's range. The thread block's first warp starts at the tile's
+/// `row`.
 template <class Order, int Blocks>
 FOVEA_INLINE void cut(float (&scores)[Blocks * kPerBlock], const Step<Blocks>& step, int row) {
   const int diagonal = step.diagonal + row + first_row();

@@ -25,11 +25,12 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void copy_aligned(const View& from, const View& to, const detail::Shape& shape,
-cudaStream_t stream, const detail::KeyMap& map, const KeySpan* spans) {
+void copy_aligned(const View& from, const View& to, const detail::Shape& shape, cudaStream_t stream,
+                  const detail::KeyMap& map, const KeySpan* spans) {
   const int tokens = static_cast<int>(shape.tokens);
   launch(copy_kernel, shape.batch * shape.heads * ceil_div(tokens, kBlock), kThreads, 0, stream,
-         Source(from, shape).through(map, to.dtype), to, tokens, static_cast<int>(shape.heads), spans);
+         Source(from, shape).through(map, to.dtype), to, tokens, static_cast<int>(shape.heads),
+         spans);
 }
 
 }  // namespace fovea::cuda

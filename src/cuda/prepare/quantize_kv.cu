@@ -193,16 +193,17 @@ __global__ void correct_offsets(Keys keys, QuantizedKv kv, int heads) {
 
 void quantize_kv(const KvFormat& format, const detail::PrepareArgs& from, const Keys& keys,
                  const QuantizedKv& to, cudaStream_t stream) {
-  const Params params{.k = Source(from.k, shape_of(format), keys.order).through(from.k_map, format.dtype),
-                      .v = Source(from.v, shape_of(format), keys.order).through(from.v_map, format.dtype),
-                      .keys = keys,
-                      .out = to,
-                      .heads = static_cast<int>(format.heads),
-                      .k_block = format.k_block,
-                      .format = format.qk,
-                      .rotate = format.rotate,
-                      .smooth_v = format.smooth_v,
-.ragged = from.sequences.ragged()};
+  const Params params{
+      .k = Source(from.k, shape_of(format), keys.order).through(from.k_map, format.dtype),
+      .v = Source(from.v, shape_of(format), keys.order).through(from.v_map, format.dtype),
+      .keys = keys,
+      .out = to,
+      .heads = static_cast<int>(format.heads),
+      .k_block = format.k_block,
+      .format = format.qk,
+      .rotate = format.rotate,
+      .smooth_v = format.smooth_v,
+      .ragged = from.sequences.ragged()};
   const std::int64_t heads = format.batch * format.heads;
   with_type_and_head_dim(format, [&]<class T, int D>() {
     launch(format.pv == PvFormat::kFp8 ? quantize_kv_kernel<T, D, PvFormat::kFp8>

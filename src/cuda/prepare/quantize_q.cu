@@ -39,7 +39,8 @@ __global__ void __launch_bounds__(kTokenThreads) quantize_q_kernel(const Params 
   const float scale = Query::scale_for(query.magnitude(), p.format);
   // The sign of the softmax scale goes into Q, so that the loop's largest product is the largest
   // score.
-  query.store(p.out.blocks + first_row * D, Query::index(), copysignf(scale, softmax_scale), p.format);
+  query.store(p.out.blocks + first_row * D, Query::index(), copysignf(scale, softmax_scale),
+              p.format);
   if (writer) p.out.scales[row] = scale * fabsf(softmax_scale) * (p.rotate ? 1.0F / D : 1.0F);
 }
 
@@ -48,11 +49,12 @@ __global__ void __launch_bounds__(kTokenThreads) quantize_q_kernel(const Params 
 void quantize_q(const detail::Problem& problem, const detail::AttendArgs& args,
                 const PreparedKv& kv, const Scratch& scratch, cudaStream_t stream) {
   const detail::Shape& shape = problem.q;
-  const Params params{.q = Source(args.q, shape, kv.keys.order).through({.offsets = args.q_offsets}, problem.kv.dtype),
+  const Params params{.q = Source(args.q, shape, kv.keys.order)
+                               .through({.offsets = args.q_offsets}, problem.kv.dtype),
                       .out = scratch.quantized,
                       .shifts = scratch.shifts,
                       .key_mean = kv.quantized.key_mean,
-.requests = scratch.requests,
+                      .requests = scratch.requests,
                       .tokens = static_cast<int>(shape.tokens),
                       .heads = static_cast<int>(shape.heads),
                       .heads_per_kv = static_cast<int>(shape.heads / problem.kv.heads),

@@ -91,7 +91,9 @@ class Source {
       }
     };
     if (stored == wanted) {
-      read([&](std::int64_t i) { return std::uint32_t{static_cast<const std::uint16_t*>(data)[i]}; });
+      read([&](std::int64_t i) {
+        return std::uint32_t{static_cast<const std::uint16_t*>(data)[i]};
+      });
     } else {
       read([&](std::int64_t i) {
         const auto x = static_cast<float>(static_cast<const __nv_fp8_e4m3*>(data)[i]);

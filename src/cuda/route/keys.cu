@@ -57,7 +57,8 @@ FOVEA_INLINE bool pages_exist(const detail::PrepareArgs& args, int batch, int le
   if (args.k_map.table == nullptr) return true;
   const auto exists = [&](int page) { return page >= 0 && page < args.sequences.pool.batch; };
   bool all = true;
-  for (int column = static_cast<int>(threadIdx.x); column < ceil_div(length, 1 << args.k_map.page_shift); column += kThreads) {
+  for (int column = static_cast<int>(threadIdx.x);
+       column < ceil_div(length, 1 << args.k_map.page_shift); column += kThreads) {
     all &= exists(args.k_map.page(batch, column)) && exists(args.v_map.page(batch, column));
   }
   return all;
@@ -72,7 +73,8 @@ __global__ void __launch_bounds__(kThreads)
   __shared__ CountReduce::TempStorage count_storage;
 
   const int batch = static_cast<int>(blockIdx.x);
-  const int length = detail::request_length(batch, args.lengths, args.k_map.offsets, args.sequences.pool, keys.tokens);
+  const int length = detail::request_length(batch, args.lengths, args.k_map.offsets,
+                                            args.sequences.pool, keys.tokens);
   const KeySpan invalid{.length = KeySpan::kInvalid};
   const bool valid = __syncthreads_and(length >= 0 && pages_exist(args, batch, length)) != 0;
   if (!valid || keys.bias == nullptr) {
@@ -81,12 +83,12 @@ __global__ void __launch_bounds__(kThreads)
     return;
   }
 
-  const Extent extent =
-      ExtentReduce(extent_storage)
-          .Reduce(write_blocks(keys, args.key_mask, batch, length), [](const Extent& a, const Extent& b) {
-            return Extent{min(a.begin, b.begin), max(a.end, b.end),
-                          max_or_nan(a.top_bias, b.top_bias)};
-          });
+  const Extent extent = ExtentReduce(extent_storage)
+                            .Reduce(write_blocks(keys, args.key_mask, batch, length),
+                                    [](const Extent& a, const Extent& b) {
+                                      return Extent{min(a.begin, b.begin), max(a.end, b.end),
+                                                    max_or_nan(a.top_bias, b.top_bias)};
+                                    });
   if (threadIdx.x == 0) {
     const KeySpan kept{.begin = min(extent.begin, extent.end),
                        .end = extent.end,

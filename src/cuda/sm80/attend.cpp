@@ -31,7 +31,11 @@ void attend(const Call& call) {
 }  // namespace
 
 Family family() {
-  return {.backend = Backend::kSm80, .residents = 2, .reads_in_place = reads_in_place, .divide = divide, .attend = attend};
+  return {.backend = Backend::kSm80,
+          .residents = 2,
+          .reads_in_place = reads_in_place,
+          .divide = divide,
+          .attend = attend};
 }
 
 }  // namespace fovea::cuda::sm80

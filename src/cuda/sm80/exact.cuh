@@ -34,11 +34,12 @@ class Exact {
   static constexpr int kKeyBlockBytes = kBlock * kChannels * 2;
   static constexpr int kValueBlockBytes = kKeyBlockBytes;
 
-  static FOVEA_INLINE void load_queries(const P& p, const Tile& part, std::uint8_t* to, int channel = 0) {
+  static FOVEA_INLINE void load_queries(const P& p, const Tile& part, std::uint8_t* to,
+                                        int channel = 0) {
     const View& q = p.operands.q;
     const std::int64_t offset = q.offset(part.batch, part.origin + part.first_row, part.head);
     copy_tokens<kChannels>(to, q, offset + channel, p.store.head_dim - channel,
-                   [&](int row) { return row < part.rows; });
+                           [&](int row) { return row < part.rows; });
   }
 
   static FOVEA_INLINE void load_keys(const P& p, const Tile& tile, const Step<kBlocks>& step, int i,
@@ -52,8 +53,8 @@ class Exact {
                                        std::uint8_t* to) {
     const View& v = of_proxies(notes.step) ? p.operands.v_proxies : p.operands.v;
     const bool drops = (notes.step.flags & kDrops) != 0;
-    load_block(p, v, p.operands.v_map, D > kChannels ? tile.slice * kChannels : 0, tile, notes.step, i, to,
-               [&](int key) { return !drops || notes.bias[i * kBlock + key] != -INFINITY; });
+    load_block(p, v, p.operands.v_map, D > kChannels ? tile.slice * kChannels : 0, tile, notes.step,
+               i, to, [&](int key) { return !drops || notes.bias[i * kBlock + key] != -INFINITY; });
   }
 
   static FOVEA_INLINE void multiply(Scores (&scores)[Tiles.parts], const void* q, const void* k) {
@@ -109,9 +110,9 @@ class Exact {
   }
 
   template <class Kept>
-  static FOVEA_INLINE void load_block(const P& p, const View& view, const detail::KeyMap& map, int channel, const Tile& tile,
-                                      const Step<kBlocks>& step, int i, std::uint8_t* to,
-                                      Kept kept) {
+  static FOVEA_INLINE void load_block(const P& p, const View& view, const detail::KeyMap& map,
+                                      int channel, const Tile& tile, const Step<kBlocks>& step,
+                                      int i, std::uint8_t* to, Kept kept) {
     const int first = step.blocks[i] * kBlock;
     const int keys = (of_proxies(step) ? p.walk.proxies.tokens : step.end) - first;
     const auto real = [&](int key) { return key < keys && kept(key); };

@@ -1,4 +1,5 @@
-// The list of mma.sync kernels: a number format, times a head size, times a variant. The formats are compiled in units of their own, under units/.
+// The list of mma.sync kernels: a number format, times a head size, times a variant. The formats
+// are compiled in units of their own, under units/.
 #pragma once
 
 #include "cuda/loop.hpp"

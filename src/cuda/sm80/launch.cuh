@@ -41,15 +41,15 @@ struct QuantizedFormats {
 
 template <DType Type>
 void attend_exact(const Call& call) {
-  launch_variant<ExactFormats<Type>>(call,
-                                     ExactOperands{.q = call.args.q,
-                                                   .k = call.args.k,
-                                                   .v = call.args.v,
-                                                   .k_proxies = call.routing.k_means,
-                                                   .v_proxies = call.routing.v_means,
-                                                   .k_map = call.args.k_map,
-.v_map = call.args.v_map,
-.scale = softmax_scale(call.problem, call.args)});
+  launch_variant<ExactFormats<Type>>(
+      call, ExactOperands{.q = call.args.q,
+                          .k = call.args.k,
+                          .v = call.args.v,
+                          .k_proxies = call.routing.k_means,
+                          .v_proxies = call.routing.v_means,
+                          .k_map = call.args.k_map,
+                          .v_map = call.args.v_map,
+                          .scale = softmax_scale(call.problem, call.args)});
 }
 
 template <QkFormat Kind, PvFormat Pv>

@@ -28,7 +28,11 @@ void attend(const Call& call) {
 }  // namespace
 
 Family family() {
-  return {.backend = Backend::kSm90, .residents = 1, .reads_in_place = tma_can_read, .divide = divide, .attend = attend};
+  return {.backend = Backend::kSm90,
+          .residents = 1,
+          .reads_in_place = tma_can_read,
+          .divide = divide,
+          .attend = attend};
 }
 
 }  // namespace fovea::cuda::sm90

@@ -1,4 +1,5 @@
-// The list of Hopper kernels: a number format, times a head size, times a variant. Each format is compiled in a unit of its own, under units/.
+// The list of Hopper kernels: a number format, times a head size, times a variant. Each format is
+// compiled in a unit of its own, under units/.
 #pragma once
 
 #include "cuda/loop.hpp"
