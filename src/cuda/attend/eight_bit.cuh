@@ -88,15 +88,16 @@ class EightBit {
   template <int Registers>
   FOVEA_INLINE void store(const RunningSum<kValues, Registers>& sum, const Tile& tile,
                           bool valid) const {
-    PerRow weight;
     PerRow inverse;
+    // A mask, since the stores leave no predicate free.
+    unsigned kept[2];
     PerRow lse = per_query(p_.operands.shifts, tile);
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      weight[row] = valid ? sum.weight[row] : NAN;
-      inverse[row] = __fdividef(1, weight[row]);
-      lse[row] =
-          weight[row] == 0 ? -INFINITY : lse[row] + sum.reference[row] + __log2f(weight[row]);
+      const float weight = valid ? sum.weight[row] : NAN;
+      inverse[row] = __fdividef(1, weight);
+      lse[row] = weight == 0 ? -INFINITY : lse[row] + sum.reference[row] + __log2f(weight);
+      kept[row] = weight == 0 ? 0 : ~0U;
     }
     const PerRow gain = add_sink<Routed>(p_.store, tile, lse);
     const ValueChannel* channels = p_.operands.kv.channels + std::int64_t{kv_head(p_, tile)} * D +
@@ -107,7 +108,7 @@ class EightBit {
       const float value = fmaf(sum.out[i] * inverse[row], channel.scale, channel.offset);
       // Rounding can leave V's range, which no average does; in fp16 that could overflow.
       const float within = min_or_nan(max_or_nan(value, channel.low), channel.high);
-      return weight[row] == 0 ? 0 : within * gain[row];
+      return __uint_as_float(__float_as_uint(within * gain[row]) & kept[row]);
     });
   }
 

@@ -14,7 +14,7 @@ namespace fovea::cuda {
 struct Tile {
   int batch, head, kv_head;
   int first_row, rows;
-  int slice, split;
+  std::int16_t slice, split;
   /// The batch entry's first token in a packed Q, which `first_row` counts from, and its queries.
   int origin, queries;
 };
@@ -43,11 +43,13 @@ FOVEA_INLINE unsigned position_flags(int index, int steps, int window) {
 
 template <int Blocks>
 struct Step {
-  unsigned flags;
+  std::uint16_t flags;
+  /// With kLateStart, row r of the tile does not see the step's first `hidden + r` keys.
+  std::int16_t hidden;
   /// A block may lie past the last one; `end` then hides it.
   int blocks[Blocks];
-  /// Row r of the tile sees the keys from start + r to below min(end, diagonal + r).
-  int end, diagonal, start;
+  /// Row r of the tile sees the keys below min(end, diagonal + r).
+  int end, diagonal;
 };
 
 /// What the loader leaves beside a step's keys.
@@ -123,13 +125,17 @@ class RangeWalk {
   [[nodiscard]] FOVEA_INLINE int steps() const { return steps_; }
 
   [[nodiscard]] FOVEA_INLINE Step<Blocks> step(int index) const {
-    Step<Blocks> step{.flags = 0, .end = end_, .diagonal = diagonal_, .start = start_};
+    Step<Blocks> step{.flags = 0, .end = end_, .diagonal = diagonal_};
 #pragma unroll
     for (int i = 0; i < Blocks; ++i) {
       step.blocks[i] = first_block_ + index * Blocks + i;
       step.flags |= block_flags(p_.keys, batch_, step.blocks[i], diagonal_);
     }
-    if (step.blocks[0] * kBlock < start_ + p_.division.tile_rows) step.flags |= kCut | kLateStart;
+    const int hidden = start_ - step.blocks[0] * kBlock;
+    if (hidden + p_.division.tile_rows > 0) {
+      step.flags |= kCut | kLateStart;
+      step.hidden = static_cast<std::int16_t>(hidden);
+    }
     return step;
   }
 

@@ -54,7 +54,7 @@ FOVEA_INLINE void cut(float (&scores)[Blocks * kPerBlock], const Step<Blocks>& s
     if (Order::offset(own_column_of(i % kPerBlock)) >= room) scores[i] = -INFINITY;
   }
   if ((step.flags & kLateStart) == 0) return;
-  const int start = step.start + row + first_row() - step.blocks[0] * kBlock - first;
+  const int start = step.hidden + row + first_row() - first;
 #pragma unroll
   for (int i = 0; i < Blocks * kPerBlock; ++i) {
     const int key = i / kPerBlock * kBlock + Order::offset(own_column_of(i % kPerBlock));

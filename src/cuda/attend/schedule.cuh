@@ -47,8 +47,8 @@ struct Schedule {
     };
     int from_end = digit(request.tiles);
     if (paired) from_end = from_end % 2 == 0 ? from_end / 2 : request.tiles - 1 - from_end / 2;
-    const int slice = digit(division.slices);
-    const int split = digit(division.splits);
+    const auto slice = static_cast<std::int16_t>(digit(division.slices));
+    const auto split = static_cast<std::int16_t>(digit(division.splits));
     const int end = detail::round_up(request.queries, kBlock) - from_end * division.tile_rows;
     const int first_row = max(end - division.tile_rows, 0);
     return {.batch = batch,

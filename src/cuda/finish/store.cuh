@@ -125,14 +125,16 @@ FOVEA_INLINE void store_rows(const StoreParams& p, const Tile& tile, const PerRo
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
     const int index = first_row() + 8 * row;
-    const bool wanted = index < tile.rows && p.result.out.data != nullptr;
-    tokens[row] = wanted ? first + index : -1;
-    if (Routed && wanted && p.order != nullptr) tokens[row] = p.order[tokens[row]];
+    tokens[row] = index < tile.rows && p.result.out.data != nullptr ? first + index : -1;
   }
   if constexpr (Routed) {
     float values[N];
 #pragma unroll
     for (int i = 0; i < N; ++i) values[i] = value(i);
+#pragma unroll
+    for (int& token : tokens) {
+      if (token >= 0 && p.order != nullptr) token = p.order[token];
+    }
     apply_gates(values, p.gates, tile, tokens, p.head_dim);
     store_tokens<N>(p, tile, tokens, lse, [&](int i) { return values[i]; });
   } else {

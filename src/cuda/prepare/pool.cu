@@ -34,8 +34,8 @@ class Pool {
          first += kDepth, present >>= kDepth) {
       const auto has = [bits = static_cast<unsigned>(present)](int i) { return (bits >> i) & 1; };
       Channels<N> rows[kDepth];
-      source.load(rows, at.batch, at.head,
-                  [&](int i) { return int2{has(i) != 0 ? first + i : -1, channel()}; });
+      source.load<false>(rows, at.batch, at.head,
+                         [&](int i) { return int2{has(i) != 0 ? first + i : -1, channel()}; });
 #pragma unroll
       for (int i = 0; i < kDepth; ++i) {
         if (has(i) != 0) add(rows[i]);

@@ -37,8 +37,9 @@ class Source {
   }
 
   /// Fills `out[i]` with `N` channels from `where(i)`, a (token, channel) pair. A negative token
-  /// and channels past the head size read as zero. All loads are in flight together.
-  template <int N, int Count, class Where>
+  /// and channels past the head size read as zero. All loads are in flight together. A kernel that
+  /// never has a map saves registers by saying so.
+  template <bool Mapped = true, int N, int Count, class Where>
   FOVEA_INLINE void load(Channels<N> (&out)[Count], int batch, int head, Where where) const {
     int tokens[Count];
 #pragma unroll
@@ -48,7 +49,7 @@ class Source {
       for (int& token : tokens) token = token < 0 ? token : __ldg(order_ + token);
     }
     const auto offset = [&](int token) {
-      const detail::KeyPlace place = map_.place(batch, token);
+      const auto place = Mapped ? map_.place(batch, token) : detail::KeyPlace{batch, token};
       return view_.offset(place.page, place.slot, head);
     };
     const auto load_rows = [&](auto row) {
@@ -65,7 +66,7 @@ class Source {
         return gather<N>(view_.data, offset(token) + channel * view_.channel_stride,
                          view_.channel_stride, head_dim_ - channel, view_.dtype, dtype_);
       });
-    } else if (map_.table != nullptr) {
+    } else if (Mapped && map_.table != nullptr) {
       load_rows([&](int token, int channel) {
         return *reinterpret_cast<const Channels<N>*>(data + offset(token) + channel);
       });

@@ -38,9 +38,9 @@ class Exact {
   static constexpr int kKeyBytes = kPanels * kPanelBytes;
   static constexpr int kValueBytes = kValuePanels * kPanelBytes;
   static constexpr int kScaleBytes = 0;
-  /// The caller's V may hold anything at a dropped key, and zero times NaN is NaN.
-  /// Routes lead to a copy with zeros there.
-  static constexpr bool kClearsValues = !Tiles.routed();
+  /// The caller's K and V may lie in pages. V may hold anything at a dropped key, and zero times
+  /// NaN is NaN. Routes lead to a copy with zeros there.
+  static constexpr bool kInPlace = !Tiles.routed();
 
   static FOVEA_INLINE void load_queries(const P& p, const Tile& tile, int group, std::uint8_t* to,
                                         Barrier& done) {
@@ -55,14 +55,35 @@ class Exact {
   static FOVEA_INLINE void load_keys(const P& p, const Tile& tile, const KeyStep& step,
                                      std::uint8_t* to, StepNotes& /*notes*/, Barrier& done) {
     const CUtensorMap& k = of_proxies<Tiles>(step) ? p.operands.k_proxies : p.operands.k;
-    load_step<kPanels>(p, k, p.operands.k_map, 0, tile, step, to, done);
+    load_blocks<kPanels>(p, k, 0, tile, step, to, done);
   }
 
   static FOVEA_INLINE void load_values(const P& p, const Tile& tile, const KeyStep& step,
                                        std::uint8_t* to, Barrier& done) {
     const CUtensorMap& v = of_proxies<Tiles>(step) ? p.operands.v_proxies : p.operands.v;
-    const int channel = D > kChannels ? tile.slice * kChannels : 0;
-    load_step<kValuePanels>(p, v, p.operands.v_map, channel, tile, step, to, done);
+    load_blocks<kValuePanels>(p, v, first_channel(tile), tile, step, to, done);
+  }
+
+  /// Packed or paged keys come in boxes instead, which a lane each looks up and loads. Past the
+  /// request's end a box lies outside the tensor, and reads as zeros.
+  static FOVEA_INLINE detail::KeyPlace own_box(const P& p, const detail::KeyMap& map,
+                                               const Tile& tile, const KeyStep& step) {
+    const int token = step.blocks[0] * kBlock + own_key(p);
+    if (!has_box(p) || token >= step.end) return {.page = -1, .slot = 0};
+    return map.place(tile.batch, token);
+  }
+
+  static FOVEA_INLINE void load_key_box(const P& p, const Tile& tile, detail::KeyPlace box,
+                                        std::uint8_t* to, Barrier& done) {
+    if (has_box(p))
+      load_box<kPanels>(p.operands.k, 0, tile, box, to + own_key(p) * kRowBytes, done);
+  }
+
+  static FOVEA_INLINE void load_value_box(const P& p, const Tile& tile, detail::KeyPlace box,
+                                          std::uint8_t* to, Barrier& done) {
+    if (!has_box(p)) return;
+    load_box<kValuePanels>(p.operands.v, first_channel(tile), tile, box,
+                           to + own_key(p) * kRowBytes, done);
   }
 
   /// Whether TMA brings values that are not the tile's. Past a tensor's own end it writes zeros.
@@ -138,29 +159,31 @@ class Exact {
   }
 
  private:
+  static FOVEA_INLINE int first_channel(const Tile& tile) {
+    return D > kChannels ? tile.slice * kChannels : 0;
+  }
+  static FOVEA_INLINE int own_key(const P& p) { return lane() * p.operands.box_keys; }
+  static FOVEA_INLINE bool has_box(const P& p) { return p.operands.mapped && own_key(p) < kKeys; }
+
   template <int Panels>
-  static FOVEA_INLINE void load_step(const P& p, const CUtensorMap& tensor,
-                                     const detail::KeyMap& map, int channel, const Tile& tile,
-                                     const KeyStep& step, std::uint8_t* to, Barrier& done) {
-    const auto load_box = [&](int key, detail::KeyPlace place) {
+  static FOVEA_INLINE void load_box(const CUtensorMap& tensor, int channel, const Tile& tile,
+                                    detail::KeyPlace box, std::uint8_t* to, Barrier& done) {
 #pragma unroll
-      for (int panel = 0; panel < Panels; ++panel) {
-        done.copy_box(to + panel * kPanelBytes + key * kRowBytes, tensor,
-                      {channel + panel * 64, place.slot, tile.kv_head, place.page});
-      }
-    };
-    if (!Tiles.routed() && p.operands.mapped) {
-      constexpr detail::KeyPlace kOutside{.page = -1, .slot = 0};
-#pragma unroll 1
-      for (int key = 0; key < kKeys; key += p.operands.box_keys) {
-        const int token = step.blocks[0] * kBlock + key;
-        load_box(key, token < step.end ? map.place(tile.batch, token) : detail::KeyPlace(kOutside));
-      }
-    } else {
+    for (int panel = 0; panel < Panels; ++panel) {
+      done.copy_box(to + panel * kPanelBytes, tensor,
+                    {channel + panel * 64, box.slot, tile.kv_head, box.page});
+    }
+  }
+
+  template <int Panels>
+  static FOVEA_INLINE void load_blocks(const P& p, const CUtensorMap& tensor, int channel,
+                                       const Tile& tile, const KeyStep& step, std::uint8_t* to,
+                                       Barrier& done) {
+    if (kInPlace && p.operands.mapped) return;
 #pragma unroll
-      for (int i = 0; i < Tiles.blocks; ++i) {
-        load_box(i * kBlock, {tile.batch, step.blocks[i] * kBlock});
-      }
+    for (int i = 0; i < Tiles.blocks; ++i) {
+      load_box<Panels>(tensor, channel, tile, {tile.batch, step.blocks[i] * kBlock},
+                       to + i * kBlock * kRowBytes, done);
     }
   }
 

@@ -2,8 +2,8 @@
 //
 // A thread block stays on its multiprocessor and works through tiles of queries. Each computing
 // warpgroup owns 64 of a tile's rows and runs scores, softmax, values in turn: while one is in its
-// softmax, the others keep the tensor cores busy. A last warpgroup only loads, with one warp for
-// keys and values and one for queries, and gives up its registers. docs/sm90.md has the timeline.
+// softmax, the others keep the tensor cores busy. A last warpgroup only loads, with separate
+// warps for keys and for queries, and gives up its registers. docs/sm90.md has the timeline.
 //
 // Along routes no two query blocks want the same keys. A thread block then has one computing
 // warpgroup, and two thread blocks share a multiprocessor.
@@ -33,7 +33,6 @@ struct SharedMemory {
   alignas(1024) std::uint8_t queries[kTiling.groups][Format::kQueryBytes];
   alignas(1024) std::uint8_t keys[kTiling.stages][Format::kKeyBytes];
   alignas(1024) std::uint8_t values[kTiling.stages][Format::kValueBytes];
-  Format::GroupMemory of_group[kTiling.groups];
   /// Part of the keys' slot.
   Format::StepNotes notes[kTiling.stages];
   /// Two, because the next job arrives with its queries while this one's rows are still stored.
@@ -43,6 +42,7 @@ struct SharedMemory {
   Slot value_slots[kTiling.stages];
   /// Values that the loader must still clear land on this, instead of on their slot's `full`.
   Barrier values_landed;
+  Format::GroupMemory of_group[kTiling.groups];
 
   FOVEA_INLINE void init() {
     for (Slot& slot : query_slots) slot.init(kGroupWarps);
@@ -56,10 +56,9 @@ struct SharedMemory {
 /// Hands each warpgroup its jobs and their queries, as one thread.
 template <class Format, KeyWalk Walk>
 FOVEA_INLINE void load_queries(const typename Format::P& p, SharedMemory<Format>& shared) {
-  Job job{};
 #pragma unroll 1
-  for (int round = 0; job.steps != Job::kNone; ++round) {
-    job.steps = Job::kNone;
+  for (int round = 0;; ++round) {
+    Job job{.steps = Job::kNone};
     if (p.schedule.has_tile(round)) {
       job.tile = p.schedule.tile(round);
       const Walk walk(p.walk, job.tile);
@@ -74,6 +73,7 @@ FOVEA_INLINE void load_queries(const typename Format::P& p, SharedMemory<Format>
       slot.full.arrive_expecting(job.steps > 0 ? Format::kQueryBytes : 0);
       if (job.steps > 0) Format::load_queries(p, job.tile, group, shared.queries[group], slot.full);
     }
+    if (job.steps == Job::kNone) return;
   }
 }
 
@@ -93,68 +93,97 @@ FOVEA_INLINE void clear_dropped(const Keys& keys, int batch, const typename Form
   fence_async();
 }
 
+/// One warp's part in filling the stages.
 template <class Format, KeyWalk Walk>
-FOVEA_INLINE void load_keys_and_values(const typename Format::P& p, SharedMemory<Format>& shared) {
-  constexpr int kBlocks = Walk::kBlocks;
-  constexpr int kBiasBytes = kBlock * sizeof(float);
-  const Keys& keys = p.walk.keys;
-  Cursor<Format::kTiling.stages> at;
-  unsigned clearings = 0;
-#pragma unroll 1
-  for (int round = 0; p.schedule.has_tile(round); ++round) {
-    const Tile tile = p.schedule.tile(round);
-    Walk walk(p.walk, tile);
-#pragma unroll 1
-    for (int index = 0; index < walk.steps(); ++index, at.advance()) {
-      Step<kBlocks> step = walk.step(index);
-      step.flags |= position_flags(index, walk.steps(), Format::window(p));
-      const bool proxies = of_proxies<Format::kTiling>(step);
-      const bool biased = (step.flags & (kDrops | kBiased)) != 0 && !proxies;
-      auto& notes = shared.notes[at.stage];
-      Slot& key_slot = shared.key_slots[at.stage];
-      if constexpr (Format::kTiling.routed()) {
-        if (proxies) {
-          key_slot.empty.wait(at.lap ^ 1);
-          walk.write_proxy_biases(step, notes.bias);
-          fence_async();
-          __syncwarp();
-        }
-      }
-      if (elected()) {
-        key_slot.empty.wait(at.lap ^ 1);
-        notes.step = step;
-        key_slot.full.arrive_expecting(Format::kKeyBytes + Format::kScaleBytes +
-                                       (biased ? kBlocks * kBiasBytes : 0));
-        Format::load_keys(p, tile, step, shared.keys[at.stage], notes, key_slot.full);
-#pragma unroll
-        for (int i = 0; i < kBlocks; ++i) {
-          const float* bias = keys.block_bias(tile.batch, min(step.blocks[i], keys.blocks - 1));
-          if (biased) key_slot.full.copy(notes.bias + i * kBlock, bias, kBiasBytes);
-        }
-      }
+class Loader {
+ public:
+  FOVEA_INLINE Loader(const Format::P& p, SharedMemory<Format>& shared) : p_(p), shared_(shared) {}
 
-      __syncwarp();
-
-      bool clear = false;
-      if constexpr (Format::kClearsValues) clear = Format::loads_dropped(p, step);
-      Slot& value_slot = shared.value_slots[at.stage];
-      Barrier& landed = clear ? shared.values_landed : value_slot.full;
-      if (elected()) {
-        value_slot.empty.wait(at.lap ^ 1);
-        landed.arrive_expecting(Format::kValueBytes);
-        Format::load_values(p, tile, step, shared.values[at.stage], landed);
-      }
-      __syncwarp();
-      if constexpr (Format::kClearsValues) {
-        if (clear) {
-          landed.wait(clearings++ & 1);
-          clear_dropped<Format>(keys, tile.batch, step, shared.values[at.stage]);
-          value_slot.full.arrive_as_warp();
-        }
+  template <bool WithKeys, bool WithValues>
+  FOVEA_INLINE void run() {
+#pragma unroll 1
+    for (int round = 0; p_.schedule.has_tile(round); ++round) {
+      const Tile tile = p_.schedule.tile(round);
+      Walk walk(p_.walk, tile);
+#pragma unroll 1
+      for (int index = 0; index < walk.steps(); ++index, at_.advance()) {
+        Step<kBlocks> step = walk.step(index);
+        step.flags |= position_flags(index, walk.steps(), Format::window(p_));
+        if constexpr (WithKeys) load_keys(tile, walk, step);
+        if constexpr (WithValues) load_values(tile, step);
       }
     }
   }
-}
+
+ private:
+  static constexpr int kBlocks = Walk::kBlocks;
+
+  FOVEA_INLINE void load_keys(const Tile& tile, const Walk& walk, const Step<kBlocks>& step) {
+    constexpr int kBiasBytes = kBlock * sizeof(float);
+    const Keys& keys = p_.walk.keys;
+    const bool proxies = of_proxies<Format::kTiling>(step);
+    const bool biased = (step.flags & (kDrops | kBiased)) != 0 && !proxies;
+    auto& notes = shared_.notes[at_.stage];
+    Slot& slot = shared_.key_slots[at_.stage];
+    std::uint8_t* to = shared_.keys[at_.stage];
+    if constexpr (Format::kTiling.routed()) {
+      if (proxies) {
+        slot.empty.wait(at_.lap ^ 1);
+        walk.write_proxy_biases(step, notes.bias);
+        fence_async();
+        __syncwarp();
+      }
+    }
+    [[maybe_unused]] detail::KeyPlace box{};
+    if constexpr (Format::kInPlace) box = Format::own_box(p_, p_.operands.k_map, tile, step);
+    if (elected()) {
+      slot.empty.wait(at_.lap ^ 1);
+      notes.step = step;
+      slot.full.arrive_expecting(Format::kKeyBytes + Format::kScaleBytes +
+                                 (biased ? kBlocks * kBiasBytes : 0));
+      Format::load_keys(p_, tile, step, to, notes, slot.full);
+#pragma unroll
+      for (int i = 0; i < kBlocks; ++i) {
+        const float* bias = keys.block_bias(tile.batch, min(step.blocks[i], keys.blocks - 1));
+        if (biased) slot.full.copy(notes.bias + i * kBlock, bias, kBiasBytes);
+      }
+    }
+    __syncwarp();
+    if constexpr (Format::kInPlace) Format::load_key_box(p_, tile, box, to, slot.full);
+  }
+
+  FOVEA_INLINE void load_values(const Tile& tile, const Step<kBlocks>& step) {
+    Slot& slot = shared_.value_slots[at_.stage];
+    std::uint8_t* to = shared_.values[at_.stage];
+    const auto start = [&](Barrier& landed) {
+      if (elected()) {
+        slot.empty.wait(at_.lap ^ 1);
+        landed.arrive_expecting(Format::kValueBytes);
+        Format::load_values(p_, tile, step, to, landed);
+      }
+      __syncwarp();
+    };
+    if constexpr (Format::kInPlace) {
+      const detail::KeyPlace box = Format::own_box(p_, p_.operands.v_map, tile, step);
+      const bool clear = Format::loads_dropped(p_, step);
+      Barrier& landed = clear ? shared_.values_landed : slot.full;
+      start(landed);
+      Format::load_value_box(p_, tile, box, to, landed);
+      if (clear) {
+        landed.wait(clearings_++ & 1);
+        clear_dropped<Format>(p_.walk.keys, tile.batch, step, to);
+        slot.full.arrive_as_warp();
+      }
+    } else {
+      start(slot.full);
+    }
+  }
+
+  const Format::P& p_;
+  SharedMemory<Format>& shared_;
+  Cursor<Format::kTiling.stages> at_;
+  unsigned clearings_ = 0;
+};
 
 /// Lets one warpgroup at a time into its softmax, in a fixed order, which keeps them out of phase.
 template <Tiling Tiles>
@@ -278,8 +307,12 @@ __global__ void __launch_bounds__(kThreads<Format>, Format::kTiling.residents())
     compute<Format, Modifier>(p, shared, warp / kGroupWarps);
   } else {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kLoadingRegisters));
-    if (warp % kGroupWarps == 0) load_keys_and_values<Format, Walk>(p, shared);
-    if (warp % kGroupWarps == 1 && lane() == 0) load_queries<Format, Walk>(p, shared);
+    // Looking up pages and clearing values is too much for one warp's registers.
+    Loader<Format, Walk> loader(p, shared);
+    const int role = warp % kGroupWarps;
+    if (role == 0) return loader.template run<true, !Format::kInPlace>();
+    if (role == 2 && Format::kInPlace) return loader.template run<false, true>();
+    if (role == 1 && lane() == 0) load_queries<Format, Walk>(p, shared);
   }
 }
 

@@ -28,7 +28,7 @@ class QuantizedScores : public EightBit<Kind, Pv, Tiles.head_dim, Tiles.blocks, 
   static constexpr int kKeyBytes = kKeys * D;
   static constexpr int kValueBytes = kBlocks * kValueBlockBytes;
   static constexpr int kScaleBytes = kKeys * sizeof(float);
-  static constexpr bool kClearsValues = false;
+  static constexpr bool kInPlace = false;
 
   static FOVEA_INLINE void load_queries(const P& p, const Tile& tile, int group, std::uint8_t* to,
                                         Barrier& done) {
