@@ -85,7 +85,7 @@ def _attempt(trial: _Trial, sample: Sample, device: torch.device) -> None:
     trial.kernel = fovea.explain(**arguments).kernel
     # Recycled memory could hold the last kernel's answer, and so hide rows that this one misses.
     out = torch.full_like(arguments["q"], math.nan)
-    fovea.attention(**arguments, out=out)
+    sample.attend(out, **arguments)
     out = out.cpu()
     if not out.isfinite().all():
         trial.failure = "the output holds NaN or infinity"

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 import fovea
 from fovea import Sage, SkipSoftmax, Vsa
@@ -20,9 +21,12 @@ from fovea.cli.modes import EXACT, Mode, Router
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _HEAD_DIMS = (64, 128, 256)
+#: Only exact, dense attention goes this far.
+_WIDEST_HEAD = 512
 _VARIANTS: dict[str, Router | None] = {
     "plain": None,
     "causal with key lengths": None,
+    "paged": None,
     "dense mask": None,
     "VSA": "vsa",
     "SOL": "sol",
@@ -35,6 +39,7 @@ _QUERIES, _KEYS = 203, 901
 #: The second leaves the first causal rows with no key.
 _LENGTHS = (838, 131)
 _GRID = (5, 9, 13)
+_PAGE = 16
 #: At 1, FP8 scores with FP8 values come so close to the 8-bit bound that chance could pass it.
 _QUERY_SPREAD = 0.5
 
@@ -55,6 +60,8 @@ class Case:
 
     def modes(self) -> list[Mode]:
         """Every arithmetic. The dtypes split the two ends of `k_block` between them."""
+        if self.head_dim == _WIDEST_HEAD:
+            return [EXACT]
         k_block = None if self.dtype == "bf16" else 1
         return [EXACT] + [
             Mode(f"{qk} Q and K, {pv} V", Sage(qk=qk, pv=pv, k_block=k_block))
@@ -75,7 +82,7 @@ class Case:
         k, v = noise(keys, _KV_HEADS), noise(keys, _KV_HEADS)
         problem, settings, lengths = Problem(q, k, v), Settings(), None
         match self.variant:
-            case "causal with key lengths":
+            case "causal with key lengths" | "paged":
                 problem, lengths = replace(problem, causal=True), _LENGTHS
                 for item, length in enumerate(lengths):
                     k[item, length:] = v[item, length:] = math.nan
@@ -89,14 +96,28 @@ class Case:
                 q[..., 0] = size = self.head_dim**0.25
                 k[..., 0] = -_SKIP_GAP * size * _is_low(torch.arange(keys))[:, None]
                 settings = Settings(skip=SkipSoftmax(keys * math.exp(-_SKIP_GAP / 2)))
-        return Sample(Call(problem, Mode(self.variant, None, router), settings), lengths)
+        call = Call(problem, Mode(self.variant, None, router), settings)
+        return Sample(call, lengths, paged=self.variant == "paged")
 
 
 CASES = [Case(*each) for each in itertools.product(_DTYPES, _HEAD_DIMS, _VARIANTS)]
+CASES += [Case(dtype, _WIDEST_HEAD, "plain") for dtype in _DTYPES]
 
 
 def _is_low(keys: Tensor) -> Tensor:
     return keys // _SKIP_TILE % 2 == 1
+
+
+def _attend_paged(
+    out: Tensor, q: Tensor, k: Tensor, v: Tensor, kv_lengths: Tensor, **options: Any
+) -> None:
+    """`fovea.attention`, with the keys and values in pages that run backwards."""
+    padding = (0, 0, 0, 0, 0, -_KEYS % _PAGE)
+    k, v = (pad(x, padding).flatten(0, 1).unflatten(0, (-1, _PAGE)).flip(0) for x in (k, v))
+    table = torch.arange(len(k), dtype=torch.int32, device=q.device).flip(0).view(_BATCH, -1)
+    offsets = _QUERIES * torch.arange(_BATCH + 1, dtype=torch.int32, device=q.device)
+    options |= {"max_q_len": _QUERIES, "max_kv_len": _KEYS, "out": out.flatten(0, 1)}
+    fovea.paged_attention(q.flatten(0, 1), k, v, table, kv_lengths, offsets, **options)
 
 
 @dataclass
@@ -105,6 +126,7 @@ class Sample:
 
     call: Call
     lengths: tuple[int, ...] | None
+    paged: bool
     _answer: Tensor | None = field(default=None, init=False)
 
     def arguments(self, device: torch.device) -> dict[str, Any]:
@@ -116,6 +138,12 @@ class Sample:
             name: value.to(device) if isinstance(value, Tensor) else value
             for name, value in arguments.items()
         }
+
+    def attend(self, out: Tensor, **arguments: Any) -> None:
+        if self.paged:
+            _attend_paged(out, **arguments)
+        else:
+            fovea.attention(**arguments, out=out)
 
     def answer(self, device: torch.device) -> Tensor:
         """The float64 result. That of VSA or SOL follows the routes that `device` first chose."""
