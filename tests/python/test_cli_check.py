@@ -67,14 +67,14 @@ def test_every_kernel_passes(cli, device, monkeypatch):
     for case in CASES:
         if case.head_dim <= 128 or case.variant in ("plain", "dense mask"):
             assert kernel_of(case, device) in names
-            assert kernel_of(case, device, quant=fovea.Sage()) in names
+            assert case.head_dim == 512 or kernel_of(case, device, quant=fovea.Sage()) in names
     instruction_sets = fovea.build_info().cpu_kernels
     if device.type == "cpu":
         assert {f"{name}_exact" for name in instruction_sets} <= set(names)
         assert report["unavailable"] == []
-    # Two dtypes, three head sizes, six calls and five kinds of arithmetic.
+    # Two dtypes, three head sizes, seven calls and five kinds of arithmetic; and head size 512.
     tried = sum(each["cases"] for each in report["kernels"] + report["unavailable"])
-    assert tried == 2 * 3 * 6 * 5 * (len(instruction_sets) if device.type == "cpu" else 2)
+    assert tried == 2 * (3 * 7 * 5 + 1) * (len(instruction_sets) if device.type == "cpu" else 2)
 
 
 def test_text_report(cli, device, few_cases):
