@@ -45,9 +45,11 @@ add_library(fovea STATIC
   src/core/gpu_table.cpp
   src/core/memory.cpp
   src/core/messages.cpp
+  src/core/modifiers.cpp
   src/core/options.cpp
   src/core/pattern.cpp
   src/core/plan.cpp
+  src/core/requests.cpp
   src/core/sparse_options.cpp
   src/core/sparse_plan.cpp
   src/core/stages.cpp

@@ -2,9 +2,10 @@
 //
 // Planning runs on the host and checks everything. The other functions queue work on the caller's
 // stream: they never allocate device memory, synchronise or change their inputs, and equal inputs
-// give equal bits. Bad data that only the device can see (a length outside [0, Sk], a malformed BSR
-// row, a prepared buffer of another format) turns the rows that it affects into NaN; with
-// FOVEA_CHECK=1 in the environment the call synchronises and throws ValueError instead.
+// give equal bits. Bad data that only the device can see (a length, an offset or a page number out
+// of range, a malformed BSR row, a prepared buffer of another format) turns the rows that it
+// affects into NaN; with FOVEA_CHECK=1 in the environment the call synchronises and throws
+// ValueError instead.
 #pragma once
 
 #include <array>
@@ -17,6 +18,7 @@
 
 #include "fovea/kv_format.hpp"
 #include "fovea/options.hpp"
+#include "fovea/requests.hpp"
 #include "fovea/tensor.hpp"
 
 namespace fovea {
@@ -34,6 +36,12 @@ struct Inputs {
   std::optional<Tensor> gate{}, fine_gate{};
   /// For `BlockSparse`.
   std::optional<BlockPattern> pattern{};
+  /// fp32 [H]: for each head one more score, in natural-log units, whose value is zero. It is
+  /// neither scaled nor capped, and it counts in the LSE.
+  std::optional<Tensor> sinks{};
+  /// Packed requests of different lengths, which change the shapes above. Only `attention` takes
+  /// them, with no mask and no sparse mode but `SkipSoftmax`.
+  std::optional<Requests> requests{};
 };
 
 struct Outputs {
@@ -71,7 +79,8 @@ Plan plan(const Inputs& inputs, const Options& options = {});
 void attention(const Plan& plan, const Inputs& inputs, const Outputs& outputs, Buffer workspace,
                Stream stream = {});
 
-/// Plans `route`. It needs `options.sparse`, and ignores `inputs.v`, the gates and the summaries.
+/// Plans `route`. It needs `options.sparse`, takes no window, and ignores `inputs.v`, the gates and
+/// the summaries.
 Plan plan_route(const Inputs& inputs, const Options& options);
 
 /// [B,H,Nq,Nk]: the shape of a sparse plan's routes.
@@ -82,8 +91,8 @@ std::array<std::int64_t, 4> route_shape(const Plan& plan);
 void route(const Plan& plan, const Inputs& inputs, const Tensor& routes, Buffer workspace,
            Stream stream = {});
 
-/// Plans `prepare`. It ignores `inputs.q`, `options.scale` and `options.causal`, and takes only a
-/// mask that broadcasts from [B,1,1,Sk].
+/// Plans `prepare`. It ignores Q, the sinks, the scale, `causal`, the window and the softcap, and
+/// takes only a mask that broadcasts from [B,1,1,Sk].
 KvFormat plan_prepare(const Inputs& inputs, const Options& options = {});
 
 /// Writes K and V, with their mask and lengths, into `format.bytes` bytes of `prepared`, in the
@@ -91,8 +100,8 @@ KvFormat plan_prepare(const Inputs& inputs, const Options& options = {});
 void prepare(const KvFormat& format, const Inputs& inputs, Layout layout, Buffer prepared,
              Stream stream = {});
 
-/// Plans `attend`. It reads `inputs.q` and `inputs.mask`, and takes the recipe from `format`. 8-bit
-/// keys with an additive mask take neither another mask nor `options.causal`.
+/// Plans `attend`. It reads Q, the mask and the sinks, and takes the recipe from `format`. 8-bit
+/// keys with an additive mask take no other mask, window or `causal`; smoothed keys no softcap.
 Plan plan_attend(const KvFormat& format, const Inputs& inputs, const Options& options = {});
 
 /// Attends from `inputs.q` to prepared keys and values. An fp32 `outputs.out` with its LSE is a

@@ -57,6 +57,10 @@ struct Options {
   /// Empty is dense attention. Only `plan` and `plan_route` take a sparse mode.
   std::optional<Sparse> sparse{};
   std::optional<Grid> grid{};
+  /// It also works without `causal`.
+  Window window{};
+  /// A positive c: a scaled score s becomes c * tanh(s / c), before any mask is added.
+  std::optional<double> softcap{};
 };
 
 /// Throws ValueError unless `recipe` is one that fovea has. Returns it with `k_block` filled in.

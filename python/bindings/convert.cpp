@@ -16,6 +16,8 @@ DType to_dtype(std::string_view name, nb::dlpack::dtype type) {
   if (is(Code::Float, 16)) return DType::kFloat16;
   if (is(Code::Float, 32)) return DType::kFloat32;
   if (is(Code::Bool, 8)) return DType::kBool;
+  // As bytes, since older versions of PyTorch put no 8-bit float in a capsule.
+  if (is(Code::UInt, 8)) return DType::kFloat8E4M3;
   // Words of bits may be unsigned.
   if (is(Code::Int, 32) || is(Code::UInt, 32)) return DType::kInt32;
   throw TypeError(std::string(name) + " has " + std::to_string(type.bits) +
@@ -59,6 +61,11 @@ Buffer to_buffer(std::string_view name, const std::optional<Array>& array) {
     throw ValueError(std::string(name) + " must be a contiguous tensor of one dimension");
   }
   return {array->data(), array->nbytes()};
+}
+
+Scale to_scale(std::string_view name, double number, const std::optional<Array>& array) {
+  if (array) return to_tensor(name, *array);
+  return number;
 }
 
 BlockPattern to_pattern(const Array& blocks, const std::optional<Array>& indices,

@@ -71,7 +71,7 @@ void bind_sparse_modes(nb::module_& module) {
   module.def("calibrated_threshold", &calibrated_threshold);
 }
 
-void bind_arguments(nb::module_& module) {
+void bind_options(nb::module_& module) {
   nb::class_<Sage>(module, "Sage")
       .def(
           "__init__",
@@ -87,14 +87,19 @@ void bind_arguments(nb::module_& module) {
           "__init__",
           [](Options* self, std::optional<Sage> quant, std::string_view layout,
              std::optional<double> scale, bool causal, std::string_view backend,
-             std::optional<Sparse> sparse, std::optional<std::array<std::int64_t, 3>> grid) {
+             std::optional<Sparse> sparse, std::optional<std::array<std::int64_t, 3>> grid,
+             std::optional<std::array<std::int64_t, 2>> window, std::optional<double> softcap) {
             new (self) Options{quant,  kLayouts.parse(layout),   scale,
                                causal, kBackends.parse(backend), sparse};
             if (grid) self->grid = {(*grid)[0], (*grid)[1], (*grid)[2]};
+            if (window) self->window = {(*window)[0], (*window)[1]};
+            self->softcap = softcap;
           },
           "quant"_a.none(), "layout"_a, "scale"_a.none(), "causal"_a, "backend"_a,
-          "sparse"_a.none(), "grid"_a.none());
+          "sparse"_a.none(), "grid"_a.none(), "window"_a.none(), "softcap"_a.none());
+}
 
+void bind_inputs(nb::module_& module) {
   nb::class_<Inputs>(module, "Inputs")
       .def(
           "__init__",
@@ -116,7 +121,25 @@ void bind_arguments(nb::module_& module) {
             if (blocks) self.pattern = to_pattern(*blocks, indices, k_summary, v_summary);
           },
           "gate"_a.none(), "fine_gate"_a.none(), "blocks"_a.none(), "indices"_a.none(),
-          "k_summary"_a.none(), "v_summary"_a.none());
+          "k_summary"_a.none(), "v_summary"_a.none())
+      .def("set_sinks",
+           [](Inputs& self, const Array& sinks) { self.sinks = to_tensor("sinks", sinks); })
+      .def(
+          "set_requests",
+          [](Inputs& self, const Array& cu_seqlens_q, const MaybeArray& cu_seqlens_k,
+             const MaybeArray& block_table, const MaybeArray& k_factor, const MaybeArray& v_factor,
+             std::int64_t max_q_len, std::int64_t max_kv_len, double k_scale, double v_scale,
+             bool fp8_output) {
+            self.requests = {to_tensor("cu_seqlens_q", cu_seqlens_q), max_q_len, max_kv_len,
+                             to_tensor("cu_seqlens_k", cu_seqlens_k)};
+            if (!block_table) return;
+            self.requests->pages = {to_tensor("block_table", *block_table),
+                                    to_scale("k_scale", k_scale, k_factor),
+                                    to_scale("v_scale", v_scale, v_factor), fp8_output};
+          },
+          "cu_seqlens_q"_a, "cu_seqlens_k"_a.none(), "block_table"_a.none(), "k_factor"_a.none(),
+          "v_factor"_a.none(), "max_q_len"_a, "max_kv_len"_a, "k_scale"_a, "v_scale"_a,
+          "fp8_output"_a);
 }
 
 void bind_descriptions(nb::module_& module) {
@@ -224,7 +247,8 @@ void bind_stages(nb::module_& module) {
 NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   nanobind::register_exception_translator(fovea::python::translate);
   fovea::python::bind_sparse_modes(module);
-  fovea::python::bind_arguments(module);
+  fovea::python::bind_options(module);
+  fovea::python::bind_inputs(module);
   fovea::python::bind_descriptions(module);
   fovea::python::bind_stages(module);
 }

@@ -7,6 +7,7 @@ from fovea._attention import Plan, attention, explain
 from fovea._core import __version__
 from fovea._info import BuildInfo, build_info
 from fovea._options import Sage
+from fovea._packed import paged_attention, varlen_attention
 from fovea._route import route
 from fovea._sparse import BlockSparse, SkipSoftmax, Sol, Vsa
 from fovea._stages import PreparedKV, attend, merge, prepare
@@ -26,6 +27,8 @@ __all__ = [
     "build_info",
     "explain",
     "merge",
+    "paged_attention",
     "prepare",
     "route",
+    "varlen_attention",
 ]

@@ -9,22 +9,17 @@ import torch
 from torch import Tensor
 
 from fovea import _launch, _ops
-from fovea._checks import check_keys, check_tensor, check_type, to_scale
-from fovea._options import Sage, core_options, sparse_options, to_mode, to_pattern, to_recipe
+from fovea._checks import (
+    check_copy,
+    check_keys,
+    check_options,
+    check_tensor,
+    check_type,
+    to_modifiers,
+    to_scale,
+)
+from fovea._options import Sage, core_options, operator_options, to_mode, to_pattern, to_recipe
 from fovea._sparse import Sparse
-
-_UNSUPPORTED = ("window", "softcap", "sinks")
-
-
-def _check_options(layout: str, causal: bool, backend: str, *unsupported: object) -> None:
-    check_type("layout", layout, str)
-    check_type("causal", causal, bool)
-    check_type("backend", backend, str)
-    for name, value in zip(_UNSUPPORTED, unsupported, strict=True):
-        if value is not None:
-            raise NotImplementedError(
-                f"{name} is not supported by this version of fovea; leave it as None"
-            )
 
 
 def _sparse_tensors(
@@ -37,15 +32,6 @@ def _sparse_tensors(
     return (gate, fine_gate, *to_pattern(sparse))
 
 
-def _check_copy(out: Tensor, q: Tensor) -> None:
-    """C++ never sees an `out` that is filled by `copy_`, which would broadcast and convert."""
-    if out.shape != q.shape or out.device != q.device:
-        raise ValueError(
-            f"out is {list(out.shape)} on {out.device}; "
-            f"it must be like q, {list(q.shape)} on {q.device}"
-        )
-
-
 def attention(
     q: Tensor,
     k: Tensor,
@@ -56,11 +42,11 @@ def attention(
     layout: str = "NHD",
     scale: float | None = None,
     causal: bool = False,
-    window: None = None,
+    window: tuple[int, int] | None = None,
     mask: Tensor | None = None,
     kv_lengths: Tensor | None = None,
-    softcap: None = None,
-    sinks: None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
     grid: Sequence[int] | None = None,
     gate: Tensor | None = None,
     fine_gate: Tensor | None = None,
@@ -78,22 +64,26 @@ def attention(
         layout: "NHD" or "HND".
         scale: Multiplies the scores. The default is 1 / sqrt(D).
         causal: Query i sees keys j <= i + Sk - Sq, with `kv_lengths` in place of Sk if given.
+        window: (left, right): how many keys a query sees before and after its own position,
+            which is aligned as for `causal`. -1 is no limit.
         mask: Boolean (true keeps) or additive, broadcastable to [B,H,Sq,Sk].
         kv_lengths: int32 [B] on the tensors' device: how many leading keys count.
+        softcap: A positive c: a scaled score s becomes c * tanh(s / c), before the mask is added.
+        sinks: fp32 [H]: for each head one more score, whose value is zero. It counts in the LSE.
         grid: The (frames, rows, columns) of the tokens, for `Vsa` and for `Sol` on a curve.
         gate, fine_gate: `Vsa`'s gates, like `q`. The output is gate * coarse + fine_gate * fine;
             without `gate` there is no coarse term.
         return_lse: Also return fp32 [B,H,Sq], the natural log of each softmax denominator.
         out: Where to write the output: shaped like `q`, in its dtype or fp32.
         backend: "auto", "cpu", "sm90" or "sm80".
-        window, softcap, sinks: Reserved; they must be None.
 
     Returns:
         The output, shaped like `q`, or (output, lse). A row with no keys gives zeros and -inf.
     """
     check_tensor("q", q)
     check_keys(k, v, mask, kv_lengths)
-    _check_options(layout, causal, backend, window, softcap, sinks)
+    check_options(layout, causal, backend)
+    sides, cap = to_modifiers(window, softcap, sinks)
     check_type("return_lse", return_lse, bool)
     if out is not None:
         check_tensor("out", out)
@@ -101,12 +91,13 @@ def attention(
     dense = sparse is None and grid is None and gate is None and fine_gate is None
     extras = () if dense else _sparse_tensors(sparse, gate, fine_gate)
 
-    if _ops.can_bypass(q, k, v, mask, kv_lengths, out, *extras):
+    if _ops.can_bypass(q, k, v, mask, kv_lengths, sinks, out, *extras):
         if dense:
-            options = core_options(recipe, layout, scale, causal, backend)
+            options = core_options(recipe, layout, scale, causal, backend, sides, cap)
         else:
-            options = sparse_options(recipe, layout, scale, causal, backend, to_mode(sparse, grid))
-        plan, inputs = _launch.plan(q, k, v, mask, kv_lengths, options, extras)
+            mode = to_mode(sparse, grid)
+            options = operator_options(recipe, layout, scale, causal, backend, mode, sides, cap)
+        plan, inputs = _launch.plan(q, k, v, mask, kv_lengths, options, extras, sinks)
         result = _launch.empty_output(q, None) if out is None else out
         lse = _launch.empty_lse(q, layout) if return_lse else None
         _launch.attention(plan, inputs, q, result, lse)
@@ -114,15 +105,15 @@ def attention(
             torch.autograd.graph.increment_version(out)
     else:
         dtype = None if out is None else out.dtype
-        tensors = (q, k, v, mask, kv_lengths)
-        settings = (recipe, scale, causal, backend, layout, dtype, return_lse)
+        tensors = (q, k, v, mask, kv_lengths, sinks)
+        settings = (sides, cap, recipe, scale, causal, backend, layout, dtype, return_lse)
         if dense:
             result, lse = _ops.attention(*tensors, *settings)
         else:
             mode = to_mode(sparse, grid)
             result, lse = _ops.sparse_attention(*tensors, *extras, *mode, *settings)
         if out is not None:
-            _check_copy(out, q)
+            check_copy(out, q)
             result = out.copy_(result)
     return (result, lse) if return_lse else result
 
@@ -158,13 +149,14 @@ def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Plan:
     layout, causal, backend = given["layout"], given["causal"], given["backend"]
     check_tensor("q", q)
     check_keys(k, v, mask, kv_lengths)
-    _check_options(layout, causal, backend, *(given[name] for name in _UNSUPPORTED))
+    check_options(layout, causal, backend)
+    modifiers = to_modifiers(given["window"], given["softcap"], given["sinks"])
     gate, fine_gate = given["gate"], given["fine_gate"]
     extras = _sparse_tensors(given["sparse"], gate, fine_gate)
     recipe, scale = to_recipe(given["quant"]), to_scale(given["scale"])
     mode = to_mode(given["sparse"], given["grid"])
-    settings = sparse_options(recipe, layout, scale, causal, backend, mode)
-    plan, _ = _launch.plan(q, k, v, mask, kv_lengths, settings, extras)
+    settings = operator_options(recipe, layout, scale, causal, backend, mode, *modifiers)
+    plan, _ = _launch.plan(q, k, v, mask, kv_lengths, settings, extras, given["sinks"])
     # C++ refuses this when it sees the outputs, which a plan does not.
     if given["return_lse"] and (gate is not None or fine_gate is not None):
         raise ValueError(

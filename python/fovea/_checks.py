@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+FP8 = torch.float8_e4m3fn
+FLOATS_OR_FP8 = (*FLOATS, FP8)
 MASKS = (torch.bool, *FLOATS)
 
 
@@ -51,6 +53,21 @@ def check_keys(k: object, v: object, mask: object, kv_lengths: object) -> None:
         check_tensor("kv_lengths", kv_lengths, (torch.int32,))
 
 
+def check_options(layout: object, causal: object, backend: object) -> None:
+    check_type("layout", layout, str)
+    check_type("causal", causal, bool)
+    check_type("backend", backend, str)
+
+
+def check_copy(out: Tensor, q: Tensor) -> None:
+    """C++ never sees an `out` that is filled by `copy_`, which would broadcast and convert."""
+    if out.shape != q.shape or out.device != q.device:
+        raise ValueError(
+            f"out is {list(out.shape)} on {out.device}; "
+            f"it must be like q, {list(q.shape)} on {q.device}"
+        )
+
+
 def to_number(name: str, value: object, expected: str = "a number") -> float:
     if isinstance(value, bool) or not isinstance(value, (float, int, numbers.Real)):
         raise wrong_type(name, value, expected)
@@ -85,3 +102,13 @@ def to_ints(name: str, values: object, *parts: str) -> tuple[int, ...]:
     if len(values) != len(parts):
         raise ValueError(f"{name} has {len(values)} entries; expected ({', '.join(parts)})")
     return tuple(to_int(f"{name}[{index}]", value) for index, value in enumerate(values))
+
+
+def to_modifiers(
+    window: object, softcap: object, sinks: object
+) -> tuple[tuple[int, ...] | None, float | None]:
+    """Checks all three, and returns the two that are no tensors."""
+    if sinks is not None:
+        check_tensor("sinks", sinks, (torch.float32,))
+    sides = None if window is None else to_ints("window", window, "left", "right")
+    return sides, None if softcap is None else to_number("softcap", softcap, "a number or None")

@@ -45,6 +45,8 @@ class Options:
         backend: str,
         sparse: _Sparse | None,
         grid: Sequence[int] | None,
+        window: Sequence[int] | None,
+        softcap: float | None,
     ) -> None: ...
 
 class Inputs:
@@ -64,6 +66,20 @@ class Inputs:
         indices: _Array | None,
         k_summary: _Array | None,
         v_summary: _Array | None,
+    ) -> None: ...
+    def set_sinks(self, sinks: _Array, /) -> None: ...
+    def set_requests(
+        self,
+        cu_seqlens_q: _Array,
+        cu_seqlens_k: _Array | None,
+        block_table: _Array | None,
+        k_factor: _Array | None,
+        v_factor: _Array | None,
+        max_q_len: int,
+        max_kv_len: int,
+        k_scale: float,
+        v_scale: float,
+        fp8_output: bool,
     ) -> None: ...
 
 class Plan:

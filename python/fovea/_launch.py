@@ -7,7 +7,8 @@ from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
 from fovea import _core
-from fovea._options import core_options
+from fovea._checks import FP8
+from fovea._options import DENSE, operator_options
 
 
 def empty_output(q: Tensor, dtype: torch.dtype | None) -> Tensor:
@@ -19,6 +20,15 @@ def empty_lse(q: Tensor, layout: str) -> Tensor:
     size = q.shape
     rows = size[:3] if layout == "HND" else (*size[:1], *size[2:3], *size[1:2])
     return q.new_empty(rows, dtype=torch.float32)
+
+
+def empty_packed_lse(q: Tensor) -> Tensor:
+    return q.new_empty((*q.shape[1:2], *q.shape[:1]), dtype=torch.float32)
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    """E4M3 crosses to C++ as uint8, since older versions of PyTorch put it in no capsule."""
+    return tensor.view(torch.uint8) if tensor.dtype == FP8 else tensor
 
 
 def read_header(header: str) -> _core.KvFormat:
@@ -52,6 +62,7 @@ def plan(
     kv_lengths: Tensor | None,
     options: _core.Options,
     sparse: Sequence[Tensor | None] = (),
+    sinks: Tensor | None = None,
 ) -> tuple[_core.Plan, _core.Inputs]:
     """The first two arguments of `attention`. They hold while the tensors live.
 
@@ -60,6 +71,27 @@ def plan(
     inputs = _inputs(q, k, v, mask, kv_lengths)
     if sparse:
         _set_sparse(inputs, *sparse)
+    if sinks is not None:
+        inputs.set_sinks(to_dlpack(sinks))
+    return _core.plan(inputs, options), inputs
+
+
+def plan_packed(
+    operands: Sequence[Tensor],
+    kv_lengths: Tensor | None,
+    sinks: Tensor | None,
+    requests: Sequence[Tensor | None],
+    numbers: tuple[int, int, float, float, bool],
+    options: _core.Options,
+) -> tuple[_core.Plan, _core.Inputs]:
+    """As `plan`, for Q, K and V. `requests` and `numbers` are the arguments of `set_requests`."""
+    inputs = _inputs(*map(as_bytes, operands), None, kv_lengths)
+    q_offsets, k_offsets, table, k_factor, v_factor = (
+        None if tensor is None else to_dlpack(tensor) for tensor in requests
+    )
+    inputs.set_requests(q_offsets, k_offsets, table, k_factor, v_factor, *numbers)
+    if sinks is not None:
+        inputs.set_sinks(to_dlpack(sinks))
     return _core.plan(inputs, options), inputs
 
 
@@ -112,12 +144,17 @@ def attend(
     layout: str,
     scale: float | None,
     causal: bool,
+    window: Sequence[int] | None,
+    softcap: float | None,
+    sinks: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     # A C++ buffer does not say where it lies.
     if buffer.device != q.device:
         raise ValueError(f"prepared is on {buffer.device} and q on {q.device}; use one device")
     inputs = _inputs(q, None, None, mask, None)
-    options = core_options(None, layout, scale, causal, "auto")
+    if sinks is not None:
+        inputs.set_sinks(to_dlpack(sinks))
+    options = operator_options(None, layout, scale, causal, "auto", DENSE, window, softcap)
     chosen = _core.plan_attend(read_header(header), inputs, options)
     out, lse = empty_output(q, torch.float32), empty_lse(q, layout)
     arrays = to_dlpack(buffer), to_dlpack(out), to_dlpack(lse)

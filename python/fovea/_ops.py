@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from fovea import _launch
-from fovea._options import core_options, sparse_options
+from fovea._checks import FP8
+from fovea._options import DENSE, operator_options
 
 _library = torch.library.Library("fovea", "DEF")
 
@@ -88,6 +89,9 @@ def _attention(
     v: Tensor,
     mask: Tensor | None,
     kv_lengths: Tensor | None,
+    sinks: Tensor | None,
+    window: Sequence[int] | None,
+    softcap: float | None,
     recipe: str | None,
     scale: float | None,
     causal: bool,
@@ -96,17 +100,21 @@ def _attention(
     dtype: torch.dtype | None,
     return_lse: bool,
 ) -> tuple[Tensor, Tensor]:
-    options = core_options(recipe, layout, scale, causal, backend)
-    plan, inputs = _launch.plan(q, k, v, mask, kv_lengths, options)
+    options = operator_options(recipe, layout, scale, causal, backend, DENSE, window, softcap)
+    plan, inputs = _launch.plan(q, k, v, mask, kv_lengths, options, (), sinks)
     out, lse = _empty_results(q, layout, dtype, return_lse)
     _launch.attention(plan, inputs, q, out, lse if return_lse else None)
     return out, lse
 
 
+_SETTINGS = (
+    "SymInt[]? window, float? softcap, str? recipe, float? scale, bool causal, str backend,"
+    " str layout, ScalarType? dtype, bool return_lse"
+)
+
 attention = _define(
-    "attention(Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? kv_lengths, str? recipe,"
-    " float? scale, bool causal, str backend, str layout, ScalarType? dtype, bool return_lse)"
-    " -> (Tensor, Tensor)",
+    "attention(Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? kv_lengths, Tensor? sinks,"
+    f" {_SETTINGS}) -> (Tensor, Tensor)",
     _attention,
     lambda q, *rest: _empty_results(q, *rest[-3:]),
 )
@@ -120,24 +128,59 @@ def _sparse_attention(
     v: Tensor,
     mask: Tensor | None,
     kv_lengths: Tensor | None,
+    sinks: Tensor | None,
     *rest: Any,
 ) -> tuple[Tensor, Tensor]:
     tensors, mode = rest[:6], rest[6:10]
-    recipe, scale, causal, backend, layout, dtype, return_lse = rest[10:]
-    options = sparse_options(recipe, layout, scale, causal, backend, mode)
-    plan, inputs = _launch.plan(q, k, v, mask, kv_lengths, options, tensors)
+    window, softcap, recipe, scale, causal, backend, layout, dtype, return_lse = rest[10:]
+    options = operator_options(recipe, layout, scale, causal, backend, mode, window, softcap)
+    plan, inputs = _launch.plan(q, k, v, mask, kv_lengths, options, tensors, sinks)
     out, lse = _empty_results(q, layout, dtype, return_lse)
     _launch.attention(plan, inputs, q, out, lse if return_lse else None)
     return out, lse
 
 
 sparse_attention = _define(
-    "sparse_attention(Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? kv_lengths, Tensor? gate,"
-    " Tensor? fine_gate, Tensor? blocks, Tensor? indices, Tensor? k_summary, Tensor? v_summary,"
-    f" {_MODE}, str? recipe, float? scale, bool causal, str backend, str layout,"
-    " ScalarType? dtype, bool return_lse) -> (Tensor, Tensor)",
+    "sparse_attention(Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? kv_lengths,"
+    " Tensor? sinks, Tensor? gate, Tensor? fine_gate, Tensor? blocks, Tensor? indices,"
+    f" Tensor? k_summary, Tensor? v_summary, {_MODE}, {_SETTINGS}) -> (Tensor, Tensor)",
     _sparse_attention,
     lambda q, *rest: _empty_results(q, *rest[-3:]),
+)
+
+
+def _empty_packed_lse(q: Tensor, return_lse: bool) -> Tensor:
+    return _launch.empty_packed_lse(q) if return_lse else q.new_empty(0, dtype=torch.float32)
+
+
+def run_packed(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    kv_lengths: Tensor | None,
+    sinks: Tensor | None,
+    *rest: Any,
+    out: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    requests, numbers, mode = rest[:5], rest[5:9], rest[9:13]
+    window, softcap, recipe, scale, causal, backend, layout, dtype, return_lse = rest[13:]
+    options = operator_options(recipe, layout, scale, causal, backend, mode, window, softcap)
+    plan, inputs = _launch.plan_packed(
+        (q, k, v), kv_lengths, sinks, requests, (*numbers, dtype == FP8), options
+    )
+    out = _launch.empty_output(q, dtype) if out is None else out
+    lse = _empty_packed_lse(q, return_lse)
+    _launch.attention(plan, inputs, q, _launch.as_bytes(out), lse if return_lse else None)
+    return out, lse
+
+
+packed_attention = _define(
+    "packed_attention(Tensor q, Tensor k, Tensor v, Tensor? kv_lengths, Tensor? sinks,"
+    " Tensor cu_seqlens_q, Tensor? cu_seqlens_k, Tensor? block_table, Tensor? k_factor,"
+    " Tensor? v_factor, SymInt max_q_len, SymInt max_kv_len, float k_scale, float v_scale,"
+    f" {_MODE}, {_SETTINGS}) -> (Tensor, Tensor)",
+    run_packed,
+    lambda q, *rest: (_launch.empty_output(q, rest[-2]), _empty_packed_lse(q, rest[-1])),
 )
 
 
@@ -154,7 +197,7 @@ def run_route(
     layout: str,
     *mode: Any,
 ) -> Tensor:
-    options = sparse_options(recipe, layout, scale, causal, "auto", mode)
+    options = operator_options(recipe, layout, scale, causal, "auto", mode)
     return _launch.route(q, k, mask, kv_lengths, blocks, indices, options)
 
 
@@ -198,7 +241,8 @@ prepare = _define(
 
 attend = _define(
     "attend(Tensor? link, Tensor q, Tensor buffer, Tensor? mask, str header, str layout,"
-    " float? scale, bool causal) -> (Tensor, Tensor)",
+    " float? scale, bool causal, SymInt[]? window, float? softcap, Tensor? sinks)"
+    " -> (Tensor, Tensor)",
     lambda link, *rest: _launch.attend(*rest),
     lambda link, q, buffer, mask, header, layout, *rest: _empty_results(q, layout, torch.float32),
 )

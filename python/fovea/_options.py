@@ -18,6 +18,7 @@ SPARSE_MODES = "a fovea.Vsa, Sol, SkipSoftmax or BlockSparse"
 
 #: `sparse` and `grid` as (method, amount, sizes, grid). The sizes are a sink or a block size.
 Mode: TypeAlias = tuple[str | None, float, Sequence[int] | None, Sequence[int] | None]
+DENSE: Mode = (None, 0.0, None, None)
 
 
 @dataclass(frozen=True)
@@ -128,6 +129,8 @@ def core_options(
     scale: float | None,
     causal: bool,
     backend: str,
+    window: tuple[int, ...] | None = None,
+    softcap: float | None = None,
     method: str | None = None,
     amount: float = 0.0,
     sizes: tuple[int, ...] = (),
@@ -135,15 +138,25 @@ def core_options(
 ) -> _core.Options:
     quant = None if recipe is None else _from_recipe(recipe)
     sparse = None if method is None else _from_method(method, amount, sizes)
-    return _core.Options(quant, layout, scale, causal, backend, sparse, grid or None)
+    return _core.Options(
+        quant, layout, scale, causal, backend, sparse, grid or None, window, softcap
+    )
 
 
-def sparse_options(
-    recipe: str | None, layout: str, scale: float | None, causal: bool, backend: str, mode: Mode
+def operator_options(
+    recipe: str | None,
+    layout: str,
+    scale: float | None,
+    causal: bool,
+    backend: str,
+    mode: Mode = DENSE,
+    window: Sequence[int] | None = None,
+    softcap: float | None = None,
 ) -> _core.Options:
     # An operator gets lists, which the cache cannot hash.
     method, amount, sizes, grid = mode
-    hashable = (method, amount, tuple(sizes or ()), tuple(grid or ()))
+    sides = None if window is None else tuple(window)
+    hashable = (sides, softcap, method, amount, tuple(sizes or ()), tuple(grid or ()))
     return core_options(recipe, layout, scale, causal, backend, *hashable)
 
 

@@ -17,6 +17,7 @@ from fovea._checks import (
     check_keys,
     check_tensor,
     check_type,
+    to_modifiers,
     to_scale,
     wrong_type,
 )
@@ -133,11 +134,15 @@ def attend(
     scale: float | None = None,
     causal: bool = False,
     mask: Tensor | None = None,
+    window: tuple[int, int] | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Attends to prepared keys and values. Returns the fp32 output and its LSE, ready for `merge`.
 
     The arguments are those of `attention`. `mask` applies on top of the one given to `prepare`,
-    and needs values that were not smoothed: exact, or `Sage(smooth=False)`.
+    and needs values that were not smoothed: exact, or `Sage(smooth=False)`. `softcap` needs keys
+    that were not. Give `sinks` to only one of the parts that are merged.
     """
     check_tensor("q", q)
     check_type("prepared", prepared, PreparedKV)
@@ -146,8 +151,9 @@ def attend(
     if mask is not None:
         check_tensor("mask", mask, MASKS)
     link = prepared._autograd_link
-    arguments = (q, prepared.buffer, mask, prepared._header, layout, to_scale(scale), causal)
-    if _ops.can_bypass(link, q, prepared.buffer, mask):
+    settings = (layout, to_scale(scale), causal, *to_modifiers(window, softcap, sinks))
+    arguments = (q, prepared.buffer, mask, prepared._header, *settings, sinks)
+    if _ops.can_bypass(link, q, prepared.buffer, mask, sinks):
         return _launch.attend(*arguments)
     out, lse = _ops.attend(link, *arguments)
     return out, lse

@@ -1,11 +1,13 @@
 #include "core/device_checks.hpp"
 
+#include <algorithm>
 #include <array>
 #include <cstdlib>
 #include <string_view>
 #include <vector>
 
 #include "core/messages.hpp"
+#include "core/numerics.hpp"
 #include "core/pattern.hpp"
 
 namespace fovea::detail {
@@ -72,6 +74,71 @@ void check_row(const PatternView& view, const HostCopy& indptr, const HostCopy& 
   }
 }
 
+/// An int32 tensor of one dimension.
+class HostList {
+ public:
+  bool read(const Engine& engine, const Tensor& tensor, Queue queue) {
+    stride_ = stride_of(tensor, 0);
+    return copy_.read(engine, tensor, queue);
+  }
+
+  std::int64_t operator[](std::int64_t index) const { return copy_[index * stride_]; }
+
+ private:
+  HostCopy copy_;
+  std::int64_t stride_ = 0;
+};
+
+void check_offsets(Name name, const HostList& offsets, std::int64_t batch, Name owner,
+                   std::int64_t tokens) {
+  for (std::int64_t i = 0; i <= batch; ++i) {
+    if (offsets[i] < 0 || offsets[i] > tokens) {
+      fail(name, "[", i, "] is ", offsets[i], "; expected 0 to the tokens of ", owner, ", ",
+           tokens);
+    }
+    if (i > 0 && offsets[i] < offsets[i - 1]) {
+      fail(name, "[", i, "] is ", offsets[i], " after ", offsets[i - 1],
+           "; offsets must not decrease");
+    }
+  }
+}
+
+void check_spans(Name name, const HostList& offsets, std::int64_t batch, Name limit,
+                 std::int64_t longest) {
+  for (std::int64_t i = 0; i < batch; ++i) {
+    if (offsets[i + 1] - offsets[i] > longest) {
+      fail(name, " gives request ", i, " ", offsets[i + 1] - offsets[i], " tokens but ", limit,
+           " is ", longest, "; it must cover the longest request");
+    }
+  }
+}
+
+/// `holder` has `room` for the request's keys.
+void check_length(std::int64_t request, std::int64_t length, std::int64_t longest,
+                  const char* holder, std::int64_t room) {
+  if (length < 0 || length > longest) {
+    fail("kv_lengths[", request, "] is ", length, "; expected 0 to max_kv_len, ", longest);
+  }
+  if (length > room) {
+    fail("kv_lengths[", request, "] is ", length, "; its ", holder, " holds at most ", room,
+         " keys");
+  }
+}
+
+void check_pages(const Tensor& table, const HostCopy& entries, std::int64_t request,
+                 std::int64_t length, const Shape& pool) {
+  const bool apart = table.rank == 3;
+  for (int half = 0; half < (apart ? 2 : 1); ++half) {
+    const std::int64_t row = request * stride_of(table, 0) + half * stride_of(table, 1);
+    for (std::int64_t column = 0; column < ceil_div(length, pool.tokens); ++column) {
+      const std::int32_t page = entries[row + column * stride_of(table, table.rank - 1)];
+      if (page >= 0 && page < pool.batch) continue;
+      fail("block_table[", request, apart ? concat(", ", half) : "", ", ", column, "] is ", page,
+           "; it must be at least 0 and below the number of pages, ", pool.batch);
+    }
+  }
+}
+
 }  // namespace
 
 void check_device_lengths(const Engine& engine, const KvFormat& format, LengthsView lengths,
@@ -93,6 +160,37 @@ void check_device_header(const Engine& engine, const KvFormat& format, const voi
   if (read_kv_format(header) != format) {
     fail("prepared holds another format than the plan was made for; plan with the format of ",
          "this buffer");
+  }
+}
+
+void check_device_requests(const Engine& engine, const Problem& problem, const Requests& requests,
+                           const std::optional<Tensor>& kv_lengths, Queue queue) {
+  HostList offsets;
+  if (!enabled() || !offsets.read(engine, requests.cu_seqlens_q, queue)) return;
+  const std::int64_t batch = problem.q.batch;
+  const Shape& pool = problem.sequences.pool;
+  check_offsets({"cu_seqlens_q"}, offsets, batch, {"q"}, problem.sequences.query_tokens);
+  check_spans({"cu_seqlens_q"}, offsets, batch, {"max_q_len"}, requests.max_q_len);
+
+  HostList lengths;
+  if (kv_lengths && !lengths.read(engine, *kv_lengths, queue)) return;
+  if (HostList keys; requests.cu_seqlens_k && keys.read(engine, *requests.cu_seqlens_k, queue)) {
+    check_offsets({"cu_seqlens_k"}, keys, batch, {"k"}, pool.tokens);
+    if (!kv_lengths)
+      check_spans({"cu_seqlens_k"}, keys, batch, {"max_kv_len"}, requests.max_kv_len);
+    for (std::int64_t i = 0; kv_lengths && i < batch; ++i) {
+      check_length(i, lengths[i], requests.max_kv_len, "span in cu_seqlens_k",
+                   keys[i + 1] - keys[i]);
+    }
+  }
+  if (HostCopy entries;
+      requests.pages && entries.read(engine, requests.pages->block_table, queue)) {
+    const Tensor& table = requests.pages->block_table;
+    const std::int64_t room = std::min(shape_of(table).back(), kMaxTokens) * pool.tokens;
+    for (std::int64_t i = 0; i < batch; ++i) {
+      check_length(i, lengths[i], requests.max_kv_len, "row of block_table", room);
+      check_pages(table, entries, i, lengths[i], pool);
+    }
   }
 }
 

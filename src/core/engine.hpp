@@ -84,8 +84,8 @@ struct PrepareArgs {
   /// As in `Problem`.
   Sequences sequences{};
   /// Present when the format has a key mask; only its batch and key strides count.
-  MaskView key_mask;
-  LengthsView lengths;
+  MaskView key_mask{};
+  LengthsView lengths{};
   void* prepared = nullptr;
   /// Write the format into the buffer's first bytes. They are reserved either way.
   bool write_header = false;

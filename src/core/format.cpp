@@ -42,6 +42,7 @@ void check_recipe(const KvFormat& format) {
   const int qk = static_cast<int>(format.qk);
   const int pv = static_cast<int>(format.pv);
   if (format.quantized) {
+    require(format.head_dim <= kMaxQuantizedHeadDim, "head_dim", format.head_dim);
     require(format.qk <= QkFormat::kFp8, "qk", qk);
     require(format.pv == PvFormat::kFp8 || format.pv == PvFormat::k16Bit, "pv", pv);
     require(has_k_block(format.qk, format.k_block), "k_block", int{format.k_block});

@@ -29,7 +29,7 @@ std::ostream& operator<<(std::ostream& os, Dims dims) {
 }
 
 std::ostream& operator<<(std::ostream& os, DType dtype) {
-  return spell(os, dtype, {"bfloat16", "float16", "float32", "bool", "int32"});
+  return spell(os, dtype, {"bfloat16", "float16", "float32", "bool", "int32", "float8_e4m3fn"});
 }
 
 std::ostream& operator<<(std::ostream& os, Device device) {
@@ -61,6 +61,10 @@ std::ostream& operator<<(std::ostream& os, TokenRange range) {
 
 std::ostream& operator<<(std::ostream& os, TokenOrder order) {
   return spell(os, order, {"native", "morton", "hilbert"});
+}
+
+std::ostream& operator<<(std::ostream& os, Window window) {
+  return os << '(' << window.left << ", " << window.right << ')';
 }
 
 }  // namespace fovea::detail

@@ -40,6 +40,7 @@ std::ostream& operator<<(std::ostream& os, Exact number);
 std::ostream& operator<<(std::ostream& os, Grid grid);
 std::ostream& operator<<(std::ostream& os, TokenRange range);
 std::ostream& operator<<(std::ostream& os, TokenOrder order);
+std::ostream& operator<<(std::ostream& os, Window window);
 
 template <class... Pieces>
 std::string concat(Pieces... pieces) {

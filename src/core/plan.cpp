@@ -1,7 +1,5 @@
 #include "core/plan.hpp"
 
-#include <cmath>
-#include <limits>
 #include <memory>
 #include <utility>
 #include <variant>
@@ -9,6 +7,8 @@
 #include "core/backends.hpp"
 #include "core/format.hpp"
 #include "core/messages.hpp"
+#include "core/modifiers.hpp"
+#include "core/requests.hpp"
 #include "core/sparse_plan.hpp"
 #include "core/tensors.hpp"
 
@@ -18,25 +18,15 @@ namespace {
 
 Shape check_input(Name name, const Tensor& tensor, Layout layout, const Place& place) {
   const Shape shape = check_activation(name, tensor, layout, place);
-  if (tensor.dtype == DType::kFloat32 && tensor.device.type != DeviceType::kCpu) {
-    fail<TypeError>(name, " has dtype float32 on ", tensor.device,
-                    "; a GPU takes bfloat16 or float16");
-  }
+  check_input_type(name, tensor);
   return shape;
 }
 
 /// Checks K, V and their lengths, and starts their format.
 KvFormat check_keys(const Inputs& inputs, Layout layout, const Place& place) {
   const Shape k = check_input({"k"}, inputs.k, layout, place);
-  const Shape v = check_input({"v"}, inputs.v, layout, place);
-  if (inputs.v.dtype != inputs.k.dtype) {
-    fail<TypeError>("v has dtype ", inputs.v.dtype, " but k has ", inputs.k.dtype,
-                    "; q, k and v need the same dtype");
-  }
-  if (v.batch != k.batch || v.tokens != k.tokens || v.heads != k.heads) {
-    fail("v has shape ", shape_of(inputs.v), " but k has ", shape_of(inputs.k),
-         "; they need the same batch size, tokens and heads");
-  }
+  check_input({"v"}, inputs.v, layout, place);
+  check_like_keys({"v"}, inputs.v, {"k"}, inputs.k);
   if (inputs.kv_lengths) check_lengths(*inputs.kv_lengths, k.batch, place);
   return {.batch = k.batch,
           .tokens = k.tokens,
@@ -47,9 +37,11 @@ KvFormat check_keys(const Inputs& inputs, Layout layout, const Place& place) {
 }
 
 void check_value_size(const Inputs& inputs) {
-  if (inputs.v.shape[3] != inputs.k.shape[3]) {
-    fail<NotImplementedError>("v has head size ", inputs.v.shape[3], " but k has ",
-                              inputs.k.shape[3],
+  const std::int64_t v = shape_of(inputs.v).back();
+  const std::int64_t k = shape_of(inputs.k).back();
+  if (v != k) {
+    fail<NotImplementedError>(value_name(inputs), " has head size ", v, " but ", key_name(inputs),
+                              " has ", k,
                               "; the kernels need them equal, so pad the smaller with zeros");
   }
 }
@@ -72,14 +64,6 @@ void check_query(const Shape& q, DType dtype, Name keys, const KvFormat& kv, Lay
   }
 }
 
-float resolve_scale(std::optional<double> scale, std::int64_t head_dim) {
-  if (!scale) return static_cast<float>(1 / std::sqrt(static_cast<double>(head_dim)));
-  if (std::isnan(*scale) || std::abs(*scale) > std::numeric_limits<float>::max()) {
-    fail("scale is ", *scale, "; it must be finite as a float32");
-  }
-  return static_cast<float>(*scale);
-}
-
 /// A mask with no elements has no address to read, and nothing to say.
 bool has_mask(const Inputs& inputs) { return inputs.mask && !is_empty(*inputs.mask); }
 
@@ -91,6 +75,11 @@ KeyMask key_mask_of(const Inputs& inputs) {
 void apply_recipe(const std::optional<Sage>& quant, KvFormat& format) {
   if (!quant) return;
   const Sage recipe = resolve(*quant);
+  if (format.head_dim > kMaxQuantizedHeadDim) {
+    fail<NotImplementedError>("quant is given with head size ", format.head_dim,
+                              "; there are 8-bit kernels for 1 to ", kMaxQuantizedHeadDim,
+                              ", and exact ones up to ", kMaxHeadDim);
+  }
   format.quantized = true;
   format.qk = recipe.qk;
   format.pv = recipe.pv;
@@ -105,9 +94,11 @@ void forget_address(std::optional<Tensor>& tensor) {
 
 Inputs without_addresses(Inputs inputs) {
   inputs.q.data = inputs.k.data = inputs.v.data = nullptr;
-  for (auto* tensor : {&inputs.mask, &inputs.kv_lengths, &inputs.gate, &inputs.fine_gate}) {
+  for (auto* tensor :
+       {&inputs.mask, &inputs.kv_lengths, &inputs.gate, &inputs.fine_gate, &inputs.sinks}) {
     forget_address(*tensor);
   }
+  if (inputs.requests) forget_addresses(*inputs.requests);
   if (auto& pattern = inputs.pattern) {
     pattern->blocks.data = nullptr;
     for (auto* tensor : {&pattern->indices, &pattern->k_summary, &pattern->v_summary}) {
@@ -122,13 +113,15 @@ void check_stage_is_dense(const char* stage, const Inputs& inputs, const Options
     fail<NotImplementedError>(options.sparse ? "sparse" : "a gate or a pattern", " is given but ",
                               stage, " is a stage of dense attention; use attention");
   }
+  if (inputs.requests) {
+    fail<NotImplementedError>("requests is given but ", stage,
+                              " takes no packed requests; use attention");
+  }
 }
 
-/// Chooses the kernel and lays out the workspace. `problem` has its shapes, its mask and its mode.
-Plan make_plan(const Engine& engine, Problem problem, const Inputs& inputs, const Options& options,
-               Call call) {
-  problem.scale = resolve_scale(options.scale, problem.q.head_dim);
-  problem.causal = options.causal;
+/// Chooses the kernel and lays out the workspace. `problem` lacks only `q_in_place`.
+Plan make_plan(const Engine& engine, const Problem& problem, const Inputs& inputs,
+               const Options& options, Call call) {
   auto plan = std::make_shared<PlanData>(PlanData{.call = call,
                                                   .inputs = without_addresses(inputs),
                                                   .layout = options.layout,
@@ -136,8 +129,10 @@ Plan make_plan(const Engine& engine, Problem problem, const Inputs& inputs, cons
                                                   .engine = &engine,
                                                   .problem = problem,
                                                   .kernel = {}});
-  if (has_rows(problem.q) && (call != Call::kRoute || problem.kv.tokens > 0)) {
-    plan->problem.q_in_place = engine.reads_in_place(view_of(inputs.q, options.layout), problem.q);
+  const Shape q = query_tensor_shape(problem);
+  if (has_rows(q) && (call != Call::kRoute || problem.kv.tokens > 0)) {
+    plan->problem.q_in_place = inputs.q.dtype == problem.kv.dtype &&
+                               engine.reads_in_place(view_of(inputs.q, options.layout), q);
     const bool sparse = is_sparse(problem);
     plan->kernel = sparse ? engine.choose_sparse(plan->problem) : engine.choose(plan->problem);
     Arena workspace(call == Call::kAttention && !sparse ? problem.kv.bytes : 0);
@@ -150,21 +145,43 @@ Plan make_plan(const Engine& engine, Problem problem, const Inputs& inputs, cons
   return Plan(std::move(plan));
 }
 
+Problem check_batch(const Inputs& inputs, Layout layout, const Place& place) {
+  const Shape q = check_input({"q"}, inputs.q, layout, place);
+  return {.kv = check_keys(inputs, layout, place), .q = q};
+}
+
+/// Whether the kernel can read K and V where they lie.
+bool reads_keys_in_place(const Engine& engine, const Problem& problem, const Inputs& inputs,
+                         Layout layout) {
+  const Shape shape = key_tensor_shape(problem);
+  if (problem.sequences.ragged() && problem.kv.tokens == 0) return false;
+  return !problem.kv.quantized && has_rows(problem.q) && inputs.k.dtype == problem.kv.dtype &&
+         problem.sparse.order.kind == Ordering::Kind::kNative &&
+         engine.reads_in_place(view_of(inputs.k, layout), shape) &&
+         engine.reads_in_place(view_of(inputs.v, layout), shape);
+}
+
 /// Plans `attention` or `route`, which both start from the caller's K.
 Plan plan_whole(const Inputs& inputs, const Options& options, Call call) {
   const Layout layout = options.layout;
   const Place place{inputs.q.device, {"q"}};
-  const Shape q = check_input({"q"}, inputs.q, layout, place);
-  Problem problem{.kv = check_keys(inputs, layout, place), .q = q};
+  Problem problem = inputs.requests ? check_requests(inputs, *inputs.requests, options)
+                                    : check_batch(inputs, layout, place);
+  const Shape& q = problem.q;
   KvFormat& kv = problem.kv;
-  check_query(q, inputs.q.dtype, {"k"}, kv, layout);
+  check_query(q, inputs.requests ? kv.dtype : inputs.q.dtype, key_name(inputs), kv, layout);
   check_value_size(inputs);
   if (inputs.mask) check_mask(*inputs.mask, q, kv.tokens, place);
   apply_recipe(options.quant, kv);
+  plan_modifiers(problem, inputs, options);
+  if (const Pages* pages = pages_of(inputs)) fold_scales(*pages, problem);
+  // Smoothing shifts a row's scores, which the softmax ignores but tanh does not.
+  if (problem.softcap != 0) kv.smooth_k = false;
 
   kv.key_mask = key_mask_of(inputs);
   // See `kPaddingBias`. The sparse modes have no dense mask to turn to, and refuse this.
-  if (kv.quantized && kv.key_mask == KeyMask::kAdditive && options.causal && !options.sparse) {
+  if (kv.quantized && kv.key_mask == KeyMask::kAdditive && hides_by_position(problem) &&
+      !options.sparse) {
     kv.key_mask = KeyMask::kNone;
   }
   problem.dense_mask = has_mask(inputs) && kv.key_mask == KeyMask::kNone;
@@ -175,10 +192,7 @@ Plan plan_whole(const Inputs& inputs, const Options& options, Call call) {
 
   const Engine& engine = engine_for(options.backend, place.device);
   kv.backend = engine.backend();
-  kv.in_place = !kv.quantized && has_rows(q) &&
-                problem.sparse.order.kind == Ordering::Kind::kNative &&
-                engine.reads_in_place(view_of(inputs.k, layout), shape_of(kv)) &&
-                engine.reads_in_place(view_of(inputs.v, layout), shape_of(kv));
+  kv.in_place = reads_keys_in_place(engine, problem, inputs, layout);
   kv = engine.complete(kv);
   return make_plan(engine, problem, inputs, options, call);
 }
@@ -212,6 +226,10 @@ Plan plan(const Inputs& inputs, const Options& options) {
 Plan plan_route(const Inputs& inputs, const Options& options) {
   if (!options.sparse) {
     fail("sparse is missing; route needs Vsa, Sol, SkipSoftmax or BlockSparse");
+  }
+  if (inputs.requests || options.window != Window{}) {
+    fail<NotImplementedError>(inputs.requests ? "requests" : "window",
+                              " is given but route takes none; only attention does");
   }
   Options settings = options;
   if (settings.quant) settings.quant = resolve(*settings.quant);
@@ -251,10 +269,14 @@ Plan plan_attend(const KvFormat& format, const Inputs& inputs, const Options& op
   }
   if (inputs.mask) check_mask(*inputs.mask, q, format.tokens, place);
   const bool dense_mask = has_mask(inputs);
+  Problem problem{.kv = format, .q = q, .dense_mask = dense_mask};
+  plan_modifiers(problem, inputs, options);
   // See `kPaddingBias`.
-  if (format.quantized && format.key_mask == KeyMask::kAdditive && (options.causal || dense_mask)) {
+  if (format.quantized && format.key_mask == KeyMask::kAdditive &&
+      (hides_by_position(problem) || dense_mask)) {
+    const char* const given = dense_mask ? "mask is given" : "window is given";
     fail<NotImplementedError>(
-        options.causal ? "causal is true" : "mask is given",
+        options.causal ? "causal is true" : given,
         " but the 8-bit keys were prepared with an additive mask, so a query might see only keys ",
         "that the scales leave out as padding; a boolean mask works in prepare");
   }
@@ -262,8 +284,11 @@ Plan plan_attend(const KvFormat& format, const Inputs& inputs, const Options& op
     fail("mask is given but the prepared values were smoothed over all keys; pass a ",
          "[batch, 1, 1, keys] mask to prepare instead, or prepare with smooth turned off");
   }
-  return make_plan(engine, {.kv = format, .q = q, .dense_mask = dense_mask}, inputs, options,
-                   Call::kAttend);
+  if (problem.softcap != 0 && format.smooth_k) {
+    fail("softcap is ", problem.softcap, " but the prepared keys were smoothed, which shifts the ",
+         "scores under the cap; prepare with smooth turned off");
+  }
+  return make_plan(engine, problem, inputs, options, Call::kAttend);
 }
 
 Backend Plan::backend() const { return data_->problem.kv.backend; }
@@ -285,6 +310,9 @@ std::string Plan::reason() const {
   }
   if (problem.kv.smooth_k && !problem.kv.smooth_v) {
     text += " The mask is applied to each query's scores, so V is not smoothed.";
+  }
+  if (problem.kv.quantized && problem.softcap != 0) {
+    text += " The softcap needs the true scores, so K is not smoothed.";
   }
   return text;
 }

@@ -5,11 +5,22 @@
 #include <cstdint>
 
 #include "core/engine.hpp"
+#include "core/format.hpp"
 #include "fovea/attention.hpp"
 
 namespace fovea::detail {
 
 constexpr bool has_rows(const Shape& q) { return q.batch > 0 && q.tokens > 0 && q.heads > 0; }
+
+/// The shapes of the caller's Q and K. Packed rows have a result even if no request owns them.
+constexpr Shape query_tensor_shape(const Problem& problem) {
+  if (problem.sequences.kind == Sequences::Kind::kNone) return problem.q;
+  return {1, problem.sequences.query_tokens, problem.q.heads, problem.q.head_dim};
+}
+constexpr Shape key_tensor_shape(const Problem& problem) {
+  const Sequences& sequences = problem.sequences;
+  return sequences.kind == Sequences::Kind::kNone ? shape_of(problem.kv) : sequences.pool;
+}
 
 /// The function that a plan is for.
 enum class Call : std::uint8_t { kAttention, kAttend, kRoute };

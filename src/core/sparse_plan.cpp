@@ -6,6 +6,7 @@
 #include <variant>
 
 #include "core/messages.hpp"
+#include "core/modifiers.hpp"
 #include "core/pattern.hpp"
 #include "core/tensors.hpp"
 
@@ -24,6 +25,7 @@ class Planner {
       : problem_(problem), inputs_(inputs), options_(options) {}
 
   Sparsity operator()(const Vsa& vsa) const {
+    check_no_modifiers("Vsa");
     check_self_attention("Vsa", "its queries and keys lie on one grid");
     check_poolable("Vsa");
     if (problem_.kv.key_mask != KeyMask::kNone || problem_.kv.has_lengths) {
@@ -51,6 +53,7 @@ class Planner {
   }
 
   Sparsity operator()(const Sol& sol) const {
+    check_no_modifiers("Sol");
     check_self_attention("Sol", "it keeps each block's neighbours in the same sequence exact");
     check_poolable("Sol");
     if (problem_.kv.key_mask == KeyMask::kAdditive) {
@@ -79,13 +82,20 @@ class Planner {
 
   Sparsity operator()(const SkipSoftmax& skip) const {
     check_key_mask_only("SkipSoftmax");
-    if (options_.causal) check_no_rounded_padding("causal SkipSoftmax");
+    if (options_.softcap) {
+      fail<NotImplementedError>("softcap is ", *options_.softcap, " but SkipSoftmax has no kernel ",
+                                "with a softcap; leave out one of the two");
+    }
+    if (hides_by_position(problem_)) {
+      check_no_rounded_padding(options_.causal ? "causal SkipSoftmax" : "SkipSoftmax in a window");
+    }
     constexpr double kLargest = std::numeric_limits<float>::max();
     const double factor = std::clamp(skip.threshold_scale_factor, 0.0, kLargest);
     return {.kind = Sparsity::Kind::kSkip, .order = {}, .skip_factor = static_cast<float>(factor)};
   }
 
   Sparsity operator()(const BlockSparse& mode) const {
+    check_no_modifiers("BlockSparse");
     if (!inputs_.pattern) fail("pattern is missing; BlockSparse needs the blocks to visit");
     const BlockPattern& pattern = *inputs_.pattern;
     check_pattern(pattern, problem_, mode.block_size, place());
@@ -105,6 +115,16 @@ class Planner {
  private:
   [[nodiscard]] Place place() const { return {inputs_.q.device, {"q"}}; }
   [[nodiscard]] Dims mask_shape() const { return inputs_.mask ? shape_of(*inputs_.mask) : Dims{}; }
+
+  void check_no_modifiers(const char* mode) const {
+    const auto refuse = [mode](const char* name) {
+      fail<NotImplementedError>(name, " is given but ", mode, " has no kernel for it; leave it ",
+                                "out, or use dense attention");
+    };
+    if (options_.window != Window{}) refuse("window");
+    if (options_.softcap) refuse("softcap");
+    if (inputs_.sinks) refuse("sinks");
+  }
 
   void check_self_attention(const char* mode, const char* why) const {
     if (problem_.q.tokens != problem_.kv.tokens) {

@@ -12,6 +12,7 @@
 #include "core/messages.hpp"
 #include "core/pattern.hpp"
 #include "core/plan.hpp"
+#include "core/requests.hpp"
 #include "core/sparse_plan.hpp"
 #include "core/tensors.hpp"
 #include "fovea/attention.hpp"
@@ -54,7 +55,8 @@ void check_still_in_place(const PlanData& plan, Name name, const View& view, con
 
 /// Checks what a call reads besides Q, V and the mask against its plan.
 void check_keys_as_planned(const PlanData& plan, const Inputs& inputs) {
-  check_as_planned({"k"}, inputs.k, plan.inputs.k);
+  check_as_planned(inputs.requests, plan.inputs.requests);
+  check_as_planned(key_name(inputs), inputs.k, plan.inputs.k);
   check_as_planned({"kv_lengths"}, inputs.kv_lengths, plan.inputs.kv_lengths);
   check_as_planned({"gate"}, inputs.gate, plan.inputs.gate);
   check_as_planned({"fine_gate"}, inputs.fine_gate, plan.inputs.fine_gate);
@@ -64,6 +66,7 @@ void check_keys_as_planned(const PlanData& plan, const Inputs& inputs) {
 void check_queries_as_planned(const PlanData& plan, const Inputs& inputs) {
   check_as_planned({"q"}, inputs.q, plan.inputs.q);
   check_as_planned({"mask"}, inputs.mask, plan.inputs.mask);
+  check_as_planned({"sinks"}, inputs.sinks, plan.inputs.sinks);
 }
 
 /// The checks and arguments of every call that reads Q, once `memory` has its outputs.
@@ -72,10 +75,13 @@ AttendArgs check_queries(const PlanData& plan, const Inputs& inputs, Buffer work
   memory.writes({"workspace"}, used_bytes({"workspace"}, workspace, plan.workspace_bytes));
   memory.reads({"q"}, inputs.q);
   memory.reads({"mask"}, inputs.mask);
+  memory.reads({"sinks"}, inputs.sinks);
 
   AttendArgs args;
   args.q = view_of(inputs.q, plan.layout);
-  if (plan.problem.q_in_place) check_still_in_place(plan, {"q"}, args.q, plan.problem.q);
+  if (plan.problem.q_in_place)
+    check_still_in_place(plan, {"q"}, args.q, query_tensor_shape(plan.problem));
+  args.sinks = sinks_view(inputs.sinks);
   if (plan.problem.dense_mask) args.dense_mask = mask_view(inputs.mask);
   args.scratch = static_cast<std::byte*>(workspace.data) + plan.scratch_offset;
   return args;
@@ -85,8 +91,12 @@ AttendArgs check_queries(const PlanData& plan, const Inputs& inputs, Buffer work
 AttendArgs check_attend(const PlanData& plan, const Inputs& inputs, const Outputs& outputs,
                         Buffer workspace, MemoryCheck& memory) {
   check_queries_as_planned(plan, inputs);
-  const Result result = check_result(outputs, -1, inputs.q, plan.layout, {inputs.q.device, {"q"}});
-  if (outputs.out.dtype != inputs.q.dtype && outputs.out.dtype != DType::kFloat32) {
+  const Sequences& sequences = plan.problem.sequences;
+  const Result result = sequences.ragged() ? check_packed_result(outputs, inputs)
+                                           : check_result(outputs, -1, inputs.q, plan.layout,
+                                                          {inputs.q.device, {"q"}});
+  if (sequences.kind != Sequences::Kind::kPaged && outputs.out.dtype != inputs.q.dtype &&
+      outputs.out.dtype != DType::kFloat32) {
     fail<TypeError>("out has dtype ", outputs.out.dtype, "; expected float32 or that of q, ",
                     inputs.q.dtype);
   }
@@ -100,8 +110,8 @@ AttendArgs check_attend(const PlanData& plan, const Inputs& inputs, const Output
 /// The checks and arguments that `attention` and `prepare` share.
 PrepareArgs check_prepare(const KvFormat& format, const Inputs& inputs, Layout layout,
                           const MemoryCheck& memory) {
-  memory.reads({"k"}, inputs.k);
-  memory.reads({"v"}, inputs.v);
+  memory.reads(key_name(inputs), inputs.k);
+  memory.reads(value_name(inputs), inputs.v);
   memory.reads({"kv_lengths"}, inputs.kv_lengths);
   return {.k = view_of(inputs.k, layout),
           .v = view_of(inputs.v, layout),
@@ -111,10 +121,10 @@ PrepareArgs check_prepare(const KvFormat& format, const Inputs& inputs, Layout l
 
 /// Lets the kernel read the caller's K and V, if the plan says so.
 void lend_keys(const PlanData& plan, const PrepareArgs& keys, AttendArgs& args) {
-  const KvFormat& format = plan.problem.kv;
-  if (!format.in_place) return;
-  check_still_in_place(plan, {"k"}, keys.k, shape_of(format));
-  if (plan.call != Call::kRoute) check_still_in_place(plan, {"v"}, keys.v, shape_of(format));
+  if (!plan.problem.kv.in_place) return;
+  const Shape shape = key_tensor_shape(plan.problem);
+  check_still_in_place(plan, key_name(plan.inputs), keys.k, shape);
+  if (plan.call != Call::kRoute) check_still_in_place(plan, value_name(plan.inputs), keys.v, shape);
   args.k = keys.k;
   args.v = keys.v;
 }
@@ -135,10 +145,7 @@ SparseArgs check_sparse(const PlanData& plan, const Inputs& inputs, const Memory
 }
 
 void check_routes(const Tensor& routes, Dims shape, const Place& place) {
-  check_tensor({"routes"}, routes, place);
-  if (routes.dtype != DType::kBool) {
-    fail<TypeError>("routes has dtype ", routes.dtype, "; expected bool");
-  }
+  check_typed({"routes"}, routes, DType::kBool, place);
   if (!std::ranges::equal(shape_of(routes), shape)) {
     fail("routes has shape ", shape_of(routes),
          "; expected [batch, heads, query blocks, key blocks] = ", shape);
@@ -182,19 +189,24 @@ void attention(const Plan& plan, const Inputs& inputs, const Outputs& outputs, B
   check_call(data, Call::kAttention);
   const KvFormat& format = data.problem.kv;
   check_keys_as_planned(data, inputs);
-  check_as_planned({"v"}, inputs.v, data.inputs.v);
+  check_as_planned(value_name(inputs), inputs.v, data.inputs.v);
   if (outputs.lse && (inputs.gate || inputs.fine_gate)) {
     fail(inputs.gate ? "gate" : "fine_gate", " is given with return_lse, but a gated output is no ",
          "softmax and has no LSE; leave out one of the two");
   }
   MemoryCheck memory;
   AttendArgs attend_args = check_attend(data, inputs, outputs, workspace, memory);
-  if (!has_rows(data.problem.q)) return;
+  if (!has_rows(query_tensor_shape(data.problem))) return;
 
   PrepareArgs prepare_args = check_prepare(format, inputs, data.layout, memory);
   lend_keys(data, prepare_args, attend_args);
   const Queue queue{inputs.q.device, stream};
-  check_device_lengths(*data.engine, format, prepare_args.lengths, queue);
+  if (inputs.requests) {
+    add_requests(*inputs.requests, data.problem.sequences, memory, prepare_args, attend_args);
+    check_device_requests(*data.engine, data.problem, *inputs.requests, inputs.kv_lengths, queue);
+  } else {
+    check_device_lengths(*data.engine, format, prepare_args.lengths, queue);
+  }
   if (is_sparse(data.problem)) {
     const SparseArgs sparse = check_sparse(data, inputs, memory, queue);
     data.engine->attend_sparse(data.problem, data.kernel, prepare_args, attend_args, sparse, queue);

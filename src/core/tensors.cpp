@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <cstdlib>
+#include <limits>
 
 #include "core/engine.hpp"
 #include "core/numerics.hpp"
@@ -67,6 +69,12 @@ void check_rank(Name name, const Tensor& tensor) {
   }
 }
 
+void check_float(Name name, const Tensor& tensor) {
+  if (!is_float(tensor.dtype)) {
+    fail<TypeError>(name, " has dtype ", tensor.dtype, "; expected bfloat16, float16 or float32");
+  }
+}
+
 void check_mask_type(const Tensor& mask, const Place& place) {
   check_tensor({"mask"}, mask, place);
   if (mask.dtype != DType::kBool && !is_float(mask.dtype)) {
@@ -93,6 +101,44 @@ void check_tensor(Name name, const Tensor& tensor, const Place& place) {
   check_reach(name, tensor);
 }
 
+void check_typed(Name name, const Tensor& tensor, DType dtype, const Place& place) {
+  check_tensor(name, tensor, place);
+  if (tensor.dtype != dtype)
+    fail<TypeError>(name, " has dtype ", tensor.dtype, "; expected ", dtype);
+}
+
+void check_input_type(Name name, const Tensor& tensor) {
+  check_float(name, tensor);
+  if (tensor.dtype == DType::kFloat32 && tensor.device.type != DeviceType::kCpu) {
+    fail<TypeError>(name, " has dtype float32 on ", tensor.device,
+                    "; a GPU takes bfloat16 or float16");
+  }
+}
+
+void check_like_keys(Name name, const Tensor& v, Name keys, const Tensor& k) {
+  if (v.dtype != k.dtype) {
+    fail<TypeError>(name, " has dtype ", v.dtype, " but ", keys, " has ", k.dtype,
+                    "; they need the same dtype");
+  }
+  if (!std::ranges::equal(shape_of(v).first(v.rank - 1), shape_of(k).first(k.rank - 1))) {
+    fail(name, " has shape ", shape_of(v), " but ", keys, " has ", shape_of(k),
+         "; they need the same shape");
+  }
+}
+
+void check_layout(Layout layout) {
+  if (layout != Layout::kNHD && layout != Layout::kHND) {
+    fail("layout is ", layout, "; expected NHD or HND");
+  }
+}
+
+float finite_float(Name name, double value) {
+  if (std::isnan(value) || std::abs(value) > std::numeric_limits<float>::max()) {
+    fail(name, " is ", value, "; it must be finite as a float32");
+  }
+  return static_cast<float>(value);
+}
+
 void check_limits(Name name, const Shape& shape) {
   if (shape.head_dim < 1) {
     fail(name, " has head size ", shape.head_dim, "; expected 1 to ", kMaxHeadDim);
@@ -117,22 +163,15 @@ void check_limits(Name name, const Shape& shape) {
 }
 
 Shape check_activation(Name name, const Tensor& tensor, Layout layout, const Place& place) {
-  if (layout != Layout::kNHD && layout != Layout::kHND) {
-    fail("layout is ", layout, "; expected NHD or HND");
-  }
+  check_layout(layout);
   const bool nhd = layout == Layout::kNHD;
   check_tensor(name, tensor, place);
   if (tensor.rank != 4) {
     fail(name, " has shape ", shape_of(tensor), "; layout ", layout, " expects 4 dimensions, ",
          nhd ? "[batch, tokens, heads, head size]" : "[batch, heads, tokens, head size]");
   }
-  if (!is_float(tensor.dtype)) {
-    fail<TypeError>(name, " has dtype ", tensor.dtype, "; expected bfloat16, float16 or float32");
-  }
-  const Shape shape{.batch = tensor.shape[0],
-                    .tokens = tensor.shape[nhd ? 1 : 2],
-                    .heads = tensor.shape[nhd ? 2 : 1],
-                    .head_dim = tensor.shape[3]};
+  check_float(name, tensor);
+  const Shape shape = shape_in(tensor, layout);
   check_limits(name, shape);
   return shape;
 }
@@ -159,23 +198,24 @@ void check_key_mask(const Tensor& mask, const Shape& k, const Place& place) {
 }
 
 void check_lengths(const Tensor& lengths, std::int64_t batch, const Place& place) {
-  check_tensor({"kv_lengths"}, lengths, place);
-  if (lengths.dtype != DType::kInt32) {
-    fail<TypeError>("kv_lengths has dtype ", lengths.dtype, "; expected int32");
-  }
+  check_typed({"kv_lengths"}, lengths, DType::kInt32, place);
   if (lengths.rank != 1 || lengths.shape[0] != batch) {
     fail("kv_lengths has shape ", shape_of(lengths), "; expected [batch] = [", batch, "]");
   }
 }
 
 void check_lse(Name name, const Tensor& lse, const Shape& q, const Place& place) {
-  check_tensor(name, lse, place);
-  if (lse.dtype != DType::kFloat32) {
-    fail<TypeError>(name, " has dtype ", lse.dtype, "; expected float32");
-  }
+  check_typed(name, lse, DType::kFloat32, place);
   const std::array rows{q.batch, q.heads, q.tokens};
   if (!std::ranges::equal(shape_of(lse), rows)) {
     fail(name, " has shape ", shape_of(lse), "; expected [batch, heads, queries] = ", Dims(rows));
+  }
+}
+
+void check_presence(Name name, bool given, bool planned) {
+  if (given != planned) {
+    fail(name, given ? " is given" : " is missing", " but the plan was made ",
+         given ? "without" : "with", " it; make a plan for these tensors");
   }
 }
 
@@ -202,12 +242,8 @@ void check_as_planned(Name name, const Tensor& given, const Tensor& planned) {
 
 void check_as_planned(Name name, const std::optional<Tensor>& given,
                       const std::optional<Tensor>& planned) {
-  if (given && planned) {
-    check_as_planned(name, *given, *planned);
-  } else if (given || planned) {
-    fail(name, given ? " is given" : " is missing", " but the plan was made ",
-         given ? "without" : "with", " it; make a plan for these tensors");
-  }
+  check_presence(name, given.has_value(), planned.has_value());
+  if (given && planned) check_as_planned(name, *given, *planned);
 }
 
 bool is_empty(const Tensor& tensor) {
@@ -222,14 +258,23 @@ std::int64_t stride_of(const Tensor& tensor, int axis) {
   return axis < 0 || tensor.shape[axis] <= 1 ? 0 : tensor.strides[axis];
 }
 
-View view_of(const Tensor& tensor, Layout layout) {
+Shape shape_in(const Tensor& tensor, Layout layout) {
   const bool nhd = layout == Layout::kNHD;
+  return {.batch = tensor.shape[0],
+          .tokens = tensor.shape[nhd ? 1 : 2],
+          .heads = tensor.shape[nhd ? 2 : 1],
+          .head_dim = tensor.shape[3]};
+}
+
+View view_of(const Tensor& tensor, Layout layout) {
+  const bool nhd = layout == Layout::kNHD || tensor.rank == 3;
+  const int last = tensor.rank - 1;
   return {.data = tensor.data,
           .dtype = tensor.dtype,
-          .batch_stride = stride_of(tensor, 0),
-          .token_stride = stride_of(tensor, nhd ? 1 : 2),
-          .head_stride = stride_of(tensor, nhd ? 2 : 1),
-          .channel_stride = tensor.shape[3] == 1 ? 1 : tensor.strides[3]};
+          .batch_stride = stride_of(tensor, last - 3),
+          .token_stride = stride_of(tensor, last - (nhd ? 2 : 1)),
+          .head_stride = stride_of(tensor, last - (nhd ? 1 : 2)),
+          .channel_stride = tensor.shape[last] == 1 ? 1 : tensor.strides[last]};
 }
 
 MaskView mask_view(const std::optional<Tensor>& mask) {
@@ -248,12 +293,17 @@ LengthsView lengths_view(const std::optional<Tensor>& lengths) {
           .stride = stride_of(*lengths, 0)};
 }
 
+SinksView sinks_view(const std::optional<Tensor>& sinks) {
+  if (!sinks) return {};
+  return {.data = static_cast<const float*>(sinks->data), .stride = stride_of(*sinks, 0)};
+}
+
 LseView lse_view(const std::optional<Tensor>& lse) {
   if (!lse) return {};
   return {.data = static_cast<float*>(lse->data),
-          .batch_stride = stride_of(*lse, 0),
-          .head_stride = stride_of(*lse, 1),
-          .token_stride = stride_of(*lse, 2)};
+          .batch_stride = stride_of(*lse, lse->rank - 3),
+          .head_stride = stride_of(*lse, lse->rank - 2),
+          .token_stride = stride_of(*lse, lse->rank - 1)};
 }
 
 }  // namespace detail

@@ -22,6 +22,15 @@ struct Place {
 /// Checks what holds for every tensor: its rank, device, sizes and span.
 void check_tensor(Name name, const Tensor& tensor, const Place& place);
 
+/// As `check_tensor`, for a tensor that has one possible type.
+void check_typed(Name name, const Tensor& tensor, DType dtype, const Place& place);
+/// Checks that the tensor's device computes in its type.
+void check_input_type(Name name, const Tensor& tensor);
+/// Checks that V has K's type and, but for the head size, its shape. Their ranks are equal.
+void check_like_keys(Name name, const Tensor& v, Name keys, const Tensor& k);
+void check_layout(Layout layout);
+float finite_float(Name name, double value);
+
 /// Checks the limits of engine.hpp.
 void check_limits(Name name, const Shape& shape);
 
@@ -35,6 +44,8 @@ void check_key_mask(const Tensor& mask, const Shape& k, const Place& place);
 void check_lengths(const Tensor& lengths, std::int64_t batch, const Place& place);
 void check_lse(Name name, const Tensor& lse, const Shape& q, const Place& place);
 
+/// Checks that an argument is given exactly if the plan was made with it.
+void check_presence(Name name, bool given, bool planned);
 /// Checks that two tensors are both absent, or differ in nothing but their addresses.
 void check_as_planned(Name name, const Tensor& given, const Tensor& planned);
 void check_as_planned(Name name, const std::optional<Tensor>& given,
@@ -47,9 +58,13 @@ bool is_key_mask(const Tensor& mask);
 /// Zero for an axis of size 1, and for a negative one, which stands for a missing leading axis.
 std::int64_t stride_of(const Tensor& tensor, int axis);
 
+/// Of a tensor of four dimensions.
+Shape shape_in(const Tensor& tensor, Layout layout);
+/// A packed tensor, of three dimensions, has no layout and a batch stride of 0. So has its LSE.
 View view_of(const Tensor& tensor, Layout layout);
 MaskView mask_view(const std::optional<Tensor>& mask);
 LengthsView lengths_view(const std::optional<Tensor>& lengths);
+SinksView sinks_view(const std::optional<Tensor>& sinks);
 LseView lse_view(const std::optional<Tensor>& lse);
 
 }  // namespace fovea::detail

@@ -11,6 +11,7 @@ add_library(fovea_cpu OBJECT
   pool.cpp
   prepare.cpp
   query_tile.cpp
+  requests.cpp
   routers.cpp
   rows.cpp
   slots.cpp

@@ -11,11 +11,12 @@ namespace fovea::cpu {
 namespace {
 
 void run_tile(const TileJob& job, Loop& loop) {
+  if (job.count == 0) return;
   const bool foreign = job.args.check_header &&
                        std::memcmp(job.args.prepared, &job.problem.kv, sizeof(KvFormat)) != 0;
   if (foreign || !job.has_valid_length()) return reject_tile(job);
   loop.open(job);
-  loop.visit(job, PrefixWalk(job));
+  loop.visit(job, RangeWalk(job));
   loop.close(job);
 }
 
@@ -27,6 +28,7 @@ std::size_t scratch_bytes_per_thread() { return sizeof(Loop); }
 
 void attend_tiles(const detail::Problem& problem, const Kernel& kernel, int threads,
                   const detail::AttendArgs& args) {
+  if (!fill_unowned_rows(problem, args)) return;
   const KvLayout layout(problem.kv);
   const Tiling tiling(problem);
 #pragma omp parallel num_threads(threads)

@@ -98,7 +98,7 @@ class Worker {
   void walk(const TileJob& job) {
     loop_.open(job);
     if (job.problem.sparse.kind == Kind::kSkip) {
-      return loop_.visit_or_skip(job, PrefixWalk(job), skip_margin(job), route_);
+      return loop_.visit_or_skip(job, RangeWalk(job, detail::kSkipKeys), skip_margin(job), route_);
     }
     loop_.visit(job, RouteWalk(job, route_, list_));
     loop_.visit(job, ProxyWalk(job, route_, proxy_biases_));
@@ -122,6 +122,7 @@ std::size_t sparse_workspace_bytes(const detail::Problem& problem, int threads) 
 void attend_sparse_tiles(const detail::Problem& problem, const Kernel& kernel, int threads,
                          detail::PrepareArgs keys, detail::AttendArgs args,
                          const detail::SparseArgs& sparse) {
+  if (!fill_unowned_rows(problem, args)) return;
   const Workspace workspace(problem, threads);
   auto* base = static_cast<std::byte*>(args.scratch);
   args.prepared = keys.prepared = base;
@@ -151,7 +152,7 @@ void attend_sparse_tiles(const detail::Problem& problem, const Kernel& kernel, i
       const TileJob job = tiling.job(index, problem, args, workspace.kv, slots);
       if (problem.sparse.routes_only) {
         worker.write_route(job);
-      } else {
+      } else if (job.count > 0) {
         worker.attend(job);
       }
     }

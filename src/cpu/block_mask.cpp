@@ -27,10 +27,14 @@ float biased(float score, float bias) {
 void BlockMask::read(const TileJob& job, std::int64_t block, const Biases& key_biases) {
   const std::int64_t first_key = block * kBlock;
   key_biases_ = &key_biases;
-  diagonal_ =
-      static_cast<int>(std::clamp<std::int64_t>(job.diagonal() - first_key, -kTileQueries, kBlock));
+  const auto within_block = [first_key](std::int64_t key) {
+    return static_cast<int>(std::clamp<std::int64_t>(key - first_key, -kTileQueries, kBlock));
+  };
+  horizon_ = within_block(job.horizon());
+  diagonal_ = within_block(job.diagonal());
 
   int count = live_keys(*key_biases_, std::clamp(diagonal_ + job.count, 0, kBlock));
+  if (horizon_ >= count) count = 0;
   has_dense_biases_ = false;
   if (job.problem.dense_mask && count > 0) count = read_dense(job, first_key, count);
   keys_ = detail::round_up(count, kPanel);
@@ -72,6 +76,9 @@ void BlockMask::apply(const TileJob& job, ScoreRow* rows) const {
   }
   for (int key = std::max(diagonal_ + 1, 0); key < keys_; ++key) {
     std::fill_n(rows[key], std::min(key - diagonal_, lanes), -kInfinity);
+  }
+  for (int key = 0; key < std::min(horizon_ + lanes - 1, keys_); ++key) {
+    std::fill(rows[key] + std::max(key - horizon_ + 1, 0), rows[key] + lanes, -kInfinity);
   }
 }
 

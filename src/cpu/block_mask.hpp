@@ -1,4 +1,4 @@
-// What lengths, the key mask, causality and a dense mask do to the scores of one step.
+// What lengths, the key mask, causality, a window and a dense mask do to a step's scores.
 #pragma once
 
 #include "cpu/query_tile.hpp"
@@ -21,8 +21,8 @@ class BlockMask {
   std::array<std::array<float, kTileQueries>, kBlock> by_key_;
   const Biases* key_biases_;
   int keys_;
-  /// The last key of this block that the tile's first query sees.
-  int diagonal_;
+  /// The first and the last key that the tile's first query sees, counted from this block.
+  int horizon_, diagonal_;
   bool has_key_biases_, has_dense_biases_;
 };
 

@@ -120,6 +120,7 @@ template <class Body>
 void with_codec(DType dtype, Body body) {
   if (dtype == DType::kBFloat16) return body(Bf16{});
   if (dtype == DType::kFloat16) return body(Fp16{});
+  if (dtype == DType::kFloat8E4M3) return body(Fp8{});
   body(Fp32{});
 }
 

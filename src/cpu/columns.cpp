@@ -12,9 +12,9 @@ constexpr Fp8Table kFp8Table = [] {
   return table;
 }();
 
-constexpr Row kSigns = [] {
-  Row signs{};
-  for (int c = 0; c < kMaxChannels; ++c) signs[c] = detail::rotation_sign(c);
+constexpr PerChannel kSigns = [] {
+  PerChannel signs{};
+  for (int c = 0; c < detail::kMaxQuantizedHeadDim; ++c) signs[c] = detail::rotation_sign(c);
   return signs;
 }();
 
@@ -29,7 +29,7 @@ void Columns::for_each(Self& self, Body body) {
 }
 
 Columns::Columns(const Rows& rows, int depth) : depth_(depth) {
-  transpose(rows[0].data(), kMaxChannels, kPanel, depth, data_.data(), kPanel);
+  transpose(rows[0].data(), kRowPitch, kPanel, depth, data_.data(), kPanel);
 }
 
 void Columns::rotate() {
@@ -68,7 +68,7 @@ void Columns::rotate() {
   }
 }
 
-PerToken Columns::dot(const Row& row) const {
+PerToken Columns::dot(const PerChannel& row) const {
   PerToken dots{};
   for_each(*this, [&](int channel, int token, float x) { dots[token] += x * row[channel]; });
   return dots;

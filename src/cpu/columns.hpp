@@ -47,7 +47,7 @@ class Columns {
   /// The signs of `rotation_sign`, then the Walsh-Hadamard transform, which is not normalised:
   /// it multiplies every product of a query and a key by `depth`, a power of two.
   void rotate();
-  [[nodiscard]] PerToken dot(const Row& row) const;
+  [[nodiscard]] PerToken dot(const PerChannel& row) const;
   [[nodiscard]] PerToken sums() const;
   /// Each token's largest magnitude; with `pairs`, also of the sums of channels 2i and 2i + 1.
   /// A token that is not finite gives NaN.

@@ -16,7 +16,8 @@ void merge_query(std::span<const detail::Result> parts, Place query, int channel
   float top = detail::kNoScore;
   for (const detail::Result& part : parts) top = std::max(top, lse_of(part));
 
-  Row total{};
+  Row total;
+  std::fill_n(total.begin(), channels, 0.0F);
   Row row;
   float sum = 0;
   for (const detail::Result& part : parts) {

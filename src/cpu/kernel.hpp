@@ -90,6 +90,8 @@ struct Kernel {
   bool limits_pairs;
   /// Fills `KeyBlock::scores`.
   void (*score)(Tile&, const KeyBlock&);
+  /// Takes each of the block's scores s to limit * tanh(s / limit).
+  void (*cap)(const Tile&, const KeyBlock&, float limit);
   /// Folds the block's scores and values into the running softmax.
   void (*accumulate)(Tile&, const KeyBlock&);
 };

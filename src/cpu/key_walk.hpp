@@ -10,7 +10,8 @@
 
 namespace fovea::cpu {
 
-/// Within each block of a walk, its biases, causality and a dense mask decide which keys count.
+/// Within each block of a walk, its biases, causality, a window and a dense mask decide which keys
+/// count.
 template <class W>
 concept KeyWalk = requires(const W walk, int step) {
   { walk.steps() } -> std::same_as<int>;
@@ -18,21 +19,27 @@ concept KeyWalk = requires(const W walk, int step) {
   { walk.biases(step) } -> std::same_as<const Biases&>;
 };
 
-/// Every block up to the last key that the tile can see: dense and causal attention.
-class PrefixWalk {
+/// The blocks from the first key that the tile can see to the last: dense, causal and windowed
+/// attention.
+class RangeWalk {
  public:
-  explicit PrefixWalk(const TileJob& job)
+  /// It starts at a multiple of `alignment` keys.
+  explicit RangeWalk(const TileJob& job, int alignment = kBlock)
       : biases_(job.biases()),
-        steps_(static_cast<int>(detail::ceil_div<std::int64_t>(
-            std::clamp<std::int64_t>(job.diagonal() + job.count, 0, job.length()), kBlock))) {}
+        first_(clamped(job, job.horizon()) / alignment * alignment / kBlock),
+        steps_(detail::ceil_div(clamped(job, job.diagonal() + job.count), kBlock) - first_) {}
 
   [[nodiscard]] int steps() const { return steps_; }
-  [[nodiscard]] static int block(int step) { return step; }
-  [[nodiscard]] const Biases& biases(int step) const { return biases_[step]; }
+  [[nodiscard]] int block(int step) const { return first_ + step; }
+  [[nodiscard]] const Biases& biases(int step) const { return biases_[first_ + step]; }
 
  private:
+  static int clamped(const TileJob& job, std::int64_t key) {
+    return static_cast<int>(std::clamp<std::int64_t>(key, 0, job.length()));
+  }
+
   const Biases* biases_;
-  int steps_;
+  int first_, steps_;
 };
 
 /// The blocks of a route, which has a flag for each `Sparsity::block_size` keys.

@@ -12,7 +12,7 @@ namespace fovea::cpu {
 
 /// What one batch entry's length and key mask come to.
 struct Sequence {
-  /// Outside [0, Sk] if the caller's was.
+  /// Negative if the caller's was out of range, or one of its offsets or page numbers.
   std::int32_t length;
   /// Keys with a lower bias enter no mean and no scale.
   float least_kept_bias;
@@ -20,9 +20,9 @@ struct Sequence {
 
 /// Per channel, what 8-bit rounding took out of one head's keys and values.
 struct HeadStats {
-  Row key_mean;
+  PerChannel key_mean;
   /// The rest is for E4M3 values: value = code * scale + offset, and lies in [min, max].
-  Row value_mean, value_scale, value_offset, value_min, value_max;
+  PerChannel value_mean, value_scale, value_offset, value_min, value_max;
 };
 
 /// After the header come a `Sequence` per batch entry, `Biases` per batch entry and block,

@@ -9,6 +9,7 @@
 
 #include "cpu/block_mask.hpp"
 #include "cpu/key_walk.hpp"
+#include "cpu/requests.hpp"
 
 namespace fovea::cpu {
 
@@ -72,6 +73,7 @@ class Loop {
         .ahead = (next - index) * static_cast<std::ptrdiff_t>(layout.block_bytes),
     };
     kernel_.score(tile_, block);
+    if (job.problem.softcap != 0) kernel_.cap(tile_, block, job.problem.softcap * detail::kLog2E);
     mask_.apply(job, block.scores);
     return block;
   }
@@ -110,7 +112,7 @@ class Tiling {
   [[nodiscard]] std::int64_t count() const { return count_; }
 
   /// Head by head, so that threads share its keys in the cache; within a head from the last tile,
-  /// which is the longest when causal.
+  /// which is the longest when causal. Past the end of a packed request a tile has no queries.
   [[nodiscard]] TileJob job(std::int64_t index, const detail::Problem& problem,
                             const detail::AttendArgs& args, const KvLayout& layout,
                             Slots slots = {}) const {
@@ -118,9 +120,12 @@ class Tiling {
     const Place first{.batch = index / per_head_ / heads,
                       .token = (per_head_ - 1 - index % per_head_) * size_,
                       .head = index / per_head_ % heads};
+    const auto [origin, queries] = queries_of(problem, args, first.batch);
+    const std::int64_t end = problem.sequences.ragged() ? queries : slots_;
     const int count = slots.filled(
-        first.token, static_cast<int>(std::min<std::int64_t>(slots_ - first.token, size_)));
-    return {problem, args, layout, slots, first, count, first.head / (heads / problem.kv.heads)};
+        first.token, static_cast<int>(std::clamp<std::int64_t>(end - first.token, 0, size_)));
+    const std::int64_t kv_head = first.head / (heads / problem.kv.heads);
+    return {problem, args, layout, slots, first, count, kv_head, origin, queries};
   }
 
  private:

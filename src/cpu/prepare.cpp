@@ -10,9 +10,10 @@
 namespace fovea::cpu {
 namespace {
 
-/// K or V, and what its proxies are made of.
+/// K or V, what its proxies are made of, and where each request's tokens lie.
 struct Source {
   const detail::View &tokens, &summary;
+  const detail::KeyMap& map;
 };
 
 class Packer {
@@ -26,14 +27,11 @@ class Packer {
         first_proxy_(layout_.key_blocks * kBlock) {}
 
   void write_sequence(std::int64_t batch) const {
-    const detail::LengthsView& lengths = args_.lengths;
-    const auto length = lengths.data != nullptr ? lengths.data[batch * lengths.stride]
-                                                : static_cast<std::int32_t>(format_.tokens);
-    const std::int64_t readable = length <= format_.tokens ? length : 0;
+    const int length = checked_length(static_cast<int>(batch));
     float top = detail::kNoScore;
     for (std::int64_t block = 0; block < layout_.key_blocks; ++block) {
       Biases& biases = biases_of(batch, block);
-      read_key_mask(batch, block, readable, biases);
+      read_key_mask(batch, block, length, biases);
       for (const float bias : biases) top = std::max(top, bias);
     }
     for (std::int64_t slot = first_proxy_; slot < layout_.blocks * kBlock; ++slot) {
@@ -51,6 +49,8 @@ class Packer {
   }
 
   void write_block(std::int64_t batch, std::int64_t head, std::int64_t block) const {
+    // Room for the longest request is left untouched by the others. No walk goes there.
+    if (args_.sequences.ragged() && block * kBlock >= packing_.sequence(batch).length) return;
     auto* target = &object_at<std::byte>(args_.prepared, layout_.block_at(batch, head, block));
     Rows rows;
     for (int key = 0; key < kBlock; key += kPanel) {
@@ -62,6 +62,21 @@ class Packer {
   }
 
  private:
+  /// Negative unless every key of the request can be read.
+  [[nodiscard]] int checked_length(int request) const {
+    const detail::Shape& pool = args_.sequences.pool;
+    const int length = detail::request_length(request, args_.lengths, args_.k_map.offsets, pool,
+                                              static_cast<int>(format_.tokens));
+    if (args_.k_map.table == nullptr) return length;
+    for (int column = 0; column * pool.tokens < length; ++column) {
+      for (const int page :
+           {args_.k_map.page(request, column), args_.v_map.page(request, column)}) {
+        if (page < 0 || page >= pool.batch) return -1;
+      }
+    }
+    return length;
+  }
+
   [[nodiscard]] HeadStats& stats_of(std::int64_t batch, std::int64_t head) const {
     return object_at<HeadStats>(args_.prepared, layout_.stats_at(batch, head));
   }
@@ -107,27 +122,29 @@ class Packer {
 
   /// Reads the key or the value in a slot, which may be a proxy's.
   void load(const Source& source, Place slot, Row& row) const {
-    const bool proxy = slot.token >= first_proxy_;
-    if (!proxy) packing_.prefetch_after(source.tokens, slot);
-    slot.token = proxy ? slot.token - first_proxy_ : packing_.slots.token(slot.token);
-    load_input(proxy ? source.summary : source.tokens, slot, head_dim_, row.data());
+    if (slot.token >= first_proxy_) {
+      slot.token -= first_proxy_;
+      return load_input(source.summary, slot, head_dim_, row.data());
+    }
+    packing_.prefetch_after(source.tokens, slot, source.map);
+    slot.token = packing_.slots.token(slot.token);
+    load_input(source.tokens, locate(source.map, slot), head_dim_, row.data());
   }
-  [[nodiscard]] Source keys() const { return {args_.k, packing_.k_summary}; }
-  [[nodiscard]] Source values() const { return {args_.v, packing_.v_summary}; }
+  [[nodiscard]] Source keys() const { return {args_.k, packing_.k_summary, args_.k_map}; }
+  [[nodiscard]] Source values() const { return {args_.v, packing_.v_summary, args_.v_map}; }
 
   /// Whether a key enters means and scales.
   [[nodiscard]] bool is_kept(std::int64_t batch, std::int64_t key) const {
-    return bias_of(batch, key) >=
-           object_at<Sequence>(args_.prepared, KvLayout::sequence_at(batch)).least_kept_bias;
+    return bias_of(batch, key) >= packing_.sequence(batch).least_kept_bias;
   }
 
   /// The mean over the kept tokens, as `visit` leaves them; zero if there are none.
   template <class Visit>
-  [[nodiscard]] Row mean_of(const Source& source, std::int64_t batch, std::int64_t head,
-                            Visit visit) const {
-    std::array<double, kMaxChannels> sums{};
+  [[nodiscard]] PerChannel mean_of(const Source& source, std::int64_t batch, std::int64_t head,
+                                   Visit visit) const {
+    std::array<double, detail::kMaxQuantizedHeadDim> sums{};
     double count = 0;
-    Row row{};
+    Row row;
     for (std::int64_t key = 0; key < first_proxy_; ++key) {
       if (!is_kept(batch, key)) continue;
       load(source, {batch, key, head}, row);
@@ -135,13 +152,15 @@ class Packer {
       for (int c = 0; c < head_dim_; ++c) sums[c] += row[c];
       ++count;
     }
-    for (int c = 0; c < head_dim_; ++c) row[c] = static_cast<float>(sums[c] / std::max(count, 1.0));
-    return row;
+    PerChannel mean{};
+    for (int c = 0; c < head_dim_; ++c)
+      mean[c] = static_cast<float>(sums[c] / std::max(count, 1.0));
+    return mean;
   }
 
   void write_value_stats(std::int64_t batch, std::int64_t head, HeadStats& stats) const {
-    Row& min = stats.value_min;
-    Row& max = stats.value_max;
+    PerChannel& min = stats.value_min;
+    PerChannel& max = stats.value_max;
     min.fill(kInfinity);
     max.fill(-kInfinity);
     const auto widen_range = [&](const Row& row) {
@@ -150,7 +169,7 @@ class Packer {
         max[c] = std::max(max[c], row[c]);
       }
     };
-    const Row mean = mean_of(values(), batch, head, widen_range);
+    const PerChannel mean = mean_of(values(), batch, head, widen_range);
     // A caller's summaries need not lie within the range of the values.
     Row summary;
     for (std::int64_t slot = first_proxy_; slot < first_proxy_ + layout_.proxies; ++slot) {
@@ -166,7 +185,7 @@ class Packer {
     }
     if (!format_.smooth_v) return;
     // Values on a bf16 grid, once shifted by their mean, round with a bias. Take it out.
-    const Row mean_code = mean_of(values(), batch, head, [&](Row& row) {
+    const PerChannel mean_code = mean_of(values(), batch, head, [&](Row& row) {
       scale_values(stats.value_mean, stats.value_scale, row);
       for (int c = 0; c < head_dim_; ++c) row[c] = Fp8::decode(Fp8::encode(row[c]));
     });
@@ -175,7 +194,7 @@ class Packer {
     }
   }
 
-  void scale_values(const Row& centre, const Row& scale, Row& row) const {
+  void scale_values(const PerChannel& centre, const PerChannel& scale, Row& row) const {
     for (int c = 0; c < head_dim_; ++c) row[c] = (row[c] - centre[c]) / scale[c];
   }
 
@@ -196,7 +215,7 @@ class Packer {
   void write_keys(Place first, Rows& rows, std::byte* panel, std::byte* scales_target) const {
     load_panel(keys(), first, layout_.depth, rows, [&](Row& row) {
       if (!format_.quantized) return;
-      const Row& mean = stats_of(first.batch, first.head).key_mean;
+      const PerChannel& mean = stats_of(first.batch, first.head).key_mean;
       for (int c = 0; c < head_dim_; ++c) row[c] -= mean[c];
     });
     Columns columns(rows, layout_.depth);
@@ -235,7 +254,7 @@ class Packer {
     });
     with_codec(layout_.value_coding, [&]<class Codec>(Codec) {
       for (int channel = 0; channel < layout_.channels; channel += kPanel) {
-        pack<Codec>(&rows[0][channel], kMaxChannels, kPanel,
+        pack<Codec>(&rows[0][channel], kRowPitch, kPanel,
                     panels + (channel * kBlock + key * kPanel) * sizeof(typename Codec::Code));
       }
     });

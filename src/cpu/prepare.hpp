@@ -6,6 +6,12 @@
 
 namespace fovea::cpu {
 
+/// Where a key below its request's length lies in the caller's K or V.
+inline Place locate(const detail::KeyMap& map, Place key) {
+  const auto [page, slot] = map.place(static_cast<int>(key.batch), static_cast<int>(key.token));
+  return {page, slot, key.head};
+}
+
 struct Packing {
   const KvFormat& format;
   const detail::PrepareArgs& args;
@@ -15,12 +21,19 @@ struct Packing {
   /// The proxies' keys and values. Only `pack_blocks` reads them.
   detail::View k_summary{}, v_summary{};
 
+  /// After `pack_masks`.
+  [[nodiscard]] const Sequence& sequence(std::int64_t batch) const {
+    return object_at<Sequence>(args.prepared, KvLayout::sequence_at(batch));
+  }
+
   /// Prefetches for a pass over K or V that has come to `slot`.
-  void prefetch_after(const detail::View& view, Place slot) const {
-    if (slot.token + kRowsAhead >= (slots.is_native() ? format.tokens : layout.key_blocks * kBlock))
-      return;
+  void prefetch_after(const detail::View& view, Place slot, const detail::KeyMap& map = {}) const {
+    const std::int64_t end =
+        slots.is_native() ? sequence(slot.batch).length : layout.key_blocks * kBlock;
+    if (slot.token + kRowsAhead >= end) return;
     slot.token = slots.token(slot.token + kRowsAhead);
-    if (slot.token != Slots::kPadding) prefetch_row(view, slot, static_cast<int>(format.head_dim));
+    if (slot.token == Slots::kPadding) return;
+    prefetch_row(view, locate(map, slot), static_cast<int>(format.head_dim));
   }
 };
 

@@ -58,14 +58,29 @@ void blend(const Gates& gates, Place query, int channels, Row& row) {
   }
 }
 
+float times(float number, const float* factor) {
+  return factor != nullptr ? number * *factor : number;
+}
+
+/// Adds a sink to a row's LSE, and returns the share of the softmax that is left to the keys.
+float add_sink(float sink, float& lse) {
+  if (sink == -kInfinity) return 1;
+  const float gap = sink - lse;
+  const float lesser = std::exp(-std::abs(gap));
+  lse = std::max(lse, sink) + std::log1p(lesser);
+  return (gap > 0 ? lesser : 1) / (1 + lesser);
+}
+
 void write_query(const TileJob& job, const Tile& tile, const Gates& gates, int lane,
                  float lse_offset, Row& row) {
   const detail::Result& result = job.args.result;
   const Place query = job.query(lane);
   const int channels = job.head_dim();
   const float sum = tile.sum[lane];
-  if (sum == 0) return fill_result(result, query, channels, 0, -kInfinity);
-  if (std::isnan(sum)) return fill_result(result, query, channels, kNaN, kNaN);
+  const detail::SinksView& sinks = job.args.sinks;
+  const float sink = sinks.data != nullptr ? sinks.data[query.head * sinks.stride] : -kInfinity;
+  if (std::isnan(sum) || std::isnan(sink)) return fill_result(result, query, channels, kNaN, kNaN);
+  if (sum == 0) return fill_result(result, query, channels, 0, sink);
 
   const float share = 1 / tile.rounded_sum[lane];
   for (int c = 0; c < channels; ++c) row[c] *= share;
@@ -76,12 +91,17 @@ void write_query(const TileJob& job, const Tile& tile, const Gates& gates, int l
                           stats.value_max[c]);
     }
   }
+  float lse = 0;
+  if (result.lse.data != nullptr || sinks.data != nullptr) {
+    lse = tile.max[lane] * detail::kLn2 + std::log(sum) + lse_offset;
+  }
+  const float gain = add_sink(sink, lse) * times(job.problem.out_scale, job.args.out_factor);
+  if (gain != 1) {
+    for (int c = 0; c < channels; ++c) row[c] *= gain;
+  }
   blend(gates, query, channels, row);
   store_row(result.out, query, channels, row.data());
-  if (result.lse.data != nullptr) {
-    result.lse.at(query.batch, query.token, query.head) =
-        tile.max[lane] * detail::kLn2 + std::log(sum) + lse_offset;
-  }
+  if (result.lse.data != nullptr) result.lse.at(query.batch, query.token, query.head) = lse;
 }
 
 }  // namespace
@@ -93,7 +113,8 @@ LseOffsets open_tile(const TileJob& job, const Kernel& kernel, Tile& tile) {
   tile.channels = layout.channels;
   tile.key_coding = layout.key_coding;
   tile.value_coding = layout.value_coding;
-  std::ranges::fill(tile.factor, job.problem.scale * detail::kLog2E);
+  const float scale = times(job.problem.scale, job.args.score_factor);
+  std::ranges::fill(tile.factor, scale * detail::kLog2E);
   std::ranges::fill(tile.max, detail::kNoScore);
   std::ranges::fill(tile.sum, 0.0F);
   std::ranges::fill(tile.rounded_sum, 0.0F);
@@ -104,7 +125,7 @@ LseOffsets open_tile(const TileJob& job, const Kernel& kernel, Tile& tile) {
     Columns queries = load_queries(job, lane);
     if (job.problem.kv.quantized) {
       const PerToken dots = queries.dot(job.stats().key_mean);
-      for (int i = 0; i < kPanel; ++i) offsets[lane + i] = job.problem.scale * dots[i];
+      for (int i = 0; i < kPanel; ++i) offsets[lane + i] = scale * dots[i];
       quantize(job, kernel, queries, lane, tile);
     }
     store_queries(kernel, queries, lane, tile);
@@ -116,7 +137,7 @@ void close_tile(const TileJob& job, const LseOffsets& offsets, const Tile& tile,
                 const Gates& gates) {
   Rows rows;
   for (int start = 0; start < job.count; start += kPanel) {
-    transpose(&tile.out[0][start], kPitch, tile.channels, kPanel, rows[0].data(), kMaxChannels);
+    transpose(&tile.out[0][start], kPitch, tile.channels, kPanel, rows[0].data(), kRowPitch);
     for (int lane = start; lane < std::min(start + kPanel, job.count); ++lane) {
       for (const detail::View* view : {&gates.gate, &gates.fine_gate, &job.args.result.out})
         job.prefetch_after(*view, lane);

@@ -17,9 +17,11 @@ struct TileJob {
   Place first;
   int count;
   std::int64_t kv_head;
+  /// The batch entry's queries: the first one's token in Q, and how many there are.
+  std::int64_t origin, queries;
 
   [[nodiscard]] Place query(int index) const {
-    return {first.batch, slots.token(first.token + index), first.head};
+    return {first.batch, origin + slots.token(first.token + index), first.head};
   }
   [[nodiscard]] int head_dim() const { return static_cast<int>(problem.q.head_dim); }
   /// Lanes to keep defined: kernels work on whole vectors.
@@ -43,9 +45,16 @@ struct TileJob {
   [[nodiscard]] bool has_valid_length() const {
     return length() >= 0 && length() <= problem.kv.tokens;
   }
-  /// Query i of the tile sees keys up to `diagonal() + i`.
+  /// The key that the tile's first query is aligned with.
+  [[nodiscard]] std::int64_t position() const { return first.token + length() - queries; }
+  /// Query i of the tile sees the keys from `horizon() + i` to `diagonal() + i`.
+  [[nodiscard]] std::int64_t horizon() const {
+    const std::int64_t left = problem.window.left;
+    return left == Window::kUnlimited ? -detail::kMaxTokens : position() - left;
+  }
   [[nodiscard]] std::int64_t diagonal() const {
-    return problem.causal ? first.token + length() - problem.q.tokens : detail::kMaxTokens;
+    const std::int64_t right = problem.causal ? 0 : problem.window.right;
+    return right == Window::kUnlimited ? detail::kMaxTokens : position() + right;
   }
 };
 

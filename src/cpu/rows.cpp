@@ -59,7 +59,7 @@ void store_row(const detail::View& view, Place place, int channels, const float*
 
 void fill_result(const detail::Result& result, Place place, int channels, float out, float lse) {
   Row row;
-  row.fill(out);
+  std::fill_n(row.begin(), channels, out);
   store_row(result.out, place, channels, row.data());
   if (result.lse.data != nullptr) result.lse.at(place.batch, place.token, place.head) = lse;
 }

@@ -12,8 +12,12 @@
 
 namespace fovea::cpu {
 
+/// Floats from one of `Rows` to the next: an odd number of cache lines, to use every cache set.
+constexpr int kRowPitch = kMaxChannels + 16;
 /// The channels of one token.
-using Row = std::array<float, kMaxChannels>;
+using Row = std::array<float, kRowPitch>;
+/// A number for each channel of an 8-bit head.
+using PerChannel = std::array<float, detail::kMaxQuantizedHeadDim>;
 /// A panel's worth of tokens.
 using Rows = std::array<Row, kPanel>;
 /// The biases of one block's keys, in log2 units. -inf drops a key.

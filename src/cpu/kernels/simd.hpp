@@ -60,6 +60,20 @@ struct Simd {
     return p * from_bits(bits(shifted) << 23);
   }
 
+  /// To 1 part in 10^6, even near 0, where a large softcap puts every score. NaN stays NaN.
+  static Floats tanh(Floats x) {
+    const Floats magnitude = from_bits(bits(x) & 0x7fffffff);
+    const Floats decay = exp2(magnitude * (-2 * detail::kLog2E));
+    const Floats far =
+        from_bits(bits((1.0F - decay) / (1.0F + decay)) | (bits(x) ^ bits(magnitude)));
+    const Floats square = x * x;
+    Floats series = splat(62.0F / 2835);
+    series = series * square - 17.0F / 315;
+    series = series * square + 2.0F / 15;
+    series = series * square - 1.0F / 3;
+    return magnitude < 0.25F ? x + x * square * series : far;
+  }
+
   /// Rounds a weight to bf16. A NaN may be lost; `Tile::sum` keeps it.
   static Floats round_to_bf16(Floats x) { return from_bits((bits(x) + 0x8000) & kHighHalf); }
 

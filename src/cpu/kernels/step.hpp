@@ -17,6 +17,7 @@ class Step {
             .multiplies_int8 = P::kMultipliesInt8,
             .limits_pairs = Isa::kLimitsPairs,
             .score = score,
+            .cap = cap,
             .accumulate = accumulate};
   }
 
@@ -37,6 +38,17 @@ class Step {
         });
       }
       in.panel += tile.depth * kPanel * P::bytes_of(in.coding);
+    }
+  }
+
+  static void cap(const Tile& tile, const KeyBlock& block, float limit) {
+    [[maybe_unused]] const typename Isa::Mode mode;
+    const float inverse = 1 / limit;
+    for (int key = 0; key < block.count; ++key) {
+      for (int lane = 0; lane < tile.count; lane += V::kLanes) {
+        float* scores = block.scores[key] + lane;
+        V::store(scores, V::tanh(V::load(scores) * inverse) * limit);
+      }
     }
   }
 
