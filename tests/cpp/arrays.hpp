@@ -54,8 +54,31 @@ struct Float16Format {
   }
 };
 
+/// It has no infinity, and saturates.
+struct E4M3Format {
+  static constexpr Float16Format kFields{3, 7};
+  static constexpr int kNanCode = 0x7f, kSign = 0x80;
+
+  static double decode(std::uint8_t code) {
+    const int magnitude = code & kNanCode;
+    // The last exponent holds numbers too: twice those of the one before.
+    const int last = magnitude >= kFields.infinity() ? 1 : 0;
+    const double value = std::ldexp(kFields.decode(magnitude - 8 * last), last);
+    if (magnitude == kNanCode) return kNan;
+    return code == magnitude ? value : -value;
+  }
+
+  static std::uint8_t encode(double value) {
+    if (std::isnan(value)) return kNanCode;
+    const double magnitude = std::min(std::abs(value), 448.0);
+    const int code =
+        magnitude >= 128 ? kFields.encode(magnitude / 2) + 8 : kFields.encode(magnitude);
+    return static_cast<std::uint8_t>(code | (std::signbit(value) ? kSign : 0));
+  }
+};
+
 inline std::int64_t size_of(DType dtype) {
-  constexpr std::array kSizes{2, 2, 4, 1, 4};
+  constexpr std::array kSizes{2, 2, 4, 1, 4, 1};
   return kSizes.at(static_cast<std::size_t>(dtype));
 }
 
@@ -71,6 +94,9 @@ inline double load(const Tensor& tensor, const Index& index) {
   if (tensor.dtype == DType::kFloat32) return *address<float>(tensor, index);
   if (tensor.dtype == DType::kInt32) return *address<std::int32_t>(tensor, index);
   if (tensor.dtype == DType::kBool) return *address<std::uint8_t>(tensor, index);
+  if (tensor.dtype == DType::kFloat8E4M3) {
+    return E4M3Format::decode(*address<std::uint8_t>(tensor, index));
+  }
   return Float16Format::of(tensor.dtype).decode(*address<std::uint16_t>(tensor, index));
 }
 
@@ -81,6 +107,8 @@ inline void store(const Tensor& tensor, const Index& index, double value) {
     *address<std::int32_t>(tensor, index) = static_cast<std::int32_t>(value);
   } else if (tensor.dtype == DType::kBool) {
     *address<std::uint8_t>(tensor, index) = value != 0 ? 1 : 0;
+  } else if (tensor.dtype == DType::kFloat8E4M3) {
+    *address<std::uint8_t>(tensor, index) = E4M3Format::encode(value);
   } else {
     *address<std::uint16_t>(tensor, index) = Float16Format::of(tensor.dtype).encode(value);
   }
@@ -111,6 +139,10 @@ inline std::vector<double> values(const Tensor& tensor) {
   std::vector<double> all;
   for_each_index(tensor, [&](const Index& i) { all.push_back(load(tensor, i)); });
   return all;
+}
+
+inline bool all_nan(const Tensor& tensor) {
+  return std::ranges::all_of(values(tensor), [](double x) { return std::isnan(x); });
 }
 
 /// Elements `begin` to `end - 1` along an axis, as a view.

@@ -174,6 +174,12 @@ TEST(TestArrays, RoundAsTheFormatsDefine) {
       ASSERT_EQ(format.encode(format.decode(static_cast<std::uint16_t>(bits))), bits);
     }
   }
+  EXPECT_EQ(E4M3Format::decode(0x7e), 448);
+  EXPECT_EQ(E4M3Format::decode(0x81), -0x1p-9);
+  EXPECT_EQ(E4M3Format::encode(1e9), 0x7e);
+  for (int code = 0; code < 0xff; ++code) {
+    ASSERT_EQ(E4M3Format::encode(E4M3Format::decode(static_cast<std::uint8_t>(code))), code);
+  }
 }
 
 }  // namespace

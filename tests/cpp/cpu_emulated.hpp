@@ -57,6 +57,7 @@ inline void emulated_attention(const Plan& plan, const Inputs& inputs, const Out
   AttendArgs args;
   args.q = view_of(inputs.q, data.layout);
   args.dense_mask = mask_view(inputs.mask);
+  args.sinks = sinks_view(inputs.sinks);
   args.prepared = workspace.data;
   args.scratch = static_cast<std::byte*>(workspace.data) + data.scratch_offset;
   args.result = {.out = view_of(outputs.out, data.layout), .lse = lse_view(outputs.lse)};

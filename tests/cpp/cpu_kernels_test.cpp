@@ -54,10 +54,6 @@ constexpr std::array<Mode, 7> kModes{{
     {"fp8", kFp32, Sage{.qk = QkFormat::kFp8}, {.overall = 0.055, .row = 0.2, .lse = 0.25}},
 }};
 
-bool all_nan(const Tensor& tensor) {
-  return std::ranges::all_of(values(tensor), [](double x) { return std::isnan(x); });
-}
-
 class CpuKernel : public testing::TestWithParam<std::string> {
  protected:
   void SetUp() override {
@@ -133,11 +129,48 @@ TEST_P(CpuKernel, MatchesOnRaggedLengths) {
 
 TEST_P(CpuKernel, MatchesAtEveryKindOfHeadSize) {
   in_every_mode([&](const Options& options) {
-    for (const int dim : {1, 2, 3, 7, 17, 40, 72, 128, 160, 255, 256}) {
+    for (const int dim : {1, 2, 3, 7, 17, 40, 72, 128, 160, 255, 256, 257, 512}) {
+      if (options.quant && dim > 256) continue;
       const Inputs in = inputs(19, 70, dim);
       // A row of few channels can cancel to nearly nothing, where a relative error says little.
       fill(in.v, [&](const Index& i) { return load(in.v, i) + (dim < 16 ? 3 : 0); });
       EXPECT_TRUE(check(in, options)) << "head size " << dim;
+    }
+  });
+}
+
+TEST_P(CpuKernel, KeepsToAWindow) {
+  in_every_mode([&](Options options) {
+    Inputs in = inputs(140, 270, 16);
+    in.kv_lengths = pool_.lengths({270, 100});
+    for (const Window window : {Window{0, 0}, {63, -1}, {-1, 17}, {65, 64}}) {
+      options.window = window;
+      EXPECT_TRUE(check(in, options)) << window.left << ", " << window.right;
+    }
+  });
+}
+
+TEST_P(CpuKernel, CapsScoresBeforeTheMask) {
+  in_every_mode([&](Options options) {
+    Inputs in = inputs(20, 70, 32);
+    in.mask = pool_.normal(kFp32, {20, 70});
+    for (const double softcap : {1e-30, 0.5, 4.0, 50.0, 1e30}) {
+      options.softcap = softcap;
+      EXPECT_TRUE(check(in, options)) << softcap;
+    }
+  });
+}
+
+TEST_P(CpuKernel, GivesSinksTheirShare) {
+  in_every_mode([&](Options options) {
+    Inputs in = inputs(70, 65, 32);
+    // Smoothing takes this offset out of V, and the sink must not get a share of it.
+    in.v = pool_.normal(mode_.dtype, {2, 65, 1, 32}, 3);
+    options.causal = true;
+    for (const double sink : {-kInf, -30.0, 2.0, 15.0}) {
+      in.sinks =
+          fill(pool_.tensor(kFp32, {2}), [&](const Index& i) { return i[0] == 0 ? 0 : sink; });
+      EXPECT_TRUE(check(in, options)) << sink;
     }
   });
 }

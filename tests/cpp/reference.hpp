@@ -32,12 +32,19 @@ inline double mask_term(const std::optional<Tensor>& mask, const Index& at) {
   return value != 0 ? 0 : -kInf;
 }
 
-/// Adds softmax(scores) times the value rows to `out`, and returns the LSE.
-inline double weigh_values(const std::vector<double>& scores, const double* v,
+/// Whether a query sees the key that lies `offset` after its own position.
+inline bool is_visible(std::int64_t offset, const Options& options) {
+  const auto [left, right] = options.window;
+  return (!options.causal || offset <= 0) && (left < 0 || -offset <= left) &&
+         (right < 0 || offset <= right);
+}
+
+/// Adds softmax(scores and the sink) times the value rows to `out`, and returns the LSE.
+inline double weigh_values(const std::vector<double>& scores, double sink, const double* v,
                            std::int64_t v_stride, std::span<double> out) {
-  const double top = scores.empty() ? -kInf : std::ranges::max(scores);
+  const double top = std::max(sink, scores.empty() ? -kInf : std::ranges::max(scores));
   if (top == -kInf) return top;
-  double sum = 0;
+  double sum = std::exp(sink - top);
   for (const double score : scores) sum += std::exp(score - top);
   for (std::int64_t j = 0; j < std::ssize(scores); ++j) {
     if (scores[j] == -kInf) continue;
@@ -62,17 +69,20 @@ inline Reference reference(const Inputs& inputs, const Options& options = {}) {
     const std::int64_t b = row / (heads * queries), h = row / queries % heads, i = row % queries;
     const std::int64_t q_at = ((b * queries + i) * heads + h) * dim;
     const std::int64_t k_at = (b * keys * kv_heads + h / (heads / kv_heads)) * dim;
-    std::int64_t seen = inputs.kv_lengths ? std::lround(load(*inputs.kv_lengths, {b})) : keys;
-    if (options.causal) seen = std::max<std::int64_t>(0, i + seen - queries + 1);
+    const std::int64_t seen = inputs.kv_lengths ? std::lround(load(*inputs.kv_lengths, {b})) : keys;
 
-    std::vector<double> scores(seen);
+    std::vector<double> scores(seen, -kInf);
     for (std::int64_t j = 0; j < seen; ++j) {
+      if (!is_visible(j - (i + seen - queries), options)) continue;
       double dot = 0;
       for (std::int64_t d = 0; d < dim; ++d) dot += q[q_at + d] * k[k_at + j * kv_heads * dim + d];
       const double term = mask_term(inputs.mask, {b, h, i, j});
-      scores[j] = term == -kInf ? term : scale * dot + term;
+      const double cap = options.softcap.value_or(0);
+      const double score = cap > 0 ? cap * std::tanh(scale * dot / cap) : scale * dot;
+      scores[j] = term == -kInf ? term : score + term;
     }
-    result.lse[row] = weigh_values(scores, seen == 0 ? nullptr : &v[k_at], kv_heads * dim,
+    const double sink = inputs.sinks ? load(*inputs.sinks, {h}) : -kInf;
+    result.lse[row] = weigh_values(scores, sink, seen == 0 ? nullptr : &v[k_at], kv_heads * dim,
                                    std::span(result.out).subspan(q_at, dim));
   }
   return result;

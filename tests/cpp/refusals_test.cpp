@@ -80,7 +80,11 @@ TEST_F(Refusals, Shapes) {
 }
 
 TEST_F(Refusals, Limits) {
-  in_plan<NotImplementedError>("head size 257", [](Call& c) { c.in.q.shape[3] = 257; });
+  in_plan<NotImplementedError>("head size 513", [](Call& c) { c.in.q.shape[3] = 513; });
+  in_plan<NotImplementedError>("quant is given with head size 257", [](Call& c) {
+    c.each_input([](Tensor& t) { t.shape[3] = 257; });
+    c.options.quant = Sage{};
+  });
   in_plan("q has 1073741825 tokens", [](Call& c) { c.in.q.shape[1] = (1 << 30) + 1; });
   in_plan("split the batch", [](Call& c) {
     c.in.q.shape = {kHuge, 5, kHuge, 16};

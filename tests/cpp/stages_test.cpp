@@ -40,10 +40,6 @@ class Stages : public testing::Test {
     return outputs;
   }
 
-  static bool all_nan(const Tensor& tensor) {
-    return std::ranges::all_of(values(tensor), [](double value) { return std::isnan(value); });
-  }
-
   Pool pool;
   Tensor q = pool.normal(kFloat16, {2, 50, 4, 64});
   Tensor k = pool.normal(kFloat16, {2, 200, 2, 64});
