@@ -12,6 +12,7 @@ from support import MAIN_MODES, MODES, Random, why_no_fp8
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU")
     config.addinivalue_line("markers", "ragged: a quick pass over every kernel, for a sanitizer")
+    config.addinivalue_line("markers", "unsplit: on a GPU, also runs with the keys in one piece")
 
 
 @functools.cache
@@ -31,6 +32,8 @@ def pytest_generate_tests(metafunc):
     if "device" in metafunc.fixturenames:
         gpu = pytest.param("cuda", marks=pytest.mark.gpu)
         names = ["cuda"] if metafunc.definition.get_closest_marker("gpu") else ["cpu", gpu]
+        if metafunc.definition.get_closest_marker("unsplit"):
+            names.append(pytest.param("cuda-unsplit", marks=pytest.mark.gpu))
         metafunc.parametrize("device", names, indirect=True)
 
 
@@ -46,10 +49,19 @@ def pytest_runtest_call(item):
 
 
 @pytest.fixture
-def device(request):
-    if request.param == "cuda" and _why_no_gpu():
+def device(request, monkeypatch):
+    name, _, unsplit = request.param.partition("-")
+    if name == "cuda" and _why_no_gpu():
         pytest.skip(_why_no_gpu())
-    return torch.device(request.param)
+    if unsplit:
+        # A GPU splits the keys when queries are few, and then no accumulator runs for long.
+        monkeypatch.setenv("FOVEA_SPLITS", "1")
+    return torch.device(name)
+
+
+@pytest.fixture
+def fresh_compiler():
+    torch.compiler.reset()
 
 
 @pytest.fixture

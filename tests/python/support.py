@@ -90,6 +90,15 @@ class Random:
         return torch.tensor(values, dtype=torch.int32, device=self.device)
 
 
+def mild(q, k, v):
+    """The bounds are on averages. These inputs leave room for chance when rows have few keys."""
+    return q * 0.5, k, v + 0.25
+
+
+def moved(device, arguments):
+    return {name: x.to(device) if torch.is_tensor(x) else x for name, x in arguments.items()}
+
+
 def additive(keep, dtype=torch.bfloat16, drop=-math.inf):
     return torch.zeros_like(keep, dtype=dtype).masked_fill(~keep, drop)
 
@@ -164,3 +173,17 @@ def check(q, k, v, quant, *, rows=None, out=None, label="", **options):
     compared = (result, lse) if rows is None else (result[:, rows], lse[:, :, rows])
     assert_result(compared, reference.attention(q, k, v, rows=rows, **options), quant, label)
     return result
+
+
+def fovea_operator_calls(function, *arguments):
+    """Each of fovea's torch operators that the function calls, with its arguments."""
+    calls = []
+
+    class Record(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            calls.append((operator, args))
+            return operator(*args, **kwargs or {})
+
+    with Record():
+        function(*arguments)
+    return [(operator, args) for operator, args in calls if operator.namespace == "fovea"]

@@ -44,12 +44,14 @@ def test_default_recipe(device, name, record_property):
         _assert_accurate(name, result, expected, record_property)
 
 
+@pytest.mark.unsplit
 def test_exact_on_gauss(device):
     q, k, v = _synthetic.make("gauss", GRID, 1, device=device)
     q = q[:, ROWS]
     assert error(fovea.attention(q, k, v), reference.attention(q, k, v)[0]) <= 0.003
 
 
+@pytest.mark.unsplit
 def test_16_bit_values_on_gauss(device):
     q, k, v = _synthetic.make("gauss", GRID, 1, device=device)
     q = q[:, ROWS]

@@ -7,14 +7,12 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import fovea
 from fovea import Sage
-from support import assert_matches, assert_same_bits
+from support import assert_matches, assert_same_bits, fovea_operator_calls
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
-
-
-@pytest.fixture(autouse=True)
-def _fresh_compiler():
-    torch.compiler.reset()
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::DeprecationWarning:torch"),
+    pytest.mark.usefixtures("fresh_compiler"),
+]
 
 
 def _traced(function, **options):
@@ -121,16 +119,7 @@ def test_operator_registrations(random, basic_quant):
         second = fovea.attend(q, fovea.prepare(k, v, **options), layout="HND")
         return fovea.merge([first[0], second[0]], [first[1], second[1]], layout="HND")
 
-    calls = []
-
-    class Record(torch.utils._python_dispatch.TorchDispatchMode):
-        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-            calls.append((operator, args))
-            return operator(*args, **kwargs or {})
-
-    with Record():
-        call(q, k, v)
-    calls = [(operator, args) for operator, args in calls if operator.namespace == "fovea"]
+    calls = fovea_operator_calls(call, q, k, v)
     assert len(calls) == 5
     for operator, args in calls:
         checks = ["test_schema", "test_autograd_registration", "test_faketensor"]

@@ -18,6 +18,7 @@ from support import (
 )
 
 
+@pytest.mark.unsplit
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_accumulator_does_not_overflow(random, quant, dtype):
     shape = (1, 4096, 2, 128)
@@ -58,6 +59,7 @@ def test_constant_keys(random, quant, first):
         assert_matches(out, v[:, :1].expand_as(out), None)
 
 
+@pytest.mark.unsplit
 def test_offset_shared_by_all_keys(random, quant):
     q, k, v = random.qkv(1, 8192, 2, 128)
     rows = sample_rows(8192, 256)
@@ -85,6 +87,7 @@ def test_huge_scores_stay_in_range_and_inputs_unchanged(random, any_quant, std):
         assert_same_bits(tensor, copy)
 
 
+@pytest.mark.unsplit
 @pytest.mark.parametrize("peak", [0, -1])
 def test_small_probabilities_are_not_lost(device, any_quant, peak):
     q = torch.zeros(1, 128, 1, 64, dtype=torch.bfloat16, device=device)
@@ -94,6 +97,7 @@ def test_small_probabilities_are_not_lost(device, any_quant, peak):
     assert [out.min().item(), out.max().item()] == pytest.approx([0.9166, 0.9166], rel=0.05)
 
 
+@pytest.mark.unsplit
 def test_error_does_not_drift_with_length(random, quant):
     q, rows = random.normal(1, 128, 1, 128, std=0.1), sample_rows(128, 16)
     errors = []

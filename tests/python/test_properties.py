@@ -7,6 +7,8 @@ from hypothesis import strategies as st
 from support import MODES, Random, additive, check, modes_on
 
 LENGTHS = st.integers(1, 400) | st.sampled_from([63, 64, 65, 127, 128, 129, 191, 192, 193, 256])
+SIDES = st.integers(-1, 2) | LENGTHS
+RARELY = st.sampled_from([False, False, False, True])
 
 
 def _draw_mask(draw, random, shape):
@@ -59,4 +61,10 @@ def test_any_call_matches(device, data):
         options["kv_lengths"] = random.lengths(*(draw(st.integers(0, keys)) for _ in range(batch)))
     if draw(st.booleans()):
         options["mask"] = _draw_mask(draw, random, (batch, kv_heads * group, queries, keys))
+    if draw(RARELY):
+        options["window"] = (draw(SIDES), draw(SIDES))
+    if draw(RARELY):
+        options["softcap"] = draw(st.floats(0.25, 50))
+    if draw(RARELY):
+        options["sinks"] = random.normal(kv_heads * group, mean=2, dtype=torch.float32)
     check(q, k, v, quant, **options)

@@ -10,7 +10,7 @@ import torch
 
 import fovea
 import reference
-from support import MODES, Random, additive, assert_result
+from support import MODES, Random, additive, assert_result, moved
 
 pytestmark = pytest.mark.ragged
 
@@ -27,10 +27,6 @@ KERNELS = [
 def _misaligned(x, device):
     """x on the device, one element into an allocation that ends where x ends."""
     return torch.cat([x.new_zeros(1), x.flatten()]).to(device)[1:].view(x.shape)
-
-
-def _to(device, options):
-    return {name: x.to(device) if torch.is_tensor(x) else x for name, x in options.items()}
 
 
 @pytest.mark.parametrize("head_dim", [33, 64, 128, 256])
@@ -50,12 +46,13 @@ def test_attention(device, mode, dtype, head_dim):
     for name, options in cases.items():
         q, k, v = (_misaligned(x, device) if name == "misaligned" else x.to(device) for x in inputs)
         out = _misaligned(inputs[0], device) if name == "misaligned" else None
-        placed = _to(device, options)
+        placed = moved(device, options)
         result = fovea.attention(q, k, v, quant=quant, return_lse=True, out=out, **placed)
         expected = reference.attention(*inputs, **options)
         assert_result([x.cpu() for x in result], expected, quant, f"{name}:")
 
 
+@pytest.mark.unsplit
 @pytest.mark.parametrize(("mode", "dtype"), KERNELS, ids=str)
 def test_stages(device, mode, dtype):
     inputs = Random(torch.device("cpu")).qkv(1, 67, 2, 72, keys=2200, dtype=dtype)

@@ -34,6 +34,7 @@ def test_grouped_heads(random, quant, heads, kv_heads):
     check(*random.qkv(2, 100, heads, 64, keys=150, kv_heads=kv_heads), quant)
 
 
+@pytest.mark.unsplit
 @pytest.mark.parametrize("keys", [2047, 2048, 2049, 2177, 4097, 6200])
 @pytest.mark.parametrize("head_dim", [64, 128, 256])
 def test_lengths_around_the_accumulator_flush(random, quant, head_dim, keys):
