@@ -22,6 +22,10 @@ def filled(shape, value, like):
     return torch.tensor(value).to(like.dtype).to(like.device).expand(shape).contiguous()
 
 
+def _wide(x):
+    return x.half() if x.dtype == E4M3 else x
+
+
 class Requests:
     """`q`, `k` and `v` are [tokens, heads, head size], with the requests in order."""
 
@@ -93,7 +97,7 @@ class Requests:
         """One request's output [queries,H,D] and LSE [H,queries], in float64."""
         keys = self.own_keys(request)
         inputs = (self.q[self.rows(request)], self.k[keys], self.v[keys])
-        out, lse = reference.attention(*(x[None].float() for x in inputs), **options)
+        out, lse = reference.attention(*(_wide(x)[None] for x in inputs), **options)
         return out[0], lse[0]
 
     def expected(self, **options):

@@ -1,0 +1,190 @@
+"""SageAttention's functions (github.com/thu-ml/SageAttention, version 2.2)."""
+
+from typing import Any
+
+from torch import Tensor
+
+from fovea._attention import attention
+from fovea._checks import MASKS, check_tensor, check_type
+from fovea._options import Sage
+from fovea._packed import varlen_attention
+from fovea.compat._shared import (
+    check_layout,
+    refuse_dropout,
+    to_int32,
+    to_limit,
+    top_left_causal,
+)
+
+# They choose among SageAttention's kernels, or ask for what is always on.
+_HINTS = ("qk_quant_gran", "pv_accum_dtype", "quantization_backend", "smooth_v", "enable_gqa")
+
+
+def _read_keywords(
+    sm_scale: float | None,
+    /,
+    scale: float | None = None,
+    dropout_p: float = 0.0,
+    **hints: Any,
+) -> float | None:
+    """The scale. The originals drop extra keywords, though code written for SDPA relies on them."""
+    refuse_dropout(dropout_p)
+    for name in hints:
+        if name not in _HINTS:
+            raise TypeError(f"{name} is no argument of this function, nor one of {_HINTS}")
+    if scale is not None and sm_scale is not None and scale != sm_scale:
+        raise ValueError(f"scale is {scale} and sm_scale is {sm_scale}; give only one")
+    return scale if sm_scale is None else sm_scale
+
+
+def _dense(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    pv: str,
+    layout: str,
+    is_causal: bool,
+    sm_scale: float | None,
+    return_lse: bool,
+    /,
+    smooth_k: bool = True,
+    attn_mask: Tensor | None = None,
+    **kwargs: Any,
+) -> Any:
+    for name, tensor in (("q", q), ("k", k), ("v", v)):
+        check_tensor(name, tensor)
+    if attn_mask is not None:
+        check_tensor("attn_mask", attn_mask, MASKS)
+    check_layout("tensor_layout", layout)
+    check_type("is_causal", is_causal, bool)
+    check_type("smooth_k", smooth_k, bool)
+    quant, scale = Sage(pv=pv, smooth=smooth_k), _read_keywords(sm_scale, **kwargs)
+    run = top_left_causal if is_causal else attention
+    return run(
+        q, k, v, quant=quant, layout=layout, scale=scale, mask=attn_mask, return_lse=return_lse
+    )
+
+
+def sageattn(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    tensor_layout: str = "HND",
+    is_causal: bool = False,
+    sm_scale: float | None = None,
+    return_lse: bool = False,
+    **kwargs: Any,
+) -> Any:
+    """8-bit attention with the backend's fastest values. `is_causal` aligns to the top left."""
+    return _dense(q, k, v, "auto", tensor_layout, is_causal, sm_scale, return_lse, **kwargs)
+
+
+def sageattn_qk_int8_pv_fp16_triton(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    tensor_layout: str = "HND",
+    quantization_backend: str = "triton",
+    is_causal: bool = False,
+    attn_mask: Tensor | None = None,
+    sm_scale: float | None = None,
+    smooth_k: bool = True,
+    return_lse: bool = False,
+    **kwargs: Any,
+) -> Any:
+    """`sageattn` with 16-bit values."""
+    settings = (tensor_layout, is_causal, sm_scale, return_lse, smooth_k, attn_mask)
+    return _dense(q, k, v, "16bit", *settings, **kwargs)
+
+
+def sageattn_qk_int8_pv_fp16_cuda(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    tensor_layout: str = "HND",
+    is_causal: bool = False,
+    qk_quant_gran: str = "per_thread",
+    sm_scale: float | None = None,
+    pv_accum_dtype: str = "fp32",
+    smooth_k: bool = True,
+    smooth_v: bool = False,
+    return_lse: bool = False,
+    **kwargs: Any,
+) -> Any:
+    """`sageattn` with 16-bit values."""
+    settings = (tensor_layout, is_causal, sm_scale, return_lse, smooth_k)
+    return _dense(q, k, v, "16bit", *settings, **kwargs)
+
+
+def sageattn_qk_int8_pv_fp8_cuda(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    tensor_layout: str = "HND",
+    is_causal: bool = False,
+    qk_quant_gran: str = "per_thread",
+    sm_scale: float | None = None,
+    pv_accum_dtype: str = "fp32+fp16",
+    smooth_k: bool = True,
+    smooth_v: bool = False,
+    return_lse: bool = False,
+    **kwargs: Any,
+) -> Any:
+    """`sageattn` with FP8 values."""
+    settings = (tensor_layout, is_causal, sm_scale, return_lse, smooth_k)
+    return _dense(q, k, v, "fp8", *settings, **kwargs)
+
+
+def sageattn_qk_int8_pv_fp8_cuda_sm90(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    tensor_layout: str = "HND",
+    is_causal: bool = False,
+    qk_quant_gran: str = "per_thread",
+    sm_scale: float | None = None,
+    pv_accum_dtype: str = "fp32+fp32",
+    smooth_k: bool = True,
+    return_lse: bool = False,
+    **kwargs: Any,
+) -> Any:
+    """`sageattn` with FP8 values, on any backend that has them."""
+    settings = (tensor_layout, is_causal, sm_scale, return_lse, smooth_k)
+    return _dense(q, k, v, "fp8", *settings, **kwargs)
+
+
+def sageattn_varlen(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    is_causal: bool = False,
+    sm_scale: float | None = None,
+    smooth_k: bool = True,
+    **kwargs: Any,
+) -> Tensor:
+    """8-bit attention over packed [tokens, H, D] sequences, with 16-bit values.
+
+    `is_causal` aligns to the top left. A causal sequence with more queries than keys gives NaN.
+    """
+    check_type("is_causal", is_causal, bool)
+    check_type("smooth_k", smooth_k, bool)
+    q_offsets = to_int32("cu_seqlens_q", cu_seqlens_q)
+    out: Tensor = varlen_attention(
+        q,
+        k,
+        v,
+        q_offsets,
+        to_int32("cu_seqlens_k", cu_seqlens_k),
+        max_q_len=to_limit(max_seqlen_q),
+        max_kv_len=to_limit(max_seqlen_k),
+        quant=Sage(pv="16bit", smooth=smooth_k),
+        scale=_read_keywords(sm_scale, **kwargs),
+        causal=is_causal,
+        # With as many keys as queries, the two alignments agree.
+        kv_lengths=q_offsets.diff() if is_causal else None,
+    )
+    return out

@@ -1,0 +1,135 @@
+"""PyTorch's scaled_dot_product_attention."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from fovea._attention import attention
+from fovea._checks import MASKS, check_tensor, check_type
+from fovea.compat._shared import refuse_dropout, top_left_causal
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """Exact attention over [..., H, S, D], like `torch.nn.functional`'s.
+
+    Leading axes broadcast, `is_causal` aligns to the top left, and autocast is followed.
+    """
+    refuse_dropout(dropout_p)
+    check_type("is_causal", is_causal, bool)
+    check_type("enable_gqa", enable_gqa, bool)
+    for name, tensor in (("query", query), ("key", key), ("value", value)):
+        check_tensor(name, tensor)
+        if tensor.dim() < 2:
+            raise ValueError(f"{name} is {list(tensor.shape)}; expected [..., tokens, head size]")
+    if query.shape[-1] != key.shape[-1]:
+        raise ValueError(f"query's head size is {query.shape[-1]}, but key's is {key.shape[-1]}")
+
+    options: dict[str, Any] = {"scale": scale}
+    # A tensor in type only: its data mean nothing. Importing its class would load the compiler.
+    if type(attn_mask).__name__ == "CausalBias":
+        bias: Any = attn_mask
+        if is_causal:
+            raise ValueError("attn_mask is a CausalBias and is_causal is True; give only one")
+        attn_mask, is_causal = None, bias.variant.name == "UPPER_LEFT"
+        if not is_causal:
+            options["causal"] = True
+    if attn_mask is not None:
+        check_tensor("attn_mask", attn_mask, MASKS)
+
+    if torch.is_autocast_enabled(query.device.type):
+        dtype = torch.get_autocast_dtype(query.device.type)
+        query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
+        if attn_mask is not None and attn_mask.is_floating_point():
+            attn_mask = attn_mask.to(dtype)
+
+    rank, channels = max(query.dim(), key.dim(), value.dim()), value.shape[-1]
+    if channels != query.shape[-1]:
+        if scale is None:
+            options["scale"] = 1 / math.sqrt(max(query.shape[-1], 1))
+        widest = max(channels, query.shape[-1])
+        query, key, value = (_widen(x, widest) for x in (query, key, value))
+    q, k, v = _match_heads(*(_with_rank(x, max(rank, 4)) for x in (query, key, value)), enable_gqa)
+    batch = _common_batch(q, k, v)
+    q, k, v = (_one_batch_axis(x, batch) for x in (q, k, v))
+    if attn_mask is not None and len(batch) > 1:
+        attn_mask = _one_batch_axis(_check_mask(attn_mask, batch), batch)
+
+    # PyTorch's kernels lay the output out like the query, and models `view` it on that basis.
+    tokens_first = q.stride(1) < q.stride(2)
+    if tokens_first:
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    run = top_left_causal if is_causal else attention
+    out: Tensor = run(q, k, v, layout="NHD" if tokens_first else "HND", mask=attn_mask, **options)
+    if channels != out.shape[-1]:
+        out = out[..., :channels].contiguous()
+    if tokens_first:
+        out = out.transpose(1, 2)
+    return out if rank == 4 else out.view((*batch, *out.shape[1:])[-rank:])
+
+
+def _widen(x: Tensor, channels: int) -> Tensor:
+    return x if x.shape[-1] == channels else pad(x, (0, channels - x.shape[-1]))
+
+
+def _with_rank(x: Tensor, rank: int) -> Tensor:
+    return x if x.dim() >= rank else x[(None,) * (rank - x.dim())]
+
+
+def _match_heads(q: Tensor, k: Tensor, v: Tensor, grouped: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """Gives K and V one head count, which divides Q's."""
+    heads, k_heads, v_heads = q.shape[-3], k.shape[-3], v.shape[-3]
+    if heads == k_heads == v_heads:
+        return q, k, v
+    if heads == 1 and not grouped:
+        heads = v_heads if k_heads == 1 else k_heads
+        q = q.expand(*q.shape[:-3], heads, -1, -1)
+    for name, count in (("key", k_heads), ("value", v_heads)):
+        if count not in (1, heads) and not (grouped and count > 0 and heads % count == 0):
+            allowed = f"a divisor of {heads}" if grouped else f"1 or {heads}, or enable_gqa=True"
+            raise ValueError(f"{name} has {count} heads; expected {allowed}")
+    if k_heads != v_heads:
+        k, v = (x.repeat_interleave(heads // max(x.shape[-3], 1), -3) for x in (k, v))
+    return q, k, v
+
+
+def _common_batch(q: Tensor, k: Tensor, v: Tensor) -> tuple[int, ...]:
+    shapes = q.shape[:-3], k.shape[:-3], v.shape[:-3]
+    batch = []
+    for sizes in zip(*shapes, strict=True):
+        spread = [size for size in sizes if size != 1]
+        if any(size != spread[0] for size in spread):
+            raise ValueError(
+                f"the batch axes of query, key and value are {[list(s) for s in shapes]}, "
+                "which do not broadcast"
+            )
+        batch.append(spread[0] if spread else 1)
+    return tuple(batch)
+
+
+def _check_mask(mask: Tensor, batch: tuple[int, ...]) -> Tensor:
+    """Only its batch axes, which `attention` will see as one."""
+    full = _with_rank(mask, len(batch) + 3)
+    sizes = zip(full.shape, batch, strict=False)
+    if full.dim() > len(batch) + 3 or any(size not in (1, whole) for size, whole in sizes):
+        raise ValueError(
+            f"attn_mask is {list(mask.shape)}, which does not broadcast to batch axes {list(batch)}"
+        )
+    return full
+
+
+def _one_batch_axis(x: Tensor, batch: tuple[int, ...]) -> Tensor:
+    if x.shape[:-3] != batch:
+        x = x.expand(*batch, -1, -1, -1)
+    return x if len(batch) == 1 else x.flatten(0, -4)

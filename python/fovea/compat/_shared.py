@@ -1,0 +1,61 @@
+"""Conversions that more than one library's conventions need."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fovea._attention import attention
+from fovea._checks import check_tensor, check_type, to_number
+
+
+def refuse(instead: str, **arguments: object) -> None:
+    """Raises for the first of these arguments that is in use."""
+    for name, value in arguments.items():
+        if value is not None and value is not False:
+            raise NotImplementedError(f"{name} is given, but fovea {instead}; leave it out")
+
+
+def refuse_dropout(dropout_p: object) -> None:
+    if to_number("dropout_p", dropout_p) != 0:
+        raise NotImplementedError(
+            f"dropout_p is {dropout_p}, but fovea is for inference and has no dropout; pass 0"
+        )
+
+
+def check_layout(name: str, layout: object) -> None:
+    check_type(name, layout, str)
+    if layout not in ("HND", "NHD"):
+        raise ValueError(f"{name} is {layout!r}; use 'HND' or 'NHD'")
+
+
+def to_int32(name: str, indices: Tensor) -> Tensor:
+    """Offsets, lengths or page numbers. One that does not fit stays out of range."""
+    check_tensor(name, indices, (torch.int32, torch.uint32, torch.int64))
+    if indices.dtype == torch.int64:
+        return indices.clamp(-1, 2**31 - 1).int()
+    return indices.view(torch.int32) if indices.dtype == torch.uint32 else indices
+
+
+def to_limit(longest: Any) -> Any:
+    """Callers often pass `lengths.max()`, which the originals read with a synchronisation."""
+    return longest.item() if isinstance(longest, Tensor) else longest
+
+
+def top_left_causal(
+    q: Tensor, k: Tensor, v: Tensor, *, layout: str, mask: Tensor | None, **options: Any
+) -> Any:
+    """`attention` in which query i sees keys j <= i, whatever the two lengths."""
+    axis = 1 if layout == "NHD" else 2
+    if q.dim() == k.dim() == 4 and k.shape == v.shape:  # or else `attention` says what is wrong
+        queries, keys = q.shape[axis], k.shape[axis]
+        if queries > keys:
+            window = (-1, queries - keys)
+            return attention(q, k, v, layout=layout, mask=mask, window=window, **options)
+        # No query sees the later keys.
+        k, v = k.narrow(axis, 0, queries), v.narrow(axis, 0, queries)
+        if mask is not None and mask.dim() > 0 and mask.shape[-1] != 1:
+            if mask.shape[-1] != keys:
+                raise ValueError(f"attn_mask has {mask.shape[-1]} columns; expected 1 or {keys}")
+            mask = mask[..., :queries]
+    return attention(q, k, v, layout=layout, mask=mask, causal=True, **options)
