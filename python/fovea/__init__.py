@@ -3,6 +3,7 @@
 # Before the extension, so that both use PyTorch's OpenMP runtime and its thread count.
 import torch as _torch  # noqa: F401
 
+from fovea import compat
 from fovea._attention import Plan, attention, explain
 from fovea._core import __version__
 from fovea._info import BuildInfo, build_info
@@ -25,6 +26,7 @@ __all__ = [
     "attend",
     "attention",
     "build_info",
+    "compat",
     "explain",
     "merge",
     "paged_attention",

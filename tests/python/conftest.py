@@ -11,6 +11,7 @@ from support import MAIN_MODES, MODES, Random, why_no_fp8
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU")
+    config.addinivalue_line("markers", "cpu: has nothing to show on a GPU")
     config.addinivalue_line("markers", "ragged: a quick pass over every kernel, for a sanitizer")
     config.addinivalue_line("markers", "unsplit: on a GPU, also runs with the keys in one piece")
 
@@ -28,10 +29,12 @@ def _why_no_gpu():
 
 
 def pytest_generate_tests(metafunc):
-    """A test that needs `device` runs on each backend, or on the GPU alone if marked `gpu`."""
+    """A test that needs `device` runs on each backend, or on one alone if marked `gpu` or `cpu`."""
     if "device" in metafunc.fixturenames:
         gpu = pytest.param("cuda", marks=pytest.mark.gpu)
         names = ["cuda"] if metafunc.definition.get_closest_marker("gpu") else ["cpu", gpu]
+        if metafunc.definition.get_closest_marker("cpu"):
+            names = ["cpu"]
         if metafunc.definition.get_closest_marker("unsplit"):
             names.append(pytest.param("cuda-unsplit", marks=pytest.mark.gpu))
         metafunc.parametrize("device", names, indirect=True)
@@ -87,10 +90,14 @@ def basic_quant(request):
 
 
 @pytest.fixture
-def large_memory(device):
-    """Needs 30 GB of GPU memory, and hands it back afterwards."""
-    if device.type == "cuda" and torch.cuda.get_device_properties(device).total_memory < 30e9:
-        pytest.skip("needs a GPU with 30 GB")
+def returns_memory(device):
+    """Hands the GPU's memory back afterwards, since other test processes share it."""
     yield
     if device.type == "cuda":
         torch.cuda.empty_cache()
+
+
+@pytest.fixture
+def large_memory(device, returns_memory):
+    if device.type == "cuda" and torch.cuda.get_device_properties(device).total_memory < 30e9:
+        pytest.skip("needs a GPU with 30 GB")

@@ -4,6 +4,7 @@ import functools
 import math
 from dataclasses import dataclass
 
+import pytest
 import torch
 
 import fovea
@@ -44,6 +45,15 @@ def why_no_fp8(device):
 
 def modes_on(device):
     return [name for name, quant in MODES.items() if not (uses_fp8(quant) and why_no_fp8(device))]
+
+
+def skip_without_hub(model):
+    hub = pytest.importorskip("huggingface_hub")
+    try:
+        # One request and no retries, so that a machine with no network skips at once.
+        hub.get_hf_file_metadata(hub.hf_hub_url(model, "config.json"), timeout=5)
+    except Exception as error:  # Each HTTP library has its own exceptions.
+        pytest.skip(f"the Hugging Face hub is unreachable: {error}")
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from fovea.cli import recorder
 from fovea.cli.layers import Selection
 from fovea.cli.tensor_file import TensorFile, save_capture
+from support import skip_without_hub
 from test_cli_support import cli_fixture  # noqa: F401
 
 transformers = pytest.importorskip("transformers")
@@ -240,13 +241,8 @@ def test_missing_extra(cli, vit, monkeypatch):
 
 def test_pretrained_dinov2_on_a_photograph(cli):
     photographs = pytest.importorskip("skimage.data")
-    hub = pytest.importorskip("huggingface_hub")
     name = "facebook/dinov2-small"
-    try:
-        # One request and no retries, so that a machine with no network skips at once.
-        hub.get_hf_file_metadata(hub.hf_hub_url(name, "config.json"), timeout=5)
-    except Exception as error:  # Each HTTP library has its own exceptions.
-        pytest.skip(f"the Hugging Face hub is unreachable: {error}")
+    skip_without_hub(name)
     Image.fromarray(photographs.astronaut()).save("astronaut.png")
     cli.ok("capture", name, "astronaut.png", "--tokens", 1000)
     report = cli.ok("run", "capture.safetensors", "-m", "exact,8bit", "--json").json()

@@ -10,15 +10,13 @@ import fovea
 from fovea import BlockSparse, Sage, SkipSoftmax, Sol, Vsa
 from support import assert_same_bits
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::DeprecationWarning:torch"),
+    pytest.mark.usefixtures("fresh_compiler"),
+]
 
 # The grid, and how many tokens follow it.
 SHAPES = [((5, 6, 7), 9), ((3, 9, 13), 70), ((6, 10, 5), 33)]
-
-
-@pytest.fixture(autouse=True)
-def _fresh_compiler():
-    torch.compiler.reset()
 
 
 def _assert_same(results, expected):

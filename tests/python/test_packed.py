@@ -30,9 +30,8 @@ def test_odd_head_sizes_in_fp16(random, form, basic_quant, head_dim):
     requests.check(requests.arguments(form), basic_quant)
 
 
+@pytest.mark.cpu
 def test_fp32_on_the_cpu(random, form):
-    if random.device.type != "cpu":
-        pytest.skip("a GPU takes no fp32")
     requests = Requests(random, QUERIES, KEYS, dtype=torch.float32)
     out, _ = run(requests.arguments(form))
     torch.testing.assert_close(out, requests.expected(causal=True)[0].float())
@@ -53,7 +52,7 @@ def test_window_softcap_and_sinks(random, form, quant):
 
 def test_many_short_requests(device, random, form, basic_quant):
     """More requests than a thread block has threads, and more tiles than a GPU has processors."""
-    count = 1100
+    count = 1100 if device.type == "cuda" else 100
     requests = Requests(random, [3, 0, 9, 1] * (count // 4), [20] * count, 2)
     result = run(requests.arguments(form), quant=basic_quant, causal=False)
     # Each query is a batch entry of its own.

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from packed_support import E4M3, Requests, assert_same_result, run
+from support import assert_matches
 
 QUERIES, KEYS = [20, 70, 9], [33, 100, 50]
 
@@ -77,9 +78,15 @@ def test_bad_page_in_one_of_two_tables(random, basic_quant, side):
 @pytest.mark.parametrize("form", ["varlen", "paged"])
 @pytest.mark.parametrize(("limit", "length"), [("max_q_len", 70), ("max_kv_len", 100)])
 def test_request_past_a_limit(random, monkeypatch, basic_quant, form, limit, length):
-    good = Requests(random, QUERIES, KEYS).arguments(form)
+    requests = Requests(random, QUERIES, KEYS)
+    good, rows = requests.arguments(form), requests.rows(1)
     for value in (length - 1, 50):
-        _assert_spoils({1}, good, good | {limit: value}, quant=basic_quant)
+        out, lse = run(good | {limit: value}, quant=basic_quant)
+        assert out[rows].isnan().all()
+        assert lse[:, rows].isnan().all()
+        for other in (0, 2):
+            expected = requests.expected_of(other, causal=True)[0]
+            assert_matches(out[requests.rows(other)], expected, basic_quant)
     monkeypatch.setenv("FOVEA_CHECK", "1")
     with pytest.raises(ValueError, match=rf"\b{length}\b"):
         run(good | {limit: 50}, quant=basic_quant)

@@ -44,6 +44,7 @@ def test_every_entry_point_with_generated_code(random):
         assert_same_result(result, expected)
 
 
+@pytest.mark.cpu
 def test_operator_registrations(random):
     varlen, paged, *rest = _inputs(random)
     # PyTorch's check for changed inputs cannot compare E4M3.
@@ -55,6 +56,7 @@ def test_operator_registrations(random):
         torch.library.opcheck(operator, args, test_utils=checks)
 
 
+@pytest.mark.cpu
 @each_form
 def test_one_graph_serves_every_batch(random, form):
     def call(arguments, out):
@@ -62,8 +64,9 @@ def test_one_graph_serves_every_batch(random, form):
 
     counter = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(call, fullgraph=True, dynamic=True, backend=counter)
+    # No two sizes of the first batch are equal, or the compiler would assume that they stay so.
     for queries, keys in [([20, 70, 5], [100, 33, 7]), ([9, 1, 130, 4, 8], [9, 300, 140, 0, 50])]:
-        requests = Requests(random, queries, keys)
+        requests = Requests(random, queries, keys, 6)
         out = torch.full_like(requests.q, math.nan)
         _, lse = compiled(requests.arguments(form), out)
         assert_result((out, lse), requests.expected(causal=True), None)

@@ -71,7 +71,7 @@ def test_caches_with_strides_of_their_own(random, basic_quant, layout):
 
 
 @pytest.mark.gpu
-def test_page_offsets_past_31_bits(random, basic_quant):
+def test_page_offsets_past_31_bits(random, basic_quant, returns_memory):
     requests = Requests(random, [20, 70], [100, 30])
     arguments = requests.paged(spare=1)
     pool = requests.q.new_empty(9 * 2**27 + 4096)

@@ -168,7 +168,7 @@ def _name(case):
 
 
 @pytest.mark.parametrize("case", SAMPLE, ids=_name)
-def test_case(device, case):
+def test_case(device, case, returns_memory):
     random = Random(device, seed=SAMPLE.index(case))
     _, page_size, kv_heads, group = case.shape
     dtype, out_dtype = case.types

@@ -1,9 +1,10 @@
 """Any combination of shapes and options matches the reference."""
 
 import torch
-from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
+from property_support import seeded
 from support import MODES, Random, additive, check, modes_on
 
 LENGTHS = st.integers(1, 400) | st.sampled_from([63, 64, 65, 127, 128, 129, 191, 192, 193, 256])
@@ -20,14 +21,7 @@ def _draw_mask(draw, random, shape):
     return additive(keep, dtype) + random.normal(*shape, std=0.5, dtype=dtype)
 
 
-@settings(
-    max_examples=200,
-    derandomize=True,
-    database=None,
-    deadline=None,
-    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
-    phases=[Phase.generate],  # shrinking one failure would take longer than the whole suite
-)
+@seeded(200)
 @given(data=st.data())
 def test_any_call_matches(device, data):
     draw = data.draw

@@ -9,8 +9,6 @@ import fovea
 from fovea import BlockSparse, Sage, SkipSoftmax, Sol, Vsa
 from support import assert_same_bits
 
-RESERVED = ["window", "softcap", "sinks"]
-
 
 def _each(change):
     return lambda x: {name: change(x) for name in "qkv"}
@@ -36,7 +34,7 @@ CASES = {
     "value length": (ValueError, "v.*15", lambda x: {"v": x[:, :15]}),
     "value size": (NotImplementedError, "v.*32", lambda x: {"v": x[..., :32]}),
     "no channels": (ValueError, "head size 0", _each(lambda x: x[..., :0])),
-    "wide heads": (NotImplementedError, "257.*256", _each(lambda x: x.new_zeros(1, 1, 1, 257))),
+    "wide heads": (NotImplementedError, "513.*512", _each(lambda x: x.new_zeros(1, 1, 1, 513))),
     "too long": (
         ValueError,
         "q.*tokens.*limit",
@@ -61,7 +59,18 @@ CASES = {
     "lengths dtype": (TypeError, "kv_lengths.*int32", lambda x: {"kv_lengths": x.new_ones(2)}),
     "lengths shape": (ValueError, "kv_lengths", lambda x: {"kv_lengths": x.new_ones(3).int()}),
     "unknown": (TypeError, "is_causal", lambda x: {"is_causal": True}),
-    **{name: (NotImplementedError, name, lambda x, name=name: {name: 0}) for name in RESERVED},
+    "window": (ValueError, "window.*-2", lambda x: {"window": (3, -2)}),
+    "window type": (TypeError, "window must be a tuple", lambda x: {"window": 128}),
+    "window of one": (ValueError, "window has 1 entries", lambda x: {"window": (128,)}),
+    "window float": (TypeError, r"window\[0\]", lambda x: {"window": (1.5, 0)}),
+    "softcap zero": (ValueError, "softcap is 0", lambda x: {"softcap": 0}),
+    "softcap sign": (ValueError, "softcap is -1", lambda x: {"softcap": -1.0}),
+    "softcap nan": (ValueError, "softcap", lambda x: {"softcap": math.nan}),
+    "softcap inf": (ValueError, "softcap", lambda x: {"softcap": math.inf}),
+    "softcap type": (TypeError, "softcap", lambda x: {"softcap": "50"}),
+    "sinks list": (TypeError, "sinks", lambda x: {"sinks": [0.0] * 4}),
+    "sinks dtype": (TypeError, "sinks.*float32", lambda x: {"sinks": x.new_ones(4)}),
+    "sinks shape": (ValueError, r"sinks.*\b4\b", lambda x: {"sinks": x.new_ones(3).float()}),
 }
 
 
@@ -138,7 +147,14 @@ ROUTE_CASES = {
         ),
     ),
 }
+_MODIFIERS = {"window": (3, 3), "softcap": 30.0, "sinks": _ones(4, dtype=torch.float32)}
+CASES |= {
+    f"{name} with {option}": (NotImplementedError, option, _sparse(mode, **{option: value}))
+    for name, mode in [("vsa", Vsa()), ("sol", Sol()), ("pattern", _full)]
+    for option, value in _MODIFIERS.items()
+}
 CASES |= ROUTE_CASES | {
+    "skip with softcap": (NotImplementedError, "softcap", _sparse(SkipSoftmax(1), softcap=30.0)),
     "gate when dense": (ValueError, "gate is given but.*Vsa", lambda x: {"gate": x}),
     "gate with sol": (ValueError, "fine_gate is given but", _sparse(Sol(), fine_gate=lambda x: x)),
     "gate with lse": (ValueError, "gate.*return_lse", _sparse(Vsa(), gate=lambda x: x)),

@@ -21,15 +21,13 @@ from sparse_support import (
 )
 from support import assert_same_bits
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::DeprecationWarning:torch"),
+    pytest.mark.usefixtures("fresh_compiler"),
+]
 
 every_method = pytest.mark.parametrize("name", METHODS)
 GRID = (7, 11, 13)
-
-
-@pytest.fixture(autouse=True)
-def _fresh_compiler():
-    torch.compiler.reset()
 
 
 def _traced(function, **options):

@@ -1,0 +1,167 @@
+"""The conventions of SageAttention's and FlashAttention's functions."""
+
+import math
+
+import pytest
+import torch
+
+import fovea
+import reference
+from fovea import Sage, compat
+from packed_support import Requests, assert_same_result
+from support import assert_matches, assert_result, assert_same_bits, mild
+
+SAGE_VALUES = {
+    "sageattn": "auto",
+    "sageattn_qk_int8_pv_fp16_triton": "16bit",
+    "sageattn_qk_int8_pv_fp16_cuda": "16bit",
+    "sageattn_qk_int8_pv_fp8_cuda": "fp8",
+    "sageattn_qk_int8_pv_fp8_cuda_sm90": "fp8",
+}
+each_sage = pytest.mark.parametrize("name", SAGE_VALUES)
+
+
+def _heads_first(random, queries=70, keys=150):
+    return [x.transpose(1, 2) for x in mild(*random.qkv(2, queries, 4, 64, keys=keys, kv_heads=2))]
+
+
+def _packed(requests):
+    given = requests.varlen()
+    names = ("q", "k", "v", "cu_seqlens_q", "cu_seqlens_k", "max_q_len", "max_kv_len")
+    return [given[name] for name in names]
+
+
+@each_sage
+def test_sage_is_hnd_with_a_natural_lse(random, name):
+    function, pv, inputs = getattr(compat, name), SAGE_VALUES[name], _heads_first(random)
+    result = function(*inputs, return_lse=True)
+    assert_result(result, reference.attention(*inputs, layout="HND"), Sage())
+    assert_same_bits(function(*inputs), fovea.attention(*inputs, layout="HND", quant=Sage(pv=pv)))
+
+    inputs = [x.transpose(1, 2) for x in inputs]
+    out = function(*inputs, "NHD", sm_scale=0.05, smooth_k=False)
+    assert_same_bits(out, fovea.attention(*inputs, scale=0.05, quant=Sage(pv=pv, smooth=False)))
+
+
+@each_sage
+@pytest.mark.parametrize(("queries", "keys"), [(70, 70), (70, 150), (150, 70)])
+def test_sage_causal_is_top_left(device, random, name, queries, keys):
+    inputs = _heads_first(random, queries, keys)
+    result = getattr(compat, name)(*inputs, is_causal=True, return_lse=True)
+    seen = torch.ones(queries, keys, dtype=torch.bool, device=device).tril()
+    assert_result(result, reference.attention(*inputs, layout="HND", mask=seen), Sage())
+
+
+@each_sage
+def test_sage_honours_the_keywords_of_sdpa(random, name):
+    inputs, mask = _heads_first(random), random.normal(70, 150)
+    out = getattr(compat, name)(*inputs, attn_mask=mask, scale=0.03, dropout_p=0.0, enable_gqa=True)
+    expected = reference.attention(*inputs, layout="HND", mask=mask, scale=0.03)[0]
+    assert_matches(out, expected, Sage())
+
+
+@each_sage
+def test_sage_hints_change_nothing(random, name):
+    function, inputs = getattr(compat, name), _heads_first(random)
+    hints = {"qk_quant_gran": "per_warp", "pv_accum_dtype": "fp16", "smooth_v": True}
+    assert_same_bits(function(*inputs, quantization_backend="cuda", **hints), function(*inputs))
+
+
+@pytest.mark.cpu
+@each_sage
+def test_sage_refusals(random, name):
+    function, inputs = getattr(compat, name), _heads_first(random)
+    for kind, message, options in [
+        (NotImplementedError, "dropout_p", {"dropout_p": 0.1}),
+        (TypeError, "causal is no argument", {"causal": True}),
+        (TypeError, "layout is no argument", {"layout": "NHD"}),
+        (ValueError, "tensor_layout is 'BHSD'", {"tensor_layout": "BHSD"}),
+        (ValueError, "scale is 0.1 and sm_scale", {"scale": 0.1, "sm_scale": 0.2}),
+    ]:
+        with pytest.raises(kind, match=message):
+            function(*inputs, **options)
+
+
+def test_sage_varlen(random):
+    requests = Requests(random, [20, 70, 9], [20, 100, 5])
+    packed = _packed(requests)
+    out = compat.sageattn_varlen(*packed, False, 0.05)
+    assert_matches(out, requests.expected(scale=0.05)[0], Sage())
+
+    out = compat.sageattn_varlen(*packed, True)
+    for request in (0, 1):
+        shape = (requests.queries[request], requests.keys[request])
+        top_left = torch.ones(shape, dtype=torch.bool, device=out.device).tril()
+        expected = requests.expected_of(request, mask=top_left)[0]
+        assert_matches(out[requests.rows(request)], expected, Sage())
+    assert out[requests.rows(2)].isnan().all()
+    with pytest.raises(TypeError, match="attn_mask"):
+        compat.sageattn_varlen(*packed, attn_mask=out)
+
+
+def test_flash_is_nhd_and_bottom_right(random):
+    inputs = random.qkv(2, 150, 4, 64, keys=70, kv_heads=2)
+    assert_same_bits(compat.flash_attn_func(*inputs), fovea.attention(*inputs))
+    *result, probabilities = compat.flash_attn_func(
+        *inputs, 0.0, 0.2, True, (30, -5), 2.0, None, True, True
+    )
+    expected = reference.attention(*inputs, scale=0.2, causal=True, window=(30, -1), softcap=2.0)
+    assert_result(result, expected, None)
+    assert (result[1][..., :80] == -math.inf).all()
+    assert probabilities.numel() == 0
+
+
+def test_flash_varlen(random):
+    requests = Requests(random, [20, 70, 9], [20, 100, 5])
+    packed = _packed(requests)
+    assert_matches(compat.flash_attn_varlen_func(*packed), requests.expected()[0], None)
+
+    options = {"window_size": (9, 30), "softcap": 2.0, "return_attn_probs": True}
+    result = compat.flash_attn_varlen_func(*packed, **options)
+    assert_result(result, requests.expected(window=(9, 30), softcap=2.0), None)
+
+    # As models make them: with `cumsum`, and with `max`.
+    loose = [*packed[:3], *(x.long() for x in packed[3:5]), *map(torch.tensor, packed[5:])]
+    assert_same_result(compat.flash_attn_varlen_func(*loose, **options), result)
+
+
+def test_flash_varlen_over_pages(random):
+    requests = Requests(random, [20, 70], [300, 100])
+    paged, (q, _, _, *rest) = requests.paged(256), _packed(requests)
+    caches = paged["k_cache"], paged["v_cache"]
+    out = compat.flash_attn_varlen_func(q, *caches, *rest, block_table=paged["block_table"])
+    assert_matches(out, requests.expected()[0], None)
+
+
+def test_offset_past_32_bits_does_not_wrap(random):
+    q, k, v, offsets, *rest = _packed(Requests(random, [20], [30]))
+    assert compat.flash_attn_varlen_func(q, k, v, offsets.long() + 2**32, *rest).isnan().all()
+
+
+@pytest.mark.cpu
+def test_flash_refusals(random):
+    calls = [
+        (compat.flash_attn_func, random.qkv(1, 9, 4, 64)),
+        (compat.flash_attn_varlen_func, _packed(Requests(random, [9], [9]))),
+    ]
+    for function, inputs in calls:
+        for name, value in [("dropout_p", 0.1), ("alibi_slopes", torch.ones(4))]:
+            with pytest.raises(NotImplementedError, match=name):
+                function(*inputs, **{name: value})
+
+
+@pytest.mark.cpu
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
+def test_compile_without_a_break(random, fresh_compiler):
+    def call(dense, packed):
+        return [
+            compat.sageattn(*dense, "NHD", True, pv_accum_dtype="fp32"),
+            compat.flash_attn_func(*dense, window_size=(9, 9), return_attn_probs=True)[1],
+            compat.sageattn_varlen(*packed, True),
+            compat.flash_attn_varlen_func(*packed, softcap=2.0),
+        ]
+
+    inputs = random.qkv(1, 30, 2, 64, keys=50), _packed(Requests(random, [9, 20], [9, 33]))
+    results = torch.compile(call, fullgraph=True, backend="aot_eager")(*inputs)
+    for result, expected in zip(results, call(*inputs), strict=True):
+        assert_same_bits(result, expected)
