@@ -133,7 +133,8 @@ void check_pages(const Tensor& table, const HostCopy& entries, std::int64_t requ
     for (std::int64_t column = 0; column < ceil_div(length, pool.tokens); ++column) {
       const std::int32_t page = entries[row + column * stride_of(table, table.rank - 1)];
       if (page >= 0 && page < pool.batch) continue;
-      fail("block_table[", request, apart ? concat(", ", half) : "", ", ", column, "] is ", page,
+      const char* const middle = half == 0 ? ", 0, " : ", 1, ";
+      fail("block_table[", request, apart ? middle : ", ", column, "] is ", page,
            "; it must be at least 0 and below the number of pages, ", pool.batch);
     }
   }
