@@ -4,10 +4,11 @@ import math
 
 import pytest
 import torch
-from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import fovea
+from property_support import seeded
 from sparse_support import (
     METHODS,
     Pattern,
@@ -166,14 +167,7 @@ def _draw_options(draw, random, name, quant, batch, keys):
 
 
 @pytest.mark.parametrize("name", ["vsa", "sol", "skip", "pattern", "proxies"])
-@settings(
-    max_examples=25,
-    derandomize=True,
-    database=None,
-    deadline=None,
-    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
-    phases=[Phase.generate],  # shrinking one failure would take longer than the whole suite
-)
+@seeded(25)
 @given(data=st.data())
 def test_any_call_matches(device, name, data):
     draw = data.draw

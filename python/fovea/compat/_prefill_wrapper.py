@@ -262,4 +262,5 @@ class BatchPrefillWithPagedKVCacheWrapper:
 
     def run_return_lse(self, q: Tensor, paged_kv_cache: Cache, *args: Any, **kwargs: Any) -> Any:
         """`run` with `return_lse=True`."""
-        return self.run(q, paged_kv_cache, *args, **kwargs | {"return_lse": True})
+        kwargs.setdefault("return_lse", True)
+        return self.run(q, paged_kv_cache, *args, **kwargs)

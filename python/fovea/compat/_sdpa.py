@@ -60,14 +60,15 @@ def scaled_dot_product_attention(
             options["scale"] = 1 / math.sqrt(max(query.shape[-1], 1))
         widest = max(channels, query.shape[-1])
         query, key, value = (_widen(x, widest) for x in (query, key, value))
-    q, k, v = _match_heads(*(_with_rank(x, max(rank, 4)) for x in (query, key, value)), enable_gqa)
+    q, k, v = (_with_rank(x, max(rank, 4)) for x in (query, key, value))
+    q, k, v = _match_heads(q, k, v, enable_gqa)
     batch = _common_batch(q, k, v)
     q, k, v = (_one_batch_axis(x, batch) for x in (q, k, v))
     if attn_mask is not None and len(batch) > 1:
         attn_mask = _one_batch_axis(_check_mask(attn_mask, batch), batch)
 
     # PyTorch's kernels lay the output out like the query, and models `view` it on that basis.
-    tokens_first = q.stride(1) < q.stride(2)
+    tokens_first = 0 < q.stride(1) < q.stride(2)
     if tokens_first:
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     run = top_left_causal if is_causal else attention
