@@ -1,12 +1,15 @@
 """Any combination of shapes and options matches the reference."""
 
 import torch
-from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
+from property_support import seeded
 from support import MODES, Random, additive, check, modes_on
 
 LENGTHS = st.integers(1, 400) | st.sampled_from([63, 64, 65, 127, 128, 129, 191, 192, 193, 256])
+SIDES = st.integers(-1, 2) | LENGTHS
+RARELY = st.sampled_from([False, False, False, True])
 
 
 def _draw_mask(draw, random, shape):
@@ -18,14 +21,7 @@ def _draw_mask(draw, random, shape):
     return additive(keep, dtype) + random.normal(*shape, std=0.5, dtype=dtype)
 
 
-@settings(
-    max_examples=200,
-    derandomize=True,
-    database=None,
-    deadline=None,
-    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
-    phases=[Phase.generate],  # shrinking one failure would take longer than the whole suite
-)
+@seeded(200)
 @given(data=st.data())
 def test_any_call_matches(device, data):
     draw = data.draw
@@ -59,4 +55,10 @@ def test_any_call_matches(device, data):
         options["kv_lengths"] = random.lengths(*(draw(st.integers(0, keys)) for _ in range(batch)))
     if draw(st.booleans()):
         options["mask"] = _draw_mask(draw, random, (batch, kv_heads * group, queries, keys))
+    if draw(RARELY):
+        options["window"] = (draw(SIDES), draw(SIDES))
+    if draw(RARELY):
+        options["softcap"] = draw(st.floats(0.25, 50))
+    if draw(RARELY):
+        options["sinks"] = random.normal(kv_heads * group, mean=2, dtype=torch.float32)
     check(q, k, v, quant, **options)
