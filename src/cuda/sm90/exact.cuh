@@ -105,6 +105,22 @@ class Exact {
     }
   }
 
+  /// A packed request's last box of queries runs on into the next request. Warps decide some things
+  /// for all their rows at once, so those rows are zeroed, by the warpgroup that has them.
+  static FOVEA_INLINE void clear_other_queries(const P& p, const Tile& tile, int group,
+                                               std::uint8_t* queries) {
+    if (!p.schedule.requests.exist() || (group + 1) * kBlock <= uniform(tile.rows)) return;
+    const unsigned row = thread_index() / 2;
+    if (row >= tile.rows) {
+      auto* half_row = reinterpret_cast<uint4*>(queries) + thread_index() % kGroupThreads * 4;
+#pragma unroll 1
+      for (int i = 0; i < 4 * kPanels; ++i) half_row[i / 4 * (kBoxBytes / 16) + i % 4] = {};
+    }
+    fence_async();
+    // Lower numbers are the loop's turns.
+    asm volatile("bar.sync %0, %1;" ::"r"(4 + group), "n"(kGroupThreads) : "memory");
+  }
+
   FOVEA_INLINE Exact(const P& p, const Tile& /*tile*/, GroupMemory& /*memory*/) : p_(p) {}
 
   static FOVEA_INLINE int window(const P& /*p*/) { return Sum::kWindow; }

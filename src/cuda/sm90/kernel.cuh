@@ -241,6 +241,9 @@ FOVEA_INLINE void compute(const typename Format::P& p, SharedMemory<Format>& sha
       stand_by(shared, turns, at, uniform(job.steps));
       continue;
     }
+    if constexpr (Format::kInPlace) {
+      Format::clear_other_queries(p, job.tile, group, shared.queries[group]);
+    }
     const Modifier modifier(p.modifier, job.tile);
     Format rows(p, job.tile, shared.of_group[group]);
 
