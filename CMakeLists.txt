@@ -46,6 +46,9 @@ add_library(fovea STATIC
   src/core/memory.cpp
   src/core/messages.cpp
   src/core/options.cpp
+  src/core/parallel_layout.cpp
+  src/core/parallel_mesh.cpp
+  src/core/parallel_scheme.cpp
   src/core/pattern.cpp
   src/core/plan.cpp
   src/core/sparse_options.cpp

@@ -6,5 +6,6 @@
 #include "fovea/info.hpp"
 #include "fovea/kv_format.hpp"
 #include "fovea/options.hpp"
+#include "fovea/parallel.hpp"
 #include "fovea/sparse.hpp"
 #include "fovea/tensor.hpp"

@@ -18,6 +18,7 @@
 #include <vector>
 
 #include "convert.hpp"
+#include "parallel.hpp"
 
 namespace fovea::python {
 namespace {
@@ -227,4 +228,5 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   fovea::python::bind_arguments(module);
   fovea::python::bind_descriptions(module);
   fovea::python::bind_stages(module);
+  fovea::python::bind_parallel(module);
 }

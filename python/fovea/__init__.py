@@ -3,6 +3,7 @@
 # Before the extension, so that both use PyTorch's OpenMP runtime and its thread count.
 import torch as _torch  # noqa: F401
 
+from fovea import parallel
 from fovea._attention import Plan, attention, explain
 from fovea._core import __version__
 from fovea._info import BuildInfo, build_info
@@ -26,6 +27,7 @@ __all__ = [
     "build_info",
     "explain",
     "merge",
+    "parallel",
     "prepare",
     "route",
 ]

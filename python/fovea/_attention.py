@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fovea import _launch, _ops
+from fovea import _core, _launch, _ops
 from fovea._checks import check_keys, check_tensor, check_type, to_scale
 from fovea._options import Sage, core_options, sparse_options, to_mode, to_pattern, to_recipe
 from fovea._sparse import Sparse
@@ -151,6 +151,12 @@ def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Plan:
 
     It reads no tensor's data and runs no kernel. `out` and `return_lse` have no effect on the plan.
     """
+    plan = plan_call(q, k, v, **options)
+    return Plan(plan.backend, plan.kernel, plan.workspace_bytes, plan.reason)
+
+
+def plan_call(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> _core.Plan:
+    """The core's plan for the arguments of `attention`."""
     bound = inspect.signature(attention).bind(q, k, v, **options)
     bound.apply_defaults()
     given = bound.arguments
@@ -171,4 +177,4 @@ def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Plan:
             f"{'fine_gate' if gate is None else 'gate'} is given with return_lse, but a gated "
             "output is no softmax and has no LSE; leave out one of the two"
         )
-    return Plan(plan.backend, plan.kernel, plan.workspace_bytes, plan.reason)
+    return plan

@@ -132,3 +132,61 @@ def attend(
 def finish(
     parts: Sequence[tuple[_Array, _Array]], out: _Array, lse: _Array, layout: str, stream: int, /
 ) -> None: ...
+
+class Mesh:
+    def __init__(self, sizes: Sequence[int], ranks: int, /) -> None: ...
+    def group(self, axis: str, rank: int, /) -> list[int]: ...
+
+class Range:
+    start: int
+    stop: int
+
+class HeadShares:
+    q: list[Range]
+    kv: list[Range]
+
+class Schedule:
+    name: str
+    reason: str
+    fallback: bool
+    ulysses: bool
+    context: str
+    fused: bool
+    prepared: bool
+    resharded: bool
+    routed: bool
+    member: int
+    heads: HeadShares
+    q_tokens: list[int]
+    kv_tokens: list[int]
+    place: int
+    q_spans: list[Range]
+    kv_spans: list[Range]
+    q_sources: list[int]
+    kv_sources: list[int]
+    rows: Range
+    replicated: Range
+    reordered: bool
+    sent: list[int]
+    received: list[int]
+    picks: bytes
+    places: bytes
+    slot_tokens: bytes
+    token_blocks: bytes
+    always_exact: bytes
+    nbytes: int
+    def __init__(
+        self,
+        whole: Plan,
+        mesh: Mesh,
+        q: Sequence[int],
+        kv: Sequence[int],
+        replicated: int,
+        return_lse: bool,
+        scheme: str,
+        shard: int,
+        /,
+    ) -> None: ...
+
+def deal_heads(heads: int, kv_heads: int, members: int, /) -> HeadShares: ...
+def head_runs(shares: Sequence[Range], /) -> list[list[int]]: ...

@@ -79,12 +79,10 @@ def to_recipe(quant: object) -> str | None:
     return f"{quant.qk},{quant.pv},{q_block},{k_block},{v_block},{quant.smooth},{quant.rotate}"
 
 
-def _from_recipe(recipe: str) -> _core.Sage:
+def recipe_fields(recipe: str) -> tuple[str, str, int, int | None, int, bool, bool]:
     qk, pv, q_block, keys, v_block, smooth, rotate = recipe.split(",")
     k_block = None if keys == "None" else int(keys)
-    return _core.Sage(
-        qk, pv, int(q_block), k_block, int(v_block), smooth == "True", rotate == "True"
-    )
+    return qk, pv, int(q_block), k_block, int(v_block), smooth == "True", rotate == "True"
 
 
 def to_mode(sparse: object, grid: object) -> Mode:
@@ -133,7 +131,7 @@ def core_options(
     sizes: tuple[int, ...] = (),
     grid: tuple[int, ...] = (),
 ) -> _core.Options:
-    quant = None if recipe is None else _from_recipe(recipe)
+    quant = None if recipe is None else _core.Sage(*recipe_fields(recipe))
     sparse = None if method is None else _from_method(method, amount, sizes)
     return _core.Options(quant, layout, scale, causal, backend, sparse, grid or None)
 

@@ -1,7 +1,8 @@
 """The sparse modes."""
 
+import copy
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -167,6 +168,12 @@ class BlockSparse:
         """From int32 or uint32 [B,H,Nq,ceil(Nk/32)], where bit r of word w is block 32w + r."""
         check_tensor("bits", bits, (torch.int32, torch.uint32))
         return cls(_Packed(bits, None), block_size, k_summary=k_summary, v_summary=v_summary)
+
+    def _with_tensors(self, *tensors: Any) -> "BlockSparse":
+        """The same mode over other blocks, indices and summaries."""
+        other = copy.copy(self)
+        other._tensors = tensors
+        return other
 
     @property
     def block_size(self) -> int:

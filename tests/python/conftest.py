@@ -9,7 +9,22 @@ import fovea
 from support import MAIN_MODES, MODES, Random, why_no_fp8
 
 
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="also run the tests so marked")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("exhaustive"):
+        config.hook.pytest_deselected(items=[item for item in items if _is_exhaustive(item)])
+        items[:] = [item for item in items if not _is_exhaustive(item)]
+
+
+def _is_exhaustive(item):
+    return item.get_closest_marker("exhaustive") is not None
+
+
 def pytest_configure(config):
+    config.addinivalue_line("markers", "exhaustive: runs only with --exhaustive")
     config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU")
     config.addinivalue_line("markers", "ragged: a quick pass over every kernel, for a sanitizer")
 

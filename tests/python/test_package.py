@@ -46,7 +46,7 @@ def test_signature(name):
 
 
 def test_public_names():
-    assert set(fovea.__all__) == {*SIGNATURES, "PreparedKV", "__version__"}
+    assert set(fovea.__all__) == {*SIGNATURES, "PreparedKV", "__version__", "parallel"}
 
 
 def test_recipe_is_a_value():
