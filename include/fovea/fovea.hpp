@@ -7,5 +7,6 @@
 #include "fovea/kv_format.hpp"
 #include "fovea/options.hpp"
 #include "fovea/parallel.hpp"
+#include "fovea/requests.hpp"
 #include "fovea/sparse.hpp"
 #include "fovea/tensor.hpp"

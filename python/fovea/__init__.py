@@ -8,6 +8,7 @@ from fovea._attention import Plan, attention, explain
 from fovea._core import __version__
 from fovea._info import BuildInfo, build_info
 from fovea._options import Sage
+from fovea._packed import paged_attention, varlen_attention
 from fovea._route import route
 from fovea._sparse import BlockSparse, SkipSoftmax, Sol, Vsa
 from fovea._stages import PreparedKV, attend, merge, prepare
@@ -27,7 +28,9 @@ __all__ = [
     "build_info",
     "explain",
     "merge",
+    "paged_attention",
     "parallel",
     "prepare",
     "route",
+    "varlen_attention",
 ]
