@@ -56,6 +56,9 @@ struct SkipSoftmax {
 struct BlockSparse {
   /// Tokens to a block of queries or keys: a multiple of 64.
   int block_size = 64;
+  /// The summaries are means of the keys that the mask and the lengths keep, and weigh as much as
+  /// those, like SOL's proxies. It needs blocks of 64.
+  bool masked_summaries = false;
 };
 
 using Sparse = std::variant<Vsa, Sol, SkipSoftmax, BlockSparse>;

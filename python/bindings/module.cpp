@@ -68,7 +68,9 @@ void bind_sparse_modes(nb::module_& module) {
   nb::class_<SkipSoftmax>(module, "SkipSoftmax")
       .def("__init__", [](SkipSoftmax* self, double factor) { construct(self, {factor}); });
   nb::class_<BlockSparse>(module, "BlockSparse")
-      .def("__init__", [](BlockSparse* self, int block_size) { construct(self, {block_size}); });
+      .def("__init__", [](BlockSparse* self, int block_size, bool masked_summaries) {
+        construct(self, {block_size, masked_summaries});
+      });
   module.def("calibrated_threshold", &calibrated_threshold);
 }
 

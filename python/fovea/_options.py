@@ -99,7 +99,8 @@ def to_mode(sparse: object, grid: object) -> Mode:
     if isinstance(sparse, SkipSoftmax):
         return "skip_softmax", float(sparse.threshold_scale_factor), None, sides
     if isinstance(sparse, BlockSparse):
-        return "block_sparse", 0.0, (sparse.block_size,), sides
+        method = "block_sparse,masked" if sparse._masked_summaries else "block_sparse"
+        return method, 0.0, (sparse.block_size,), sides
     raise wrong_type("sparse", sparse, f"None or {SPARSE_MODES}")
 
 
@@ -113,8 +114,8 @@ def _from_method(method: str, amount: float, sizes: Sequence[int]) -> "_core._Sp
         return _core.Vsa(amount)
     if method == "skip_softmax":
         return _core.SkipSoftmax(amount)
-    if method == "block_sparse":
-        return _core.BlockSparse(*sizes)
+    if method.startswith("block_sparse"):
+        return _core.BlockSparse(sizes[0], method.endswith("masked"))
     _, thresh_type, token_order = method.split(",", 2)
     start, stop = sizes or (0, 0)
     return _core.Sol(amount, thresh_type, start, stop, token_order)

@@ -116,6 +116,9 @@ class BlockSparse:
             them, a block that is not visited stands in as one key, weighted by its size.
     """
 
+    #: A summary weighs as much as its block's keys that are present, like a proxy of `Sol`.
+    _masked_summaries = False
+
     def __init__(
         self,
         block_mask: Tensor | _Packed,
@@ -136,7 +139,7 @@ class BlockSparse:
         self._tensors = (blocks, indices, k_summary, v_summary)
         self._block_size = to_int("block_size", block_size)
         if not torch.compiler.is_compiling():
-            _core.BlockSparse(self._block_size)
+            _core.BlockSparse(self._block_size, False)
 
     @classmethod
     def from_bsr(

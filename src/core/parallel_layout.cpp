@@ -187,8 +187,9 @@ Schedule lay_out(const detail::PlanData& whole, const Sharding& sharding, const 
     return schedule;
   }
   const detail::Sparsity& sparse = problem.sparse;
+  // A softcap or a dense mask limits the smoothing in ways that `prepare` cannot be told of.
   schedule.prepared = scheme.context == Context::kRing && problem.kv.quantized &&
-                      !is_sparse(problem) && !problem.dense_mask;
+                      !is_sparse(problem) && !problem.dense_mask && problem.softcap == 0;
   schedule.resharded = is_sparse(problem);
   schedule.routed = sparse.kind == Kind::kVsa || sparse.kind == Kind::kSol;
   if (schedule.resharded) {

@@ -35,7 +35,8 @@ bool is_routed(const Problem& problem) {
 
 /// The option by which a score depends on its query's position, if there is one.
 const char* positional_option(const Problem& problem) {
-  return problem.causal ? "causal" : nullptr;
+  if (problem.causal) return "causal";
+  return problem.window != Window{} ? "window" : nullptr;
 }
 
 Scheme scheme_of(const Mesh& mesh) {

@@ -47,6 +47,9 @@ void check_settings(const BlockSparse& pattern) {
     fail("block_size is ", size, "; expected a multiple of ", kBlock, ", from ", kBlock, " to ",
          kMaxSparseKeys);
   }
+  if (pattern.masked_summaries && size != kBlock) {
+    fail("block_size is ", size, "; masked_summaries needs ", kBlock);
+  }
 }
 
 }  // namespace

@@ -74,6 +74,7 @@ class Planner {
     return {.kind = Sparsity::Kind::kSol,
             .order = order,
             .proxies = true,
+            .masked_proxies = true,
             .tau = static_cast<float>(sol.tau),
             .threshold = sol.thresh_type,
             .sink_begin = static_cast<int>(sink.start),
@@ -109,7 +110,8 @@ class Planner {
     return {.kind = Sparsity::Kind::kPattern,
             .order = {},
             .block_size = mode.block_size,
-            .proxies = pattern.k_summary.has_value() && problem_.kv.tokens > 0};
+            .proxies = pattern.k_summary.has_value() && problem_.kv.tokens > 0,
+            .masked_proxies = mode.masked_summaries};
   }
 
  private:

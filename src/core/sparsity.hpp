@@ -24,6 +24,8 @@ struct Sparsity {
   int block_size = kBlock;
   /// A key block that is not visited stands in as one key: for SOL, and a pattern with summaries.
   bool proxies = false;
+  /// A proxy weighs as much as its block's keys that are present, and not as the whole block.
+  bool masked_proxies = false;
   /// Only the routes are wanted: V, the gates, the summaries and the result are absent.
   bool routes_only = false;
 

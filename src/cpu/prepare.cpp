@@ -112,11 +112,11 @@ class Packer {
     }
   }
 
-  /// How many keys a proxy stands for. Only SOL's leave out the keys that are dropped.
+  /// How many keys a proxy stands for.
   [[nodiscard]] std::int64_t proxy_size(std::int64_t batch, std::int64_t proxy) const {
     const detail::Sparsity& sparse = packing_.sparse;
     if (proxy >= layout_.proxies) return 0;
-    if (sparse.kind == detail::Sparsity::Kind::kSol) return present_keys(biases_of(batch, proxy));
+    if (sparse.masked_proxies) return present_keys(biases_of(batch, proxy));
     return std::min<std::int64_t>(sparse.block_size, format_.tokens - proxy * sparse.block_size);
   }
 

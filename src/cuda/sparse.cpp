@@ -21,7 +21,8 @@ void place_tokens(const RoutedWorkspace& work, const RoutedCall& call) {
   if (keys.spans != nullptr) {
     route_keys(keys, static_cast<int>(problem.q.batch), call.keys, call.stream);
   }
-  weigh_proxies(keys, work.routing.proxies, problem.q.batch, is_pattern(problem), call.stream);
+  weigh_proxies(keys, work.routing.proxies, problem.q.batch,
+                is_pattern(problem) && !problem.sparse.masked_proxies, call.stream);
 }
 
 /// The one pass over the caller's tensors that comes before routing.

@@ -12,7 +12,7 @@ import typer
 from fovea import _timing
 from fovea._files import replacing
 from fovea._problem import Problem, shape_label
-from fovea.cli import devices, display, modes, options, paths, workloads
+from fovea.cli import bench_parallel, devices, display, modes, options, paths, workloads
 from fovea.cli.calls import Settings, applicable, settings_label, skipped_lines
 from fovea.cli.compare import Comparison, Result
 from fovea.cli.display import Json, figure, three_digits
@@ -47,6 +47,15 @@ def bench(
     mask: Annotated[
         bool, typer.Option("--mask", help="Also time each dense mode under a key-padding mask.")
     ] = False,
+    meshes: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--mesh",
+            metavar="AXES",
+            help="Under torchrun: a mesh to time, such as ulysses=4,ring=2 or attn2d=2x4. Repeat "
+            "it for several. The default is Ulysses alone, and a ring alone.",
+        ),
+    ] = None,
     output: Annotated[
         Path, typer.Option("--output", "-o", metavar="FILE", help="Where to write the JSON.")
     ] = Path("fovea-bench.json"),
@@ -56,7 +65,13 @@ def bench(
     as_json: options.AsJson = False,
 ) -> None:
     """Time the standard workloads beside PyTorch, and write JSON and a chart."""
-    chosen, target = modes.select(mode or _MODES), devices.choose(device)
+    sharded = bench_parallel.is_launched()
+    if meshes and not sharded:
+        raise ValueError("--mesh needs several ranks; run 'torchrun ... -m fovea bench'")
+    if mask and sharded:
+        raise ValueError("--mask times one device; leave it out under torchrun")
+    chosen = modes.select(mode or _MODES)
+    target = bench_parallel.choose_device(device) if sharded else devices.choose(device)
     plan = _modes_by_input(chosen, inputs or [Input.GAUSS])
     video = Input.VIDEO.value in plan
     needs_grid = video or any(mode.router == "vsa" for mode in chosen)
@@ -64,6 +79,9 @@ def bench(
     for name, workload in selected.items():
         if video and workload.grid is None:
             raise ValueError(f"--input video needs a workload with a grid, and {name} has none")
+    if sharded:
+        bench_parallel.bench(selected, plan, meshes, target, output, as_json=as_json)
+        return
     paths.check_writable(output)
     picture = output.with_suffix(".png")
     if picture == output:

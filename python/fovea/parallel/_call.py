@@ -10,7 +10,14 @@ from torch import Tensor
 
 from fovea import _core
 from fovea._attention import plan_call
-from fovea._checks import check_keys, check_tensor, check_type, to_scale
+from fovea._checks import (
+    check_keys,
+    check_options,
+    check_tensor,
+    check_type,
+    to_modifiers,
+    to_scale,
+)
 from fovea._options import to_mode, to_pattern, to_recipe
 from fovea._sparse import BlockSparse
 from fovea.parallel._agreement import share_lengths
@@ -81,25 +88,23 @@ class Call:
             check_tensor(name, x)
             if x.dim() != 4:
                 raise ValueError(f"{name} has shape {list(x.shape)}; it needs four dimensions")
-        if options.sinks is not None:
-            check_tensor("sinks", options.sinks, (torch.float32,))
+        check_options(self.layout, options.causal, options.backend)
         check_layout(self.layout)
         check_type("scheme", self.scheme, str)
         check_type("return_lse", self.return_lse, bool)
-        check_type("causal", options.causal, bool)
-        check_type("backend", options.backend, str)
         self.settings()
 
     def settings(self) -> dict[str, Any]:
         """The options that are no tensors, as an operator takes them."""
         options = self.options
+        window, softcap = to_modifiers(options.window, options.softcap, options.sinks)
         return {
             "sparse and grid": to_mode(options.sparse, options.grid),
             "quant": to_recipe(options.quant),
             "scale": to_scale(options.scale),
             "causal": options.causal,
-            "window": options.window,
-            "softcap": options.softcap,
+            "window": window,
+            "softcap": softcap,
             "backend": options.backend,
             "return_lse": self.return_lse,
             "scheme": self.scheme,
@@ -210,7 +215,6 @@ def stand_in(x: Tensor, tokens: int, heads: int | None = None) -> Tensor:
 
 
 def check_layout(layout: object) -> None:
-    check_type("layout", layout, str)
     if layout not in ("NHD", "HND"):
         raise ValueError(f"layout is {layout!r}; use 'NHD' or 'HND'")
 

@@ -119,7 +119,9 @@ class Stage:
             if len(parts) >= _MAX_PARTS:
                 parts = [merge(*zip(*parts, strict=True))]
             if core.prepared:
-                parts.append(attend(q, PreparedKV(block, headers[step]), scale=own.scale))
+                parts.append(
+                    attend(q, PreparedKV(block, headers[step]), scale=own.scale, sinks=own.sinks)
+                )
             else:
                 parts.append(_partial(q, _wire.split(block, [k.shape[2]] * 2), own))
             if step == 0 and self.replicated:

@@ -22,11 +22,11 @@ class Options:
     sparse: Sparse | None = None
     scale: float | None = None
     causal: bool = False
-    window: Any = None
+    window: tuple[int, int] | None = None
     mask: Tensor | None = None
     kv_lengths: Tensor | None = None
-    softcap: Any = None
-    sinks: Any = None
+    softcap: float | None = None
+    sinks: Tensor | None = None
     grid: Sequence[int] | None = None
     backend: str = "auto"
 

@@ -1,12 +1,13 @@
 """Runs a schedule: the Ulysses exchange, the context stage, and the inverse exchange."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fovea import _core, _launch, _ops
+from fovea import _core, _ops
 from fovea._options import to_pattern
 from fovea.parallel import _ulysses, _wire
 from fovea.parallel._blocks import attend_blocks
@@ -54,6 +55,9 @@ def run(given: Call, started: Started) -> tuple[Tensor, Tensor]:
 
     heads, kv_heads = core.heads.q[core.member], core.heads.kv[core.member]
     options = call.options.for_heads(heads, kv_heads, call.q.shape[2])
+    if len(core.q_spans) > 1:
+        # The schedule allows only a window that hides nothing, and a part would misplace it.
+        options = replace(options, window=None)
     both = (call.replicated_k, call.replicated_v)
     replicated = [x[:, :, kv_heads.start : kv_heads.stop] for x in both if x is not None]
     stage = Stage(call.mesh, schedule, replicated, call.return_lse)
@@ -71,14 +75,9 @@ def run(given: Call, started: Started) -> tuple[Tensor, Tensor]:
     return _deliver(given, core, results)
 
 
-def _empty_results(q: Tensor, layout: str, return_lse: bool) -> tuple[Tensor, Tensor]:
-    lse = _launch.empty_lse(q, layout) if return_lse else q.new_empty(0, dtype=torch.float32)
-    return _launch.empty_output(q, None), lse
-
-
 def _deliver(call: Call, core: _core.Schedule, results: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     """Brings the results to their tokens' rank, contiguous in the caller's layout."""
-    out, lse = _empty_results(call.q, call.layout, call.return_lse)
+    out, lse = _ops._empty_results(call.q, call.layout, None, call.return_lse)
     targets = [out if call.layout == "NHD" else out.transpose(1, 2)]
     if call.return_lse:
         targets.append(lse.transpose(1, 2)[..., None])
@@ -115,7 +114,7 @@ _operator = define_ordered(
     " float? scale, bool causal, SymInt[]? window, float? softcap, str backend, bool return_lse,"
     " str scheme) -> (Tensor, Tensor)",
     _from_schema,
-    lambda q, *rest: _empty_results(q, rest[16], rest[-2]),
+    lambda q, *rest: _ops._empty_results(q, rest[16], None, rest[-2]),
 )
 
 
