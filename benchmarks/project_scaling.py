@@ -98,8 +98,8 @@ def main() -> None:
             cells = [f"`{name}`", str(mesh.ulysses * mesh.context), f"`{mesh}`"]
             cells.append(f"{results[0][1] / 2**20:,.0f}")
             cells += [
-                f"{ms:.3g} ({t / ms:.1f}×)" for t, (ms, _) in zip(times, results, strict=True)
-            ]  # noqa: RUF001
+                f"{ms:.3g} ({t / ms:.1f}x)" for t, (ms, _) in zip(times, results, strict=True)
+            ]
             print(f"| {' | '.join(cells)} |")
 
 

@@ -1,7 +1,7 @@
 """Times one rank's work under Ulysses, with packing and unpacking, on a single device.
 
-The exchanges are left out: each hands back a buffer that was filled beforehand. The exit status is 1
-if the rank takes more than 1 / (ranks - 1) of the whole call's time, or gives other bits.
+The exchanges are left out: each hands back a buffer that was filled beforehand. The exit status is
+1 if the rank takes more than 1 / (ranks - 1) of the whole call's time, or gives other bits.
 """
 
 import argparse

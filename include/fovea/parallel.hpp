@@ -21,7 +21,10 @@ struct Mesh {
   [[nodiscard]] int shards() const { return context() * ulysses; }
 };
 
-/// Throws ValueError unless the sizes are in range and make `ranks` in all.
+/// Throws ValueError unless the sizes are in range.
+int count_ranks(const Mesh& mesh);
+
+/// Throws ValueError unless the mesh has this many ranks.
 void validate(const Mesh& mesh, int ranks);
 
 /// A row's members differ in their column, and a column's in their row.

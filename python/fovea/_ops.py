@@ -33,8 +33,10 @@ def can_bypass(*tensors: Tensor | None) -> bool:
     return True
 
 
-def _define(schema: str, real: Callable[..., object], fake: Callable[..., object]) -> Any:
-    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+def _define(
+    schema: str, real: Callable[..., object], fake: Callable[..., object], *tags: torch.Tag
+) -> Any:
+    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
     _library.impl(name, real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"fovea::{name}", fake, lib=_library)
     operator = getattr(torch.ops.fovea, name).default

@@ -37,24 +37,31 @@ std::pair<int, int> extent(const Mesh& mesh, Axis axis) {
 
 }  // namespace
 
-void validate(const Mesh& mesh, int ranks) {
+int count_ranks(const Mesh& mesh) {
   const std::array<std::pair<const char*, int>, 6> axes{{{"ulysses", mesh.ulysses},
                                                          {"ring", mesh.ring},
                                                          {"attn2d[0]", mesh.rows},
                                                          {"attn2d[1]", mesh.columns},
                                                          {"tp", mesh.tp},
                                                          {"cfg", mesh.cfg}}};
-  double product = 1;
+  std::int64_t product = 1;
   for (const auto& [name, size] : axes) {
-    if (size < 1 || size > kMaxRanks) fail(name, " is ", size, "; it must be 1 to ", kMaxRanks);
     product *= size;
+    if (size < 1 || product > kMaxRanks) {
+      fail(name, " is ", size, "; each size must be 1 or more, and their product at most ",
+           kMaxRanks);
+    }
   }
   if (mesh.cfg > 2) fail("cfg is ", mesh.cfg, "; guidance has two branches, so use 1 or 2");
   if (mesh.ring > 1 && (mesh.rows > 1 || mesh.columns > 1)) {
     fail("ring is ", mesh.ring, " and attn2d is (", mesh.rows, ", ", mesh.columns,
          "); they share one axis, so use one of the two");
   }
-  if (product != ranks) {
+  return static_cast<int>(product);
+}
+
+void validate(const Mesh& mesh, int ranks) {
+  if (const int product = count_ranks(mesh); product != ranks) {
     fail("the mesh has ", product, " ranks (cfg ", mesh.cfg, " x tp ", mesh.tp, " x ring ",
          mesh.ring, " x attn2d ", mesh.rows, " x ", mesh.columns, " x ulysses ", mesh.ulysses,
          ") but there are ", ranks, " processes; they must be equal");
@@ -62,6 +69,8 @@ void validate(const Mesh& mesh, int ranks) {
 }
 
 std::vector<int> group(const Mesh& mesh, Axis axis, int rank) {
+  const int all = count_ranks(mesh);
+  if (rank < 0 || rank >= all) fail("rank is ", rank, "; it must be 0 to ", all - 1);
   const auto [size, step] = extent(mesh, axis);
   const int first = rank - rank / step % size * step;
   std::vector<int> ranks(size);
@@ -93,8 +102,8 @@ HeadShares deal_heads(std::int64_t heads, std::int64_t kv_heads, int members) {
   std::int64_t next = 0;
   const auto give = [&](std::int64_t count) {
     shares.q.push_back({next, next + count});
-    shares.kv.push_back(count > 0 ? Range{next / per_key, detail::ceil_div(next + count, per_key)}
-                                  : Range{});
+    const std::int64_t first = next / std::max<std::int64_t>(per_key, 1);
+    shares.kv.push_back({first, count > 0 ? detail::ceil_div(next + count, per_key) : first});
     next += count;
   };
   if (kv_heads >= members || kv_heads == 0) {

@@ -126,8 +126,7 @@ std::string Scheme::name() const {
 Schedule schedule(const Plan& whole, const Sharding& sharding, int shard) {
   const PlanData& plan = whole.data();
   const Problem& problem = plan.problem;
-  const int shards = sharding.mesh.shards();
-  validate(sharding.mesh, shards * sharding.mesh.tp * sharding.mesh.cfg);
+  const int shards = count_ranks(sharding.mesh) / sharding.mesh.tp / sharding.mesh.cfg;
   if (shard < 0 || shard >= shards) fail("shard is ", shard, "; it must be 0 to ", shards - 1);
   if (sharding.replicated < 0) fail("replicated is ", sharding.replicated, "; it is a count");
   check_shards("q_shards", sharding.q, shards, problem.q.tokens);

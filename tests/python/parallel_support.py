@@ -138,7 +138,7 @@ def _attend(mesh, tensors, shards, options, given, callables, device):
     )
     assert out.is_contiguous()
     for x, copy in zip(inputs, copies, strict=True):
-        torch.testing.assert_close(x, copy, rtol=0, atol=0, equal_nan=True)
+        assert x is None or torch.equal(x.nan_to_num(), copy.nan_to_num())
     # Without the lengths, the first collective carries them.
     return out.cpu(), moved(lse, "cpu"), plan, sent if given else sent[1:]
 

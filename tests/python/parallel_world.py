@@ -18,7 +18,7 @@ LIMIT = 60
 
 # Ranks are forked from a server that has imported PyTorch, which takes longer than most tests.
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch", "fovea"])
+_context.set_forkserver_preload(["torch", "fovea", "pytest", "unittest.mock"])
 
 
 class Raised:

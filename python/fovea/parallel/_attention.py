@@ -42,7 +42,8 @@ class _Request:
         if k is None and v is None and kv_shards is None:
             kv_shards = (0,) * mesh.sequence_size
         try:
-            return self._call(*(x() if callable(x) else x for x in (q, k, v)), kv_shards, options)
+            q, k, v = (x() if callable(x) else x for x in (q, k, v))
+            return self._call(q, k, v, kv_shards, options)
         except Exception as error:
             if (self.q_shards is None or kv_shards is None) and not torch.compiler.is_compiling():
                 share_lengths(mesh._groups["sequence"], error)

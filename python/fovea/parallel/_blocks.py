@@ -78,7 +78,9 @@ def _to_tokens(stage: Stage, results: Sequence[Tensor]) -> list[Tensor]:
 def _block_sums(rows: Tensor) -> Tensor:
     """In fp32, along the first axis. The last block may be short."""
     whole = len(rows) // _BLOCK
-    blocks = rows[: whole * _BLOCK].unflatten(0, (whole, _BLOCK)).sum(1, dtype=torch.float32)
+    blocks: Tensor = (
+        rows[: whole * _BLOCK].unflatten(0, (whole, _BLOCK)).sum(1, dtype=torch.float32)
+    )
     if len(rows) % _BLOCK == 0:
         return blocks
     return torch.cat([blocks, rows[whole * _BLOCK :].sum(0, keepdim=True, dtype=torch.float32)])

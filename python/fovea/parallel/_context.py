@@ -64,7 +64,7 @@ class Stage:
             )
         wants_lse = self.return_lse or len(core.q_sources) > 1
         out = _wire.empty(q) if core.ulysses or core.context != "none" else q.new_empty(q.shape)
-        result = attention(q, k, v, **vars(options), **gates, out=out, return_lse=wants_lse)
+        result = attention(q, k, v, **(vars(options) | gates), out=out, return_lse=wants_lse)
         return _results(out, result[1] if wants_lse else None)
 
     def across(self, q: Tensor, k: Tensor, v: Tensor, select: Select, keys: int) -> list[Tensor]:
@@ -109,8 +109,15 @@ class Stage:
         if core.prepared:
             headers = ring_headers(self.schedule, k, options)
             sizes = [_launch.read_header(header).nbytes for header in headers]
-            masks = {"mask": steps[0].mask, "kv_lengths": steps[0].kv_lengths}
-            block = prepare(k, v, quant=options.quant, backend=options.backend, **masks).buffer  # type: ignore[arg-type]
+            first = steps[0]
+            block = prepare(
+                k,
+                v,
+                quant=first.quant,
+                mask=first.mask,
+                kv_lengths=first.kv_lengths,
+                backend=first.backend,
+            ).buffer
         else:
             sizes, block = [_size(span) for span in spans], _wire.join(k, v)
         parts: list[Part] = []

@@ -103,7 +103,8 @@ def _from_schema(*arguments: Any) -> tuple[Tensor, Tensor]:
         quant, sparse, scale, causal, window, mask, kv_lengths, softcap, sinks, grid, backend
     )
     shards = (q_shards and tuple(q_shards), kv_shards and tuple(kv_shards))
-    return run(Call(*tensors, MESHES[mesh], *shards, scheme, layout, return_lse, options), {})
+    call = Call(*tensors, MESHES[mesh], *shards, scheme, layout, return_lse, options)  # type: ignore[call-arg]
+    return run(call, {})
 
 
 _operator = define_ordered(
