@@ -7,6 +7,8 @@
 #include <array>
 #include <numeric>
 #include <random>
+#include <string>
+#include <utility>
 
 #include "refusal.hpp"
 
@@ -129,6 +131,20 @@ TEST(ParallelSchedule, BytesOnEvenShardsEqualTheFormulas) {
     const Sharding sharding = evenly(mesh, sizes, Request::kMesh);
     EXPECT_EQ(schedule(whole(sizes), sharding, 3).bytes, all / mesh.shards());
   }
+}
+
+TEST(ParallelSchedule, Ltx2TakesUlyssesOneWayAndTheAllGatherTheOther) {
+  const Sizes to_audio{.queries = 128, .keys = 15360, .heads = 32, .kv_heads = 32};
+  const Sizes to_video{.queries = 15360, .keys = 128, .heads = 32, .kv_heads = 32};
+  const auto run = [](Sizes sizes, int ranks) {
+    const Schedule own = schedule(whole(sizes), evenly({.ulysses = ranks}, sizes), 1);
+    return std::pair(own.scheme.name(), static_cast<double>(own.bytes) / (1 << 20));
+  };
+  using Choice = std::pair<std::string, double>;
+  EXPECT_EQ(run(to_audio, 4), Choice("ulysses", 22.6875));
+  EXPECT_EQ(run(to_audio, 8), Choice("ulysses", 13.234375));
+  EXPECT_EQ(run(to_video, 4), Choice("all_gather", 0.75));
+  EXPECT_EQ(run(to_video, 8), Choice("all_gather", 0.875));
 }
 
 TEST(ParallelSchedule, EveryQueryMeetsEveryKeyOnce) {

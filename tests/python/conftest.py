@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import fovea
+import parallel_world
 from support import MAIN_MODES, MODES, Random, why_no_fp8
 
 
@@ -58,6 +59,12 @@ def pytest_runtest_call(item):
         if "device" in item.funcargs and str(refusal) == why_no_fp8(item.funcargs["device"]):
             pytest.skip(str(refusal))
         raise
+
+
+def pytest_runtest_teardown(nextitem):
+    """Idle ranks would take time, and GPU memory, from the tests that follow."""
+    if nextitem is None or not nextitem.path.name.startswith("test_parallel"):
+        parallel_world.close_all()
 
 
 @pytest.fixture

@@ -106,3 +106,8 @@ def world(size, backend="gloo"):
     if (size, backend) not in _worlds or _worlds[size, backend].closed:
         _worlds[size, backend] = World(size, backend)
     return _worlds[size, backend]
+
+
+def close_all():
+    while _worlds:
+        _worlds.popitem()[1].close()

@@ -71,7 +71,11 @@ def _ltx2(ranks, queries, keys, scheme):
 
 @pytest.mark.parametrize(
     ("ranks", "ulysses", "video_gathered", "audio_gathered"),
-    [(2, 30.25, 60, 0.5), (4, 22.6875, 90, 0.75), (8, 13.234375, 105, 0.875)],
+    [
+        (2, 30.25, 60, 0.5),
+        pytest.param(4, 22.6875, 90, 0.75, marks=pytest.mark.exhaustive),
+        pytest.param(8, 13.234375, 105, 0.875, marks=pytest.mark.exhaustive),
+    ],
 )
 def test_ltx2_cross_attention(ranks, ulysses, video_gathered, audio_gathered):
     """Audio queries on video keys take Ulysses, and video queries gather the audio keys."""

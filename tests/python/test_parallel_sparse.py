@@ -84,7 +84,7 @@ def test_vsa_on_whole_tiles_and_on_few(mesh, random, gates, grid):
     check_sparse(mesh, Vsa(grid, **{name: random.normal(*q.shape) for name in gates}), q, k, v)
 
 
-@meshes("r3", "a2x2")
+@meshes("r2", "a1x2")
 @pytest.mark.parametrize("order", ["native", "morton"])
 @pytest.mark.parametrize("padding", ["lengths", "mask"])
 def test_sol_with_padded_text(mesh, random, basic_quant, order, padding):

@@ -93,7 +93,8 @@ def _deliver(call: Call, core: _core.Schedule, results: Sequence[Tensor]) -> tup
 
 
 def _from_schema(*arguments: Any) -> tuple[Tensor, Tensor]:
-    tensors, (mask, kv_lengths, sinks), pattern = arguments[:7], arguments[7:10], arguments[10:14]
+    q, k, v, replicated_k, replicated_v, gate, fine_gate = arguments[:7]
+    (mask, kv_lengths, sinks), pattern = arguments[7:10], arguments[10:14]
     mesh, q_shards, kv_shards, layout = arguments[14:18]
     method, amount, sizes, grid = arguments[18:22]
     recipe, scale, causal, window, softcap, backend, return_lse, scheme = arguments[22:]
@@ -103,8 +104,8 @@ def _from_schema(*arguments: Any) -> tuple[Tensor, Tensor]:
         quant, sparse, scale, causal, window, mask, kv_lengths, softcap, sinks, grid, backend
     )
     shards = (q_shards and tuple(q_shards), kv_shards and tuple(kv_shards))
-    call = Call(*tensors, MESHES[mesh], *shards, scheme, layout, return_lse, options)  # type: ignore[call-arg]
-    return run(call, {})
+    tensors = (q, k, v, replicated_k, replicated_v, gate, fine_gate)
+    return run(Call(*tensors, MESHES[mesh], *shards, scheme, layout, return_lse, options), {})
 
 
 _operator = define_ordered(
