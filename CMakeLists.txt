@@ -47,6 +47,9 @@ add_library(fovea STATIC
   src/core/messages.cpp
   src/core/modifiers.cpp
   src/core/options.cpp
+  src/core/parallel_layout.cpp
+  src/core/parallel_mesh.cpp
+  src/core/parallel_scheme.cpp
   src/core/pattern.cpp
   src/core/plan.cpp
   src/core/requests.cpp

@@ -80,12 +80,10 @@ def to_recipe(quant: object) -> str | None:
     return f"{quant.qk},{quant.pv},{q_block},{k_block},{v_block},{quant.smooth},{quant.rotate}"
 
 
-def _from_recipe(recipe: str) -> _core.Sage:
+def recipe_fields(recipe: str) -> tuple[str, str, int, int | None, int, bool, bool]:
     qk, pv, q_block, keys, v_block, smooth, rotate = recipe.split(",")
     k_block = None if keys == "None" else int(keys)
-    return _core.Sage(
-        qk, pv, int(q_block), k_block, int(v_block), smooth == "True", rotate == "True"
-    )
+    return qk, pv, int(q_block), k_block, int(v_block), smooth == "True", rotate == "True"
 
 
 def to_mode(sparse: object, grid: object) -> Mode:
@@ -101,7 +99,8 @@ def to_mode(sparse: object, grid: object) -> Mode:
     if isinstance(sparse, SkipSoftmax):
         return "skip_softmax", float(sparse.threshold_scale_factor), None, sides
     if isinstance(sparse, BlockSparse):
-        return "block_sparse", 0.0, (sparse.block_size,), sides
+        method = "block_sparse,masked" if sparse._masked_summaries else "block_sparse"
+        return method, 0.0, (sparse.block_size,), sides
     raise wrong_type("sparse", sparse, f"None or {SPARSE_MODES}")
 
 
@@ -115,8 +114,8 @@ def _from_method(method: str, amount: float, sizes: Sequence[int]) -> "_core._Sp
         return _core.Vsa(amount)
     if method == "skip_softmax":
         return _core.SkipSoftmax(amount)
-    if method == "block_sparse":
-        return _core.BlockSparse(*sizes)
+    if method.startswith("block_sparse"):
+        return _core.BlockSparse(sizes[0], method.endswith("masked"))
     _, thresh_type, token_order = method.split(",", 2)
     start, stop = sizes or (0, 0)
     return _core.Sol(amount, thresh_type, start, stop, token_order)
@@ -136,7 +135,7 @@ def core_options(
     sizes: tuple[int, ...] = (),
     grid: tuple[int, ...] = (),
 ) -> _core.Options:
-    quant = None if recipe is None else _from_recipe(recipe)
+    quant = None if recipe is None else _core.Sage(*recipe_fields(recipe))
     sparse = None if method is None else _from_method(method, amount, sizes)
     return _core.Options(
         quant, layout, scale, causal, backend, sparse, grid or None, window, softcap

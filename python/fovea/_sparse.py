@@ -1,7 +1,8 @@
 """The sparse modes."""
 
+import copy
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -115,6 +116,9 @@ class BlockSparse:
             them, a block that is not visited stands in as one key, weighted by its size.
     """
 
+    #: A summary weighs as much as its block's keys that are present, like a proxy of `Sol`.
+    _masked_summaries = False
+
     def __init__(
         self,
         block_mask: Tensor | _Packed,
@@ -135,7 +139,7 @@ class BlockSparse:
         self._tensors = (blocks, indices, k_summary, v_summary)
         self._block_size = to_int("block_size", block_size)
         if not torch.compiler.is_compiling():
-            _core.BlockSparse(self._block_size)
+            _core.BlockSparse(self._block_size, False)
 
     @classmethod
     def from_bsr(
@@ -167,6 +171,12 @@ class BlockSparse:
         """From int32 or uint32 [B,H,Nq,ceil(Nk/32)], where bit r of word w is block 32w + r."""
         check_tensor("bits", bits, (torch.int32, torch.uint32))
         return cls(_Packed(bits, None), block_size, k_summary=k_summary, v_summary=v_summary)
+
+    def _with_tensors(self, *tensors: Any) -> "BlockSparse":
+        """The same mode over other blocks, indices and summaries."""
+        other = copy.copy(self)
+        other._tensors = tensors
+        return other
 
     @property
     def block_size(self) -> int:
