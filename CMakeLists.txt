@@ -46,6 +46,7 @@ add_library(fovea STATIC
   src/core/memory.cpp
   src/core/messages.cpp
   src/core/modifiers.cpp
+  src/core/norm_rope.cpp
   src/core/options.cpp
   src/core/parallel_layout.cpp
   src/core/parallel_mesh.cpp

@@ -5,6 +5,7 @@
 #include "fovea/errors.hpp"
 #include "fovea/info.hpp"
 #include "fovea/kv_format.hpp"
+#include "fovea/norm_rope.hpp"
 #include "fovea/options.hpp"
 #include "fovea/parallel.hpp"
 #include "fovea/requests.hpp"

@@ -55,6 +55,7 @@ constexpr Names<QkFormat, 2> kQkFormats{"qk", {"int8", "fp8"}};
 constexpr Names<PvFormat, 3> kPvFormats{"pv", {"auto", "fp8", "16bit"}};
 constexpr Names<SolThreshold, 2> kSolThresholds{"thresh_type", {"diag", "exact"}};
 constexpr Names<TokenOrder, 3> kTokenOrders{"token_order", {"native", "morton", "hilbert"}};
+constexpr Names<RopePairs, 2> kRopePairs{"pairs", {"interleaved", "split"}};
 constexpr Names<DType, 5> kDTypes{"dtype", {"bfloat16", "float16", "float32", "bool", "int32"}};
 
 }  // namespace fovea::python

@@ -212,6 +212,19 @@ void bind_stages(nb::module_& module) {
       "plan"_a, "inputs"_a, "routes"_a, "workspace"_a.none(), "stream"_a, WithoutGil());
 
   module.def(
+      "norm_rope",
+      [](const Array& x, const MaybeArray& weight, const MaybeArray& cos, const MaybeArray& sin,
+         const Array& out, double eps, std::string_view pairs, std::string_view layout,
+         std::uintptr_t stream) {
+        const NormRope how{to_tensor("weight", weight), eps, to_tensor("cos", cos),
+                           to_tensor("sin", sin), kRopePairs.parse(pairs)};
+        norm_rope(to_tensor("x", x), how, to_tensor("out", out), kLayouts.parse(layout),
+                  to_stream(stream));
+      },
+      "x"_a, "weight"_a.none(), "cos"_a.none(), "sin"_a.none(), "out"_a, "eps"_a, "pairs"_a,
+      "layout"_a, "stream"_a, WithoutGil());
+
+  module.def(
       "prepare",
       [](const KvFormat& format, const Inputs& inputs, std::string_view layout,
          const MaybeArray& prepared, std::uintptr_t stream) {

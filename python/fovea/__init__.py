@@ -7,6 +7,7 @@ from fovea import compat, parallel
 from fovea._attention import Plan, attention, explain
 from fovea._core import __version__
 from fovea._info import BuildInfo, build_info
+from fovea._norm_rope import norm_rope
 from fovea._options import Sage
 from fovea._packed import paged_attention, varlen_attention
 from fovea._route import route
@@ -29,6 +30,7 @@ __all__ = [
     "compat",
     "explain",
     "merge",
+    "norm_rope",
     "paged_attention",
     "parallel",
     "prepare",

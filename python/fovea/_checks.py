@@ -59,12 +59,12 @@ def check_options(layout: object, causal: object, backend: object) -> None:
     check_type("backend", backend, str)
 
 
-def check_copy(out: Tensor, q: Tensor) -> None:
+def check_copy(out: Tensor, q: Tensor, name: str = "q") -> None:
     """C++ never sees an `out` that is filled by `copy_`, which would broadcast and convert."""
     if out.shape != q.shape or out.device != q.device:
         raise ValueError(
             f"out is {list(out.shape)} on {out.device}; "
-            f"it must be like q, {list(q.shape)} on {q.device}"
+            f"it must be like {name}, {list(q.shape)} on {q.device}"
         )
 
 

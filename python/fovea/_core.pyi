@@ -133,6 +133,17 @@ def attention(
     workspace: _Array | None,
     stream: int,
 ) -> None: ...
+def norm_rope(
+    x: object,
+    weight: object,
+    cos: object,
+    sin: object,
+    out: object,
+    eps: float,
+    pairs: str,
+    layout: str,
+    stream: int,
+) -> None: ...
 def prepare(
     format: KvFormat, inputs: Inputs, layout: str, prepared: _Array, stream: int, /
 ) -> None: ...

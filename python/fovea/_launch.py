@@ -1,6 +1,7 @@
 """Runs the C++ stages on real tensors: allocates with torch, and passes its current stream."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,12 +36,16 @@ def read_header(header: str) -> _core.KvFormat:
     return _core.KvFormat(bytes.fromhex(header))
 
 
+def _capsules(tensors: Sequence[Tensor | None]) -> list[Any]:
+    return [None if tensor is None else to_dlpack(tensor) for tensor in tensors]
+
+
 def _inputs(*tensors: Tensor | None) -> _core.Inputs:
-    return _core.Inputs(*[None if tensor is None else to_dlpack(tensor) for tensor in tensors])
+    return _core.Inputs(*_capsules(tensors))
 
 
 def _set_sparse(inputs: _core.Inputs, *tensors: Tensor | None) -> None:
-    inputs.set_sparse(*[None if tensor is None else to_dlpack(tensor) for tensor in tensors])
+    inputs.set_sparse(*_capsules(tensors))
 
 
 def _workspace(plan: _core.Plan, q: Tensor) -> object:
@@ -86,9 +91,7 @@ def plan_packed(
 ) -> tuple[_core.Plan, _core.Inputs]:
     """As `plan`, for Q, K and V. `requests` and `numbers` are the arguments of `set_requests`."""
     inputs = _inputs(*map(as_bytes, operands), None, kv_lengths)
-    q_offsets, k_offsets, table, k_factor, v_factor = (
-        None if tensor is None else to_dlpack(tensor) for tensor in requests
-    )
+    q_offsets, k_offsets, table, k_factor, v_factor = _capsules(requests)
     inputs.set_requests(q_offsets, k_offsets, table, k_factor, v_factor, *numbers)
     if sinks is not None:
         inputs.set_sinks(to_dlpack(sinks))
@@ -117,6 +120,25 @@ def route(
     routes = q.new_empty(_core.route_shape(chosen), dtype=torch.bool)
     _core.route(chosen, inputs, to_dlpack(routes), _workspace(chosen, q), _stream(q))
     return routes
+
+
+def norm_rope(
+    x: Tensor,
+    weight: Tensor | None,
+    cos: Tensor | None,
+    sin: Tensor | None,
+    eps: float,
+    pairs: str,
+    layout: str,
+    dtype: torch.dtype | None,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    out = empty_output(x, dtype) if out is None else out
+    weights, cosines, sines = _capsules((weight, cos, sin))
+    arrays = to_dlpack(x), weights, cosines, sines, to_dlpack(out)
+    _core.norm_rope(*arrays, eps, pairs, layout, _stream(x))
+    return out
 
 
 def plan_prepare(

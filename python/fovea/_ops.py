@@ -230,6 +230,13 @@ merge = _define(
     lambda outputs, lses, layout, dtype: _empty_results(outputs[0], layout, dtype),
 )
 
+norm_rope = _define(
+    "norm_rope(Tensor x, Tensor? weight, Tensor? cos, Tensor? sin, float eps, str pairs,"
+    " str layout, ScalarType? dtype) -> Tensor",
+    _launch.norm_rope,
+    lambda x, *rest: _launch.empty_output(x, rest[-1]),
+)
+
 # Bytes carry no gradient. The empty `link` ties attend's results to K and V for autograd.
 prepare = _define(
     "prepare(Tensor k, Tensor v, Tensor? mask, Tensor? kv_lengths, str header, str layout)"

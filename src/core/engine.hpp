@@ -111,6 +111,19 @@ struct AttendArgs {
   Result result;
 };
 
+/// Rotated heads have a multiple of this many channels.
+constexpr int kRopeChannels = 16;
+
+struct NormRopeArgs {
+  Shape shape;
+  View x, out;
+  /// Each may be absent, with null `data`. The tables have half as many channels.
+  View weight{}, cos{}, sin{};
+  float eps = 0;
+  bool across_heads = false;
+  bool split_pairs = false;
+};
+
 class Engine {
  public:
   virtual ~Engine() = default;
@@ -123,6 +136,7 @@ class Engine {
   [[nodiscard]] virtual KvFormat complete(KvFormat format) const = 0;
   [[nodiscard]] virtual KernelChoice choose(const Problem& problem) const = 0;
 
+  virtual void norm_rope(const NormRopeArgs& args, Queue queue) const = 0;
   virtual void prepare(const KvFormat& format, const PrepareArgs& args, Queue queue) const = 0;
   virtual void attend(const Problem& problem, const KernelChoice& kernel, const AttendArgs& args,
                       Queue queue) const = 0;

@@ -35,12 +35,7 @@ void check_call(const PlanData& plan, Call call) {
 /// Checks an output, or a part to be merged, against `like`, the tensor that `place` names.
 Result check_result(const Outputs& result, int part, const Tensor& like, Layout layout,
                     const Place& place) {
-  const Name name{"out", part};
-  const Shape shape = check_activation(name, result.out, layout, place);
-  if (result.out.shape != like.shape) {
-    fail(name, " has shape ", shape_of(result.out), "; it needs the shape of ", place.owner, ", ",
-         shape_of(like));
-  }
+  const Shape shape = check_output({"out", part}, result.out, like, layout, place);
   if (result.lse) check_lse({"lse", part}, *result.lse, shape, place);
   return {.out = view_of(result.out, layout), .lse = lse_view(result.lse)};
 }

@@ -69,12 +69,6 @@ void check_rank(Name name, const Tensor& tensor) {
   }
 }
 
-void check_float(Name name, const Tensor& tensor) {
-  if (!is_float(tensor.dtype)) {
-    fail<TypeError>(name, " has dtype ", tensor.dtype, "; expected bfloat16, float16 or float32");
-  }
-}
-
 void check_mask_type(const Tensor& mask, const Place& place) {
   check_tensor({"mask"}, mask, place);
   if (mask.dtype != DType::kBool && !is_float(mask.dtype)) {
@@ -105,6 +99,12 @@ void check_typed(Name name, const Tensor& tensor, DType dtype, const Place& plac
   check_tensor(name, tensor, place);
   if (tensor.dtype != dtype)
     fail<TypeError>(name, " has dtype ", tensor.dtype, "; expected ", dtype);
+}
+
+void check_float(Name name, const Tensor& tensor) {
+  if (!is_float(tensor.dtype)) {
+    fail<TypeError>(name, " has dtype ", tensor.dtype, "; expected bfloat16, float16 or float32");
+  }
 }
 
 void check_input_type(Name name, const Tensor& tensor) {
@@ -173,6 +173,16 @@ Shape check_activation(Name name, const Tensor& tensor, Layout layout, const Pla
   check_float(name, tensor);
   const Shape shape = shape_in(tensor, layout);
   check_limits(name, shape);
+  return shape;
+}
+
+Shape check_output(Name name, const Tensor& out, const Tensor& like, Layout layout,
+                   const Place& place) {
+  const Shape shape = check_activation(name, out, layout, place);
+  if (out.shape != like.shape) {
+    fail(name, " has shape ", shape_of(out), "; it needs the shape of ", place.owner, ", ",
+         shape_of(like));
+  }
   return shape;
 }
 

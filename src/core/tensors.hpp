@@ -24,6 +24,7 @@ void check_tensor(Name name, const Tensor& tensor, const Place& place);
 
 /// As `check_tensor`, for a tensor that has one possible type.
 void check_typed(Name name, const Tensor& tensor, DType dtype, const Place& place);
+void check_float(Name name, const Tensor& tensor);
 /// Checks that the tensor's device computes in its type.
 void check_input_type(Name name, const Tensor& tensor);
 /// Checks that V has K's type and, but for the head size, its shape. Their ranks are equal.
@@ -36,6 +37,9 @@ void check_limits(Name name, const Shape& shape);
 
 /// Checks Q, K, V or an output, and returns its shape.
 Shape check_activation(Name name, const Tensor& tensor, Layout layout, const Place& place);
+/// Checks an output against `like`, the tensor that `place` names.
+Shape check_output(Name name, const Tensor& out, const Tensor& like, Layout layout,
+                   const Place& place);
 
 /// Checks that `mask` broadcasts to [B,H,Sq,Sk].
 void check_mask(const Tensor& mask, const Shape& q, std::int64_t keys, const Place& place);

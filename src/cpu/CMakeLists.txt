@@ -8,6 +8,7 @@ add_library(fovea_cpu OBJECT
   engine.cpp
   finish.cpp
   layout.cpp
+  norm_rope.cpp
   pool.cpp
   prepare.cpp
   query_tile.cpp

@@ -86,6 +86,10 @@ class CpuEngine final : public detail::Engine {
     return choice;
   }
 
+  void norm_rope(const detail::NormRopeArgs& args, detail::Queue /*queue*/) const override {
+    norm_rope_tokens(args);
+  }
+
   void prepare(const KvFormat& format, const detail::PrepareArgs& args,
                detail::Queue /*queue*/) const override {
     prepare_blocks(format, args);

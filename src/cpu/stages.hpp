@@ -13,6 +13,7 @@ namespace fovea::cpu {
 /// Less work than this many elements is not worth waking other threads.
 constexpr std::int64_t kLeastSharedWork = 1 << 15;
 
+void norm_rope_tokens(const detail::NormRopeArgs& args);
 void prepare_blocks(const KvFormat& format, const detail::PrepareArgs& args);
 
 /// How many pieces a call can share out between threads.

@@ -43,6 +43,7 @@ fovea_cuda_objects(fovea_cuda "${codes}"
   finish/merge.cu
   prepare/copy.cu
   prepare/header.cu
+  prepare/norm_rope.cu
   prepare/pool.cu
   prepare/quantize_kv.cu
   prepare/quantize_q.cu

@@ -123,6 +123,11 @@ class GpuEngine final : public detail::Engine {
     return choice;
   }
 
+  void norm_rope(const detail::NormRopeArgs& args, Queue queue) const override {
+    const DeviceScope scope(queue.device.index);
+    cuda::norm_rope(args, stream_of(queue));
+  }
+
   void prepare(const KvFormat& format, const detail::PrepareArgs& args,
                Queue queue) const override {
     const DeviceScope scope(queue.device.index);

@@ -16,6 +16,8 @@ void route_keys(const Keys& keys, int batch, const detail::PrepareArgs& args, cu
 void route_requests(const detail::Problem& problem, const detail::AttendArgs& args,
                     const Division& division, const Requests& requests, cudaStream_t stream);
 
+void norm_rope(const detail::NormRopeArgs& args, cudaStream_t stream);
+
 void write_header(const KvFormat& format, void* prepared, cudaStream_t stream);
 
 /// Copies the spans of a buffer from elsewhere into `checked`. They are invalid there if the

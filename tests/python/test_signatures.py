@@ -9,7 +9,7 @@ import fovea
 import fovea.compat
 import fovea.tuning
 
-PACKAGES = [fovea, fovea.compat, fovea.tuning]
+PACKAGES = [fovea, fovea.compat, fovea.parallel, fovea.tuning]
 
 
 def _pinned():

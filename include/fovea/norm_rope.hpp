@@ -1,0 +1,31 @@
+// What diffusion transformers do to Q and K before attention: an RMS norm, then a rotation.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "fovea/options.hpp"
+#include "fovea/tensor.hpp"
+
+namespace fovea {
+
+/// Which two channels the angle i rotates: (2i, 2i + 1), or (i, i + D/2).
+enum class RopePairs : std::uint8_t { kInterleaved, kSplit };
+
+/// Each tensor is bf16, fp16 or fp32, with any strides.
+struct NormRope {
+  /// [D] normalises each head alone, and [H * D] a token's heads together. Absent for no norm.
+  std::optional<Tensor> weight{};
+  /// Added to the mean square.
+  double eps = 1e-6;
+  /// Both or neither. They broadcast to the input's shape, with D/2 in place of D.
+  std::optional<Tensor> cos{}, sin{};
+  RopePairs pairs = RopePairs::kInterleaved;
+};
+
+/// Normalises and rotates `x` into `out`, of the same shape, in one pass that computes in fp32.
+/// The head size is a multiple of 16. Like the stages of attention.hpp, it only queues work.
+void norm_rope(const Tensor& x, const NormRope& how, const Tensor& out,
+               Layout layout = Layout::kNHD, Stream stream = {});
+
+}  // namespace fovea
