@@ -132,6 +132,11 @@ def accuracy(out: Tensor, reference: Tensor) -> tuple[float, float]:
     return error, min((out * reference).sum().item() / size / reference_size, 1.0)
 
 
+def error_bound(*, exact: bool) -> float:
+    """The largest relative error against float64 that passes, on N(0,1) inputs."""
+    return 0.005 if exact else 0.055
+
+
 def shape_label(shape: dict[str, Any]) -> str:
     """A result of `Problem.describe` in a few words."""
     tokens = f"{shape['queries']:,} x {shape['keys']:,} tokens"

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from fovea import Sage
+from fovea._problem import error_bound
 
 Router = Literal["vsa", "sol", "skip"]
 
@@ -19,7 +20,7 @@ class Mode:
     @property
     def bound(self) -> float:
         """The relative error above which `bench` calls the result wrong."""
-        return 0.005 if self.quant is None else 0.055
+        return error_bound(exact=self.quant is None)
 
 
 EXACT = Mode("exact")

@@ -10,12 +10,8 @@ from torch import Tensor
 
 from fovea import _timing
 from fovea._attention import explain
-from fovea._problem import Problem, accuracy
+from fovea._problem import Problem, accuracy, error_bound
 from fovea.tuning._candidates import Candidate
-
-#: The largest relative errors against float64 that pass, on N(0,1) inputs.
-_EXACT_BOUND = 0.005
-_EIGHT_BIT_BOUND = 0.055
 
 
 @dataclass(frozen=True)
@@ -58,7 +54,7 @@ def run_trial(
             return Trial(candidate, "wrong", reason="the output holds NaN or infinity")
         error, _ = accuracy(out[:, rows], reference)
         del out
-        bound = _EXACT_BOUND if candidate.quant is None else _EIGHT_BIT_BOUND
+        bound = error_bound(exact=candidate.quant is None)
         if error > bound:
             reason = f"the error against float64 is {error:.4f}, above {bound}"
             return Trial(candidate, "wrong", error=error, reason=reason)
