@@ -104,7 +104,10 @@ class EightBit {
                                    tile.slice * kChannels + first_column();
     store_rows<kValues, Routed>(p_.store, tile, lse, [&](int i) {
       const int row = row_of(i);
-      const ValueChannel channel = channels[column_offset(own_column_of(i))];
+      // Read-only, so that the load need not wait for the stores before it.
+      const auto channel = __builtin_bit_cast(
+          ValueChannel,
+          __ldg(reinterpret_cast<const float4*>(channels + column_offset(own_column_of(i)))));
       const float value = fmaf(sum.out[i] * inverse[row], channel.scale, channel.offset);
       // Rounding can leave V's range, which no average does; in fp16 that could overflow.
       const float within = min_or_nan(max_or_nan(value, channel.low), channel.high);

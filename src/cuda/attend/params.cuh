@@ -45,10 +45,11 @@ inline QuantizedOperands quantized_operands(const Call& call) {
 
 inline StoreParams store_params(const Call& call) {
   const std::int64_t head_dim = call.problem.q.head_dim;
+  const View& out = call.args.result.out;
   const Gates& gates = call.routing.gates;
   return {.result = call.args.result,
           .head_dim = static_cast<int>(head_dim),
-          .vectorized = is_vectorized(call.args.result.out, head_dim, 8),
+          .vectorized = detail::element_bytes(out.dtype) == 2 && is_vectorized(out, head_dim, 8),
           .scale = {call.problem.out_scale, call.args.out_factor},
           .sinks = call.args.sinks,
           .split_tokens = static_cast<int>(stored_queries(call.problem).tokens),

@@ -41,19 +41,36 @@ FOVEA_INLINE PerRow add_sink(const StoreParams& p, const Tile& tile, PerRow& lse
   return gain;
 }
 
-template <class T, int N>
-FOVEA_INLINE void store_vectorized(const float (&values)[N], int row, T* to, int channels) {
+/// The usual output. It takes no branch, since a short walk spends much of its time here.
+template <int N, class Value>
+FOVEA_INLINE void store_vectorized(const StoreParams& p, const Tile& tile, const int (&tokens)[2],
+                                   Value value) {
+  const View& out = p.result.out;
   const bool odd = trades_first_pair();
-  const int first = first_traded_column();
+  const bool half = out.dtype == DType::kFloat16;
+  const int first = 2 * tile.slice * N + first_traded_column();
+  std::uint16_t* to[2];
+  int channels[2];
+#pragma unroll
+  for (int row = 0; row < 2; ++row) {
+    to[row] = static_cast<std::uint16_t*>(out.data) +
+              out.offset(tile.batch, tokens[row], tile.head) + first;
+    channels[row] = tokens[row] >= 0 ? p.head_dim - first : 0;
+  }
+  const auto pack = [&](int i) {
+    const float a = value(i);
+    const float b = value(i + 1);
+    return half ? pack_pair<__half>(a, b) : pack_pair<__nv_bfloat16>(a, b);
+  };
 #pragma unroll
   for (int column = 0; column < N / 2; column += 4) {
-    const int i = value_at(row, column);
-    const std::uint32_t left = pack_pair<T>(values[i], values[i + 1]);
-    const std::uint32_t right = pack_pair<T>(values[i + 4], values[i + 5]);
-    const std::uint32_t traded = __shfl_xor_sync(kAllLanes, odd ? left : right, 1);
-    if (first + 4 * column < channels) {
-      *reinterpret_cast<uint2*>(to + first + 4 * column) = {odd ? traded : left,
-                                                            odd ? right : traded};
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const std::uint32_t left = pack(value_at(row, column));
+      const std::uint32_t right = pack(value_at(row, column + 2));
+      const std::uint32_t traded = __shfl_xor_sync(kAllLanes, odd ? left : right, 1);
+      const uint2 four{odd ? traded : left, odd ? right : traded};
+      if (4 * column < channels[row]) *reinterpret_cast<uint2*>(to[row] + 4 * column) = four;
     }
   }
 }
@@ -73,12 +90,10 @@ FOVEA_INLINE void store_strided(const float (&values)[N], int row, T* to, int ch
 }
 
 /// Writes `value(i)` for the thread's `N` values of the tile's slice, and the LSE, which is given
-/// in log2 units. A negative token is not written. It goes a piece at a time, which bounds the
-/// registers that `value`'s loads take.
+/// in log2 units. A negative token is not written.
 template <int N, class Value>
 FOVEA_INLINE void store_tokens(const StoreParams& p, const Tile& tile, const int (&tokens)[2],
                                const PerRow& lse, Value value) {
-  constexpr int kPiece = 16;
   const View& out = p.result.out;
   if (p.result.lse.data != nullptr && tile.slice == 0 && first_column() == 0) {
 #pragma unroll
@@ -87,6 +102,9 @@ FOVEA_INLINE void store_tokens(const StoreParams& p, const Tile& tile, const int
       p.result.lse.at(tile.batch, tokens[row], tile.head) = lse[row] * detail::kLn2;
     }
   }
+  if (p.vectorized) return store_vectorized<N>(p, tile, tokens, value);
+  // A piece at a time, which bounds the registers that `value`'s loads take.
+  constexpr int kPiece = 16;
   const std::int64_t offset = out.offset(tile.batch, 0, tile.head);
 #pragma unroll
   for (int first = 0; first < N; first += kPiece) {
@@ -95,23 +113,12 @@ FOVEA_INLINE void store_tokens(const StoreParams& p, const Tile& tile, const int
     for (int i = 0; i < kPiece; ++i) piece[i] = value(first + i);
     const int channel = 2 * (tile.slice * N + first);
     with_float_type(out.dtype, [&]<class T>(T) {
-      const auto each_row = [&](auto store) {
 #pragma unroll
-        for (int row = 0; row < 2; ++row) {
-          T* to = static_cast<T*>(out.data) + offset + tokens[row] * out.token_stride;
-          store(row, to, tokens[row] >= 0 ? p.head_dim - channel : 0);
-        }
-      };
-      if constexpr (sizeof(T) == 2) {
-        if (p.vectorized) {
-          return each_row([&](int row, T* to, int channels) {
-            store_vectorized(piece, row, to + channel, channels);
-          });
-        }
+      for (int row = 0; row < 2; ++row) {
+        T* to = static_cast<T*>(out.data) + offset + tokens[row] * out.token_stride;
+        store_strided(piece, row, to + channel * out.channel_stride,
+                      tokens[row] >= 0 ? p.head_dim - channel : 0, out.channel_stride);
       }
-      each_row([&](int row, T* to, int channels) {
-        store_strided(piece, row, to + channel * out.channel_stride, channels, out.channel_stride);
-      });
     });
   }
 }

@@ -19,6 +19,8 @@ struct SharedMemory {
   alignas(128) std::uint8_t values[Format::kTiling.blocks][Format::kValueBlockBytes];
   /// Two, because the next step's arrive while this one's are still read.
   Format::StepNotes notes[2];
+  /// The loop has no registers to spare for it.
+  Tile tile;
 };
 
 /// One block of a tile's queries. It may have no rows.
@@ -58,7 +60,9 @@ FOVEA_INLINE void attend_tile(const typename Format::P& p, SharedMemory<Format>&
   constexpr int kParts = sizeof...(Part);
   static_assert(kParts == 1 || std::is_same_v<Modifier, Unmodified>);
   if (!p.schedule.has_tile(0)) return;
-  const Tile tile = p.schedule.tile(0);
+  if (threadIdx.x == 0) shared.tile = p.schedule.tile(0);
+  __syncthreads();
+  const Tile& tile = shared.tile;
   Walk walk(p.walk, tile);
   const Modifier modifier(p.modifier, tile);
   Format parts[] = {Format(p, part_of(tile, Part))...};
