@@ -1,8 +1,8 @@
 """Times paged, ragged, few-query and wide-head attention on a GPU. See docs/performance.md."""
 
 import itertools
+import warnings
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -61,9 +61,13 @@ def ragged(workload: Workload) -> Case:
 def rival(problem: Problem, backend: SDPBackend) -> Iterator[Case]:
     """Nothing, if the backend refuses the problem."""
     call = sdpa_kernel(backend)(problem.sdpa())
-    with suppress(RuntimeError):
-        call()
-        yield [problem], call
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            call()
+    except RuntimeError:
+        return
+    yield [problem], call
 
 
 def cases() -> Iterator[tuple[str, Case]]:

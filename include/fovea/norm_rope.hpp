@@ -24,7 +24,7 @@ struct NormRope {
 };
 
 /// Normalises and rotates `x` into `out`, of the same shape, in one pass that computes in fp32.
-/// The head size is a multiple of 16. Like the stages of attention.hpp, it only queues work.
+/// The head size is even. Like the stages of attention.hpp, it only queues work.
 void norm_rope(const Tensor& x, const NormRope& how, const Tensor& out,
                Layout layout = Layout::kNHD, Stream stream = {});
 

@@ -21,7 +21,7 @@ def norm_rope(
     """Applies an RMS norm and then a rotary embedding to Q or K, in fp32, and rounds once.
 
     Args:
-        x: [B,S,H,D], or [B,H,S,D] with layout "HND". D is a multiple of 16.
+        x: [B,S,H,D], or [B,H,S,D] with layout "HND". D is even.
         weight: [D] normalises each head alone, [H*D] a token's heads together, and None nothing.
         eps: Added to the mean square.
         cos, sin: Both or neither. They broadcast to the shape of `x`, with D/2 in place of D.

@@ -13,6 +13,8 @@ from fovea._options import DENSE, operator_options
 
 _library = torch.library.Library("fovea", "DEF")
 
+_PLAIN = (Tensor, torch.nn.Parameter)
+
 
 def can_bypass(*tensors: Tensor | None) -> bool:
     """Whether the dispatcher would do nothing here but cost more host time than the call itself."""
@@ -25,7 +27,7 @@ def can_bypass(*tensors: Tensor | None) -> bool:
         return False
     for tensor in tensors:
         if tensor is not None and (
-            type(tensor) is not Tensor
+            type(tensor) not in _PLAIN
             or tensor.is_neg()
             or (tensor.requires_grad and torch.is_grad_enabled())
         ):

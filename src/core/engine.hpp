@@ -111,9 +111,6 @@ struct AttendArgs {
   Result result;
 };
 
-/// Rotated heads have a multiple of this many channels.
-constexpr int kRopeChannels = 16;
-
 struct NormRopeArgs {
   Shape shape;
   View x, out;

@@ -53,10 +53,7 @@ void norm_rope(const Tensor& x, const NormRope& how, const Tensor& out, Layout l
   const Place place{x.device, {"x"}};
   const Shape shape = check_activation(place.owner, x, layout, place);
   check_output({"out"}, out, x, layout, place);
-  if (shape.head_dim % kRopeChannels != 0) {
-    fail<NotImplementedError>("x has head size ", shape.head_dim, "; norm_rope takes multiples of ",
-                              kRopeChannels);
-  }
+  if (shape.head_dim % 2 != 0) fail("x has head size ", shape.head_dim, "; it must be even");
   if (how.eps < 0) fail("eps is ", how.eps, "; it must be at least 0");
   if (how.cos.has_value() != how.sin.has_value()) {
     fail(how.cos ? "sin" : "cos", " is missing; give both cos and sin, or neither");

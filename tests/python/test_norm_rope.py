@@ -47,7 +47,7 @@ def form(model, random, batch, tokens, heads, size):
 @pytest.mark.ragged
 @pytest.mark.parametrize("model", ["wan", "flux", "ltx2"])
 @pytest.mark.parametrize(
-    ("heads", "size"), [(40, 128), (3, 64), (1, 16), (5, 80), (70, 128), (19, 512)]
+    ("heads", "size"), [(40, 128), (3, 64), (1, 2), (3, 12), (2, 72), (5, 80), (70, 128), (19, 512)]
 )
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_each_model(random, model, heads, size, dtype):
@@ -131,7 +131,7 @@ TABLE = torch.zeros(5, 1, 16)
     ("change", "kind", "message"),
     [
         ({"x": X[0]}, ValueError, "x has shape .* 4 dimensions"),
-        ({"x": X[..., :24]}, NotImplementedError, "head size 24.* multiples of 16"),
+        ({"x": X[..., :25]}, ValueError, "head size 25; it must be even"),
         ({"weight": torch.ones(64)}, ValueError, r"weight has shape \[64\].*\[32\].*\[96\]"),
         ({"weight": torch.ones(3, 32)}, ValueError, "weight has shape"),
         ({"weight": torch.ones(32).double()}, TypeError, "weight's dtype"),

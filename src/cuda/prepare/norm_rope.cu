@@ -9,7 +9,7 @@ namespace fovea::cuda {
 namespace {
 
 constexpr int kMostThreads = 512;
-constexpr int kRun = detail::kRopeChannels / 2;
+constexpr int kRun = 8;
 
 /// Consecutive channels of one token and head.
 template <class T>
@@ -20,22 +20,24 @@ struct alignas(16) Run {
 /// A tensor of any floating-point type and strides, read and written in runs of floats.
 class Runs {
  public:
-  explicit Runs(const View& view) : view_(view), vectorized_(is_vectorized(view, kRun, 16)) {}
+  Runs(const View& view, std::int64_t head_dim)
+      : view_(view), vectorized_(head_dim % (2 * kRun) == 0 && is_vectorized(view, kRun, 16)) {}
 
   [[nodiscard]] FOVEA_INLINE bool exist() const { return view_.data != nullptr; }
 
-  [[nodiscard]] FOVEA_INLINE Run<float> load(int3 row, int channel) const {
+  /// The run has `count` channels, and zeros after them.
+  [[nodiscard]] FOVEA_INLINE Run<float> load(int3 row, int channel, int count) const {
     return with_float_type(view_.dtype, [&]<class T>(T) {
       const T* from = address<T>(row, channel);
       if (vectorized_) {
         const Run<T> run = *reinterpret_cast<const Run<T>*>(from);
         return make<float>([&](int i) { return run.at[i]; });
       }
-      return make<float>([&](int i) { return from[i * view_.channel_stride]; });
+      return make<float>([&](int i) { return i < count ? from[i * view_.channel_stride] : T{}; });
     });
   }
 
-  FOVEA_INLINE void store(int3 row, int channel, const Run<float>& run) const {
+  FOVEA_INLINE void store(int3 row, int channel, int count, const Run<float>& run) const {
     with_float_type(view_.dtype, [&]<class T>(T) {
       T* to = address<T>(row, channel);
       const Run<T> rounded = make<T>([&](int i) { return run.at[i]; });
@@ -43,7 +45,9 @@ class Runs {
         *reinterpret_cast<Run<T>*>(to) = rounded;
       } else {
 #pragma unroll
-        for (int i = 0; i < kRun; ++i) to[i * view_.channel_stride] = rounded.at[i];
+        for (int i = 0; i < kRun; ++i) {
+          if (i < count) to[i * view_.channel_stride] = rounded.at[i];
+        }
       }
     });
   }
@@ -101,12 +105,10 @@ class Pairs {
       : p_(p), row_(row), first_pair_(static_cast<int>(threadIdx.x & (p.head_threads - 1)) * kRun) {
     if (!exist()) return;
 #pragma unroll
-    for (int run = 0; run < 2; ++run) runs_[run] = p.x.load(row, channel(run));
+    for (int run = 0; run < 2; ++run) runs_[run] = p.x.load(row, channel(run), count(run));
   }
 
-  [[nodiscard]] FOVEA_INLINE bool exist() const {
-    return row_.z < p_.heads && 2 * first_pair_ < p_.head_dim;
-  }
+  [[nodiscard]] FOVEA_INLINE bool exist() const { return row_.z < p_.heads && pairs() > 0; }
 
   [[nodiscard]] FOVEA_INLINE float squares() const {
     float sum = 0;
@@ -121,15 +123,15 @@ class Pairs {
   FOVEA_INLINE void weigh(float factor) {
 #pragma unroll
     for (int run = 0; run < 2; ++run) {
-      const Run<float> weights = p_.weight.load(row_, channel(run));
+      const Run<float> weights = p_.weight.load(row_, channel(run), count(run));
 #pragma unroll
       for (int i = 0; i < kRun; ++i) runs_[run].at[i] *= factor * weights.at[i];
     }
   }
 
   FOVEA_INLINE void rotate() {
-    const Run<float> cos = p_.cos.load(row_, first_pair_);
-    const Run<float> sin = p_.sin.load(row_, first_pair_);
+    const Run<float> cos = p_.cos.load(row_, first_pair_, pairs());
+    const Run<float> sin = p_.sin.load(row_, first_pair_, pairs());
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
       float& a = at(Split ? i : 2 * i);
@@ -142,13 +144,18 @@ class Pairs {
 
   FOVEA_INLINE void store() const {
 #pragma unroll
-    for (int run = 0; run < 2; ++run) p_.out.store(row_, channel(run), runs_[run]);
+    for (int run = 0; run < 2; ++run) p_.out.store(row_, channel(run), count(run), runs_[run]);
   }
 
  private:
   FOVEA_INLINE float& at(int i) { return runs_[i / kRun].at[i % kRun]; }
   [[nodiscard]] FOVEA_INLINE int channel(int run) const {
     return Split ? first_pair_ + run * (p_.head_dim / 2) : 2 * first_pair_ + run * kRun;
+  }
+  /// How many there are from this thread's first to the head's last.
+  [[nodiscard]] FOVEA_INLINE int pairs() const { return p_.head_dim / 2 - first_pair_; }
+  [[nodiscard]] FOVEA_INLINE int count(int run) const {
+    return Split ? pairs() : 2 * pairs() - run * kRun;
   }
 
   const Params& p_;
@@ -196,12 +203,12 @@ void norm_rope(const detail::NormRopeArgs& args, cudaStream_t stream) {
   constexpr std::int64_t kMostBlocks = 1 << 30;
   const detail::Shape& shape = args.shape;
   const auto head_threads = static_cast<int>(
-      std::bit_ceil(static_cast<unsigned>(shape.head_dim / detail::kRopeChannels)));
-  const Params params{.x = Runs(args.x),
-                      .out = Runs(args.out),
-                      .weight = Runs(args.weight),
-                      .cos = Runs(args.cos),
-                      .sin = Runs(args.sin),
+      std::bit_ceil(static_cast<unsigned>(ceil_div<std::int64_t>(shape.head_dim, 2 * kRun))));
+  const Params params{.x = Runs(args.x, shape.head_dim),
+                      .out = Runs(args.out, shape.head_dim),
+                      .weight = Runs(args.weight, shape.head_dim),
+                      .cos = Runs(args.cos, shape.head_dim),
+                      .sin = Runs(args.sin, shape.head_dim),
                       .all_tokens = shape.batch * shape.tokens,
                       .tokens = static_cast<int>(shape.tokens),
                       .heads = static_cast<int>(shape.heads),
