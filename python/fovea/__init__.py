@@ -10,10 +10,13 @@ from fovea._options import Sage
 from fovea._route import route
 from fovea._sparse import BlockSparse, SkipSoftmax, Sol, Vsa
 from fovea._stages import PreparedKV, attend, merge, prepare
+from fovea.config import Config
+from fovea.integrations import accelerate
 
 __all__ = [
     "BlockSparse",
     "BuildInfo",
+    "Config",
     "Plan",
     "PreparedKV",
     "Sage",
@@ -21,6 +24,7 @@ __all__ = [
     "Sol",
     "Vsa",
     "__version__",
+    "accelerate",
     "attend",
     "attention",
     "build_info",

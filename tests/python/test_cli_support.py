@@ -68,7 +68,7 @@ def test_module_runs_without_importing_slow_packages():
     assert done.stdout == f"fovea {fovea.build_info().version}\n"
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "fovea.cli.bench" in imported
-    assert not imported & {"transformers", "matplotlib", "cv2", "PIL"}
+    assert not imported & {"transformers", "matplotlib", "cv2", "PIL", "diffusers", "yaml"}
 
 
 def test_failure_is_one_line_until_the_process_ends(tmp_path):

@@ -35,6 +35,8 @@ SIGNATURES = {
     "Plan": "(backend, kernel, workspace_bytes, reason)",
     "BuildInfo": "(version, compiler, cuda_version, gpu_architectures, cpu_kernels, cpu_kernel)",
     "build_info": "()",
+    "Config": "(preset=None, /, **settings)",
+    "accelerate": "(pipeline_or_transformer, config='8bit', mesh=None)",
 }
 
 

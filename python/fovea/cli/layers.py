@@ -3,6 +3,10 @@
 import re
 from collections.abc import Collection
 
+from fovea.config._values import spell_layers as spell
+
+__all__ = ["Selection", "spell"]
+
 
 class Selection:
     """A list such as "0,3-5". None selects every layer."""
@@ -33,10 +37,3 @@ class Selection:
                         f"--layers is {self.text!r}, but there is no layer {layer}; "
                         f"use any of {spell(present)}"
                     )
-
-
-def spell(layers: Collection[int]) -> str:
-    """Layers as `--layers` would name them."""
-    starts = sorted(layer for layer in layers if layer - 1 not in layers)
-    stops = sorted(layer for layer in layers if layer + 1 not in layers)
-    return ",".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(starts, stops, strict=True))

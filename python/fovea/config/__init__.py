@@ -1,0 +1,6 @@
+"""What `fovea.accelerate` may do at each call site (see docs/config.md)."""
+
+from fovea.config._config import Config
+from fovea.config._sections import Calibrated, Override, Parallel
+
+__all__ = ["Calibrated", "Config", "Override", "Parallel"]

@@ -1,0 +1,165 @@
+"""The whole config, and its presets."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from fovea._checks import wrong_type
+from fovea._files import replacing
+from fovea._sparse import Sol, Vsa
+from fovea.config import _sections, _trtllm
+from fovea.config import _values as read
+
+PRESETS: Mapping[str, Mapping[str, object]] = {
+    "exact": {},
+    "8bit": {"quant": True},
+    "fast": {"quant": True, "sparse": "auto"},
+}
+
+_VERSION = 1
+_MAX_OVERRIDES = 1024
+
+
+@dataclass(frozen=True, init=False)
+class Config:
+    """What `fovea.accelerate` may do at each call site. It takes the keys of a YAML file.
+
+    Attributes:
+        quant: The `Sage` that self-attention may use, or None. True is `Sage()`.
+        sparse: Self-attention's `Vsa`, `Sol`, `SkipSoftmax` or `fovea.config.Calibrated`, or None.
+            "auto" is VSA where the weights have gates, and else SOL on long sequences.
+        dense_layers: Layers that are never sparse: a list, or text such as "0,2-4".
+        disabled_until_timestep: Attention is dense until the timestep, which runs from 1 to 0,
+            falls below this. That parts the early phase from the late one.
+        min_tokens: Shorter sequences are dense.
+        kernel: "auto" runs the fastest that is allowed, PyTorch's included. "fovea" runs fovea's
+            as set, and "sdpa" PyTorch's.
+        overrides: `fovea.config.Override`s or mappings, for other roles, layers and phases. Later
+            ones win.
+        parallel: A `fovea.config.Parallel` or a mapping.
+    """
+
+    quant: Any = None
+    sparse: Any = None
+    dense_layers: tuple[int, ...] | None = None
+    disabled_until_timestep: float | None = None
+    min_tokens: int | None = None
+    kernel: str = "auto"
+    overrides: tuple[_sections.Override, ...] = ()
+    parallel: _sections.Parallel = _sections.Parallel()  # noqa: RUF009 (it is frozen)
+
+    def __init__(self, preset: str | None = None, /, **settings: object) -> None:
+        """Starts from "exact", "8bit" or "fast", and changes `settings`."""
+        if preset is not None and settings.setdefault("preset", preset) != preset:
+            raise ValueError("preset is given twice; keep one")
+        for name, value in _read(settings).items():
+            object.__setattr__(self, name, value)
+        self._check()
+
+    @classmethod
+    def load(cls, source: "Config | str | os.PathLike[str] | Mapping[str, object]") -> "Config":
+        """From a preset's name, the path of a YAML file, or a mapping."""
+        if isinstance(source, Config):
+            return source
+        if isinstance(source, Mapping):
+            return cls(**{str(key): value for key, value in source.items()})
+        if not isinstance(source, (str, os.PathLike)):
+            raise wrong_type("config", source, "a preset's name, a YAML path or a fovea.Config")
+        path = Path(source)
+        if isinstance(source, str) and source.strip().lower() in PRESETS:
+            return cls(source)
+        if isinstance(source, str) and not (path.suffix or path.parent.name or path.is_file()):
+            read.word("config", source, [*PRESETS, "the path of a YAML file"])
+        if not path.is_file():
+            raise FileNotFoundError(f"config is {source}, which is no file")
+        from fovea.config import _yaml  # Here, to keep `import fovea` quick.
+
+        with read.within(f"{path}: "):
+            settings = _yaml.load(path)
+            if not isinstance(settings, Mapping):
+                raise read.bad("the config", settings, "keys and values, such as 'preset: 8bit'")
+            return cls.load(settings)
+
+    def to_yaml(self) -> str:
+        """The text of a file that loads as an equal config."""
+        from fovea.config import _yaml
+
+        return _yaml.dump({"version": _VERSION, **_sections.changes(self)})
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        with replacing(Path(path)) as draft:
+            draft.write_text(self.to_yaml(), encoding="utf-8")
+
+    def _check(self) -> None:
+        _sections.check_kernel(self.kernel, self.quant, self.sparse)
+        cutoff = self.disabled_until_timestep
+        methods = [self.sparse, *(each.sparse for each in self.overrides)]
+        used = [method for method in methods if method not in (None, "inherit")]
+        phased = [index for index, each in enumerate(self.overrides) if each.phase]
+        if phased and cutoff is None:
+            raise ValueError(
+                f"overrides[{phased[0]}].phase needs disabled_until_timestep, to part the phases"
+            )
+        if cutoff == 0 and any(isinstance(method, Sol) or method == "auto" for method in used):
+            raise read.bad("disabled_until_timestep", cutoff, "above 0, or SOL would never run")
+        for name in ("dense_layers", "disabled_until_timestep", "min_tokens"):
+            if getattr(self, name) in (None, ()) or (phased and name == "disabled_until_timestep"):
+                continue
+            if not used:
+                raise ValueError(f"{name} is set but sparse is not; set sparse, or leave it out")
+            if any(isinstance(method, Vsa) for method in used):
+                raise ValueError(
+                    f"{name} is set with vsa, whose weights are trained to be sparse in every "
+                    "layer and step; leave it out"
+                )
+
+
+def _read(settings: Mapping[str, object]) -> dict[str, object]:
+    foreign = ("attention", "attention_config", "parallel_config")
+    names = [field.name for field in fields(Config)]
+    # A later version may have other keys, and the version is then the cause to name.
+    version = next((item for key, item in settings.items() if key.lower() == "version"), _VERSION)
+    if read.integer("version", version) != _VERSION:
+        raise ValueError(f"version is {version}, and this fovea reads {_VERSION}; upgrade fovea")
+    values = read.section("", settings, ("version", "preset", *names, *foreign))
+    values.pop("version", None)
+
+    def adopt(key: str, found: Mapping[str, object]) -> None:
+        if twice := [name for name in found if name in values]:
+            raise ValueError(f"{key} sets {twice[0]}, which is set elsewhere too; keep one")
+        values.update(found)
+
+    for key in foreign:
+        if key in values:
+            value = values.pop(key)
+            if key == "parallel_config":
+                adopt(key, {"parallel": _trtllm.read_parallel(key, value)})
+            else:
+                adopt(key, _trtllm.read_attention(key, value))
+    preset = values.pop("preset", None)
+    start = {} if read.is_nothing(preset) else PRESETS[read.word("preset", preset, PRESETS)]
+    return {
+        name: _READERS[name](name, value) for name, value in read.given({**start, **values}).items()
+    }
+
+
+def _overrides(key: str, value: object) -> tuple[_sections.Override, ...]:
+    if not isinstance(value, (list, tuple)):
+        raise read.bad(key, value, "a list, with '- ' before each entry in YAML")
+    if len(value) > _MAX_OVERRIDES:
+        raise ValueError(f"{key} has {len(value):,} entries; the limit is {_MAX_OVERRIDES:,}")
+    return tuple(_sections.read_override(f"{key}[{i}]", each) for i, each in enumerate(value))
+
+
+_READERS: Mapping[str, Any] = {
+    "quant": _sections.read_quant,
+    "sparse": _sections.read_sparse,
+    "dense_layers": read.layers,
+    "disabled_until_timestep": read.fraction,
+    "min_tokens": read.integer,
+    "kernel": lambda key, value: read.word(key, value, _sections.KERNELS),
+    "overrides": _overrides,
+    "parallel": _trtllm.read_parallel,
+}

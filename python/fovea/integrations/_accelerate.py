@@ -1,0 +1,102 @@
+"""`fovea.accelerate`, and the handle that it returns."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from torch import nn
+
+from fovea._checks import wrong_type
+from fovea.config import Config
+from fovea.config._policy import check_places
+from fovea.config._values import fraction, word
+from fovea.integrations._report import Report
+from fovea.integrations._transformer import Transformer
+
+
+class Handle:
+    """The result of `accelerate`. As a context manager, it calls `remove` on leaving."""
+
+    def __init__(self, config: Config, transformers: list[Transformer], undo: ExitStack) -> None:
+        self.config = config
+        self._transformers = transformers
+        self._undo = undo
+
+    def report(self) -> Report:
+        """What has run where and why, with its time and density. It waits for the device."""
+        return Report(tuple(row for each in self._transformers for row in each.log.rows()))
+
+    def remove(self) -> None:
+        """Restores the model. Calling it again does nothing."""
+        self._undo.close()
+
+    def phase(self, timestep: float, transformer: str | None = None) -> str | None:
+        """The phase, "early" or "late", at a timestep from 1 to 0. None if there are no phases.
+
+        A captured CUDA graph holds one phase, so keep one graph for each.
+        """
+        named = {each.name: each for each in self._transformers}
+        name = next(iter(named)) if transformer is None else word("transformer", transformer, named)
+        return named[name].policy.phase(fraction("timestep", timestep))
+
+    @contextmanager
+    def at_timestep(self, timestep: float) -> Iterator[None]:
+        """Within it, the phase is that of `timestep`, from 1 to 0, and the device is not asked."""
+        timestep = fraction("timestep", timestep)
+        with ExitStack() as undo:
+            for each in self._transformers:
+                undo.callback(setattr, each, "fixed_timestep", each.fixed_timestep)
+                each.fixed_timestep = timestep
+            yield
+
+    def __enter__(self) -> "Handle":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.remove()
+
+
+def accelerate(
+    pipeline_or_transformer: Any,
+    config: Config | str | os.PathLike[str] | Mapping[str, object] = "8bit",
+    mesh: Any = None,
+) -> Handle:
+    """Makes a diffusers model run the fastest attention that `config` allows.
+
+    A config that does not fit the model is refused before anything is changed. A model that is
+    already accelerated gets the new config in place of the old.
+
+    Args:
+        pipeline_or_transformer: A diffusers pipeline, or a transformer or UNet on its own.
+        config: "exact", "8bit", "fast", the path of a YAML file, or a `fovea.Config`.
+        mesh: A `fovea.parallel.Mesh`. The default is the config's `parallel` section.
+    """
+    config = Config.load(config)
+    models = denoisers(pipeline_or_transformer)
+    transformers = [Transformer(name, model, config) for name, model in models.items()]
+    check_places(config, {each.name: each.places for each in transformers})
+    if mesh is not None or config.parallel.ranks > 1:
+        raise NotImplementedError("mesh is not supported by this version of fovea")
+    with ExitStack() as undo:
+        for each in transformers:
+            each.install(undo)
+        return Handle(config, transformers, undo.pop_all())
+
+
+def denoisers(target: Any) -> dict[str, nn.Module]:
+    """A pipeline's transformers or UNet, by name, from inside any `torch.compile` wrapper."""
+    if isinstance(target, nn.Module):
+        parts = {"transformer": target}
+    else:
+        parts = {
+            name: part
+            for name, part in getattr(target, "components", {}).items()
+            if isinstance(part, nn.Module) and ("transformer" in name or name == "unet")
+        }
+    if not parts:
+        expected = "a diffusers transformer or UNet, or a pipeline that has one"
+        raise wrong_type("pipeline_or_transformer", target, expected)
+    # One model may fill two places.
+    names = {getattr(parts[name], "_orig_mod", parts[name]): name for name in sorted(parts)[::-1]}
+    return {name: model for model, name in reversed(names.items())}

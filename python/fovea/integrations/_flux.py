@@ -1,0 +1,95 @@
+"""FLUX.1 and FLUX.2."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from fovea.integrations._adapter import Adapter, Inputs
+from fovea.integrations._processor import (
+    Operand,
+    Processor,
+    Rope,
+    Stream,
+    own_streams,
+    project_out,
+    streams,
+)
+from fovea.integrations._site import Layout
+
+Tables = tuple[Tensor, Tensor] | None
+
+
+def _operands(
+    attn: Any, tables: Tables, *sources: Sequence[Stream]
+) -> tuple[Operand, Operand, Operand]:
+    rope = tables and Rope(tables[0][:, None, ::2], tables[1][:, None, ::2])
+    q, k, v = ([source[index] for source in sources] for index in range(3))
+    size = attn.head_dim
+    return Operand(q, size, rope), Operand(k, size, rope), Operand(v, size)
+
+
+class JointProcessor(Processor):
+    """Text and image, each with its own weights; or FLUX.1's single blocks, which join them."""
+
+    def __call__(
+        self,
+        attn: Any,
+        hidden_states: Tensor,
+        encoder_hidden_states: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        image_rotary_emb: Tables = None,
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        image = own_streams(attn, hidden_states)
+        if encoder_hidden_states is None:
+            out = self.attend(*_operands(attn, image_rotary_emb, image), attention_mask)
+            return project_out(attn, out) if hasattr(attn, "to_out") else out
+        names = ("add_q_proj", "add_k_proj", "add_v_proj")
+        norms = (attn.norm_added_q, attn.norm_added_k, None)
+        text = streams(attn, encoder_hidden_states, names, "to_added_qkv", norms)
+        out = self.attend(*_operands(attn, image_rotary_emb, text, image), attention_mask)
+        count = encoder_hidden_states.shape[1]
+        words, picture = out[:, :count].contiguous(), out[:, count:].contiguous()
+        return project_out(attn, picture), attn.to_add_out(words)
+
+
+class PackedProcessor(Processor):
+    """FLUX.2's single blocks, whose one projection also feeds the MLP."""
+
+    def __call__(
+        self,
+        attn: Any,
+        hidden_states: Tensor,
+        attention_mask: Tensor | None = None,
+        image_rotary_emb: Tables = None,
+    ) -> Tensor:
+        packed = attn.to_qkv_mlp_proj(hidden_states)
+        # As a share, since tensor parallelism narrows every part alike.
+        whole = 3 * attn.inner_dim + attn.mlp_hidden_dim * attn.mlp_mult_factor
+        width = packed.shape[-1] * attn.inner_dim // whole
+        q, k, v, mlp = packed.split([width, width, width, packed.shape[-1] - 3 * width], -1)
+        source = [Stream(q, None, attn.norm_q), Stream(k, None, attn.norm_k), Stream(v)]
+        out = self.attend(*_operands(attn, image_rotary_emb, source), attention_mask)
+        result: Tensor = attn.to_out(torch.cat((out, attn.mlp_act_fn(mlp)), -1))
+        return result
+
+
+class Flux(Adapter):
+    models = ("FluxTransformer2DModel", "Flux2Transformer2DModel")
+    processors: ClassVar[Mapping[str, type[Processor]]] = {
+        "FluxAttnProcessor": JointProcessor,
+        "Flux2AttnProcessor": JointProcessor,
+        "Flux2ParallelSelfAttnProcessor": PackedProcessor,
+    }
+    noisiest = 1.0
+
+    def layout(self, model: Any, inputs: Inputs, *, may_wait: bool) -> Layout:
+        text, image = inputs["encoder_hidden_states"].shape[1], inputs["hidden_states"].shape[1]
+        grid = None
+        if may_wait:
+            ids = inputs["img_ids"].flatten(0, -2)
+            rows, columns = (int(side) + 1 for side in ids[:, 1:3].amax(0).tolist())
+            # Reference images add tokens of their own, which lie on no common grid.
+            grid = (1, rows, columns) if rows * columns == image else None
+        return Layout(text + image, grid, (0, text))

@@ -1,0 +1,104 @@
+"""The gate layers of a VSA checkpoint, which diffusers drops when it loads Wan."""
+
+import re
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor, nn
+
+from fovea.integrations._site import Gates
+
+_NAMES = ("to_gate_compress", "to_gate_fine")
+# A model that is saved while accelerated has them under attn1.
+_KEY = re.compile(rf"blocks\.([0-9]{{1,4}})\.(?:attn1\.)?({'|'.join(_NAMES)})\.(weight|bias)")
+# Small, and different in every checkpoint. No LoRA or quantiser touches it.
+_FINGERPRINT = "scale_shift_table"
+
+#: The file and key of each (layer, gate, part).
+Index = dict[tuple[int, str, str], tuple[Path, str]]
+
+
+class Gate(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        # Offloading that was set up before the gate was added does not bring it to the device.
+        return nn.functional.linear(input, self.weight.to(input), self.bias.to(input))
+
+
+def apply(attn: Any, x: Tensor, head_dim: int) -> Gates:
+    layers = (getattr(attn, name, None) for name in _NAMES)
+    coarse, fine = (None if g is None else g(x).unflatten(-1, (-1, head_dim)) for g in layers)
+    return coarse, fine
+
+
+def find(model: Any, component: str) -> Index:
+    """The gates in the files that `model` was loaded from. It reads little but their headers."""
+    unverified = None
+    for folder in _folders(str(model.config.get("_name_or_path") or ""), component):
+        index: Index = {}
+        stored = None
+        # The shortest names first, since a variant such as fp16 adds to them.
+        for path in sorted(folder.glob("*.safetensors"), key=lambda each: (len(each.name), each)):
+            with safe_open(path, "pt") as file:
+                for key in file.keys():  # noqa: SIM118 (it is no dict)
+                    if match := _KEY.fullmatch(key):
+                        index.setdefault((int(match[1]), match[2], match[3]), (path, key))
+                    elif key == _FINGERPRINT and stored is None:
+                        stored = file.get_tensor(key)
+        if stored is not None and _is_same(getattr(model, _FINGERPRINT), stored):
+            return index
+        unverified = unverified or (folder if index else None)
+    if unverified:
+        message = f"the VSA gates in {unverified} are not used: the model has other weights"
+        warnings.warn(message, stacklevel=2)
+    return {}
+
+
+def _folders(source: str, component: str) -> Iterator[Path]:
+    """diffusers does not record the subfolder that a model came from, so each is a guess."""
+    if not source:
+        return
+    for subfolder in dict.fromkeys(("", component, "transformer", "transformer_2")):
+        if Path(source).is_dir():
+            yield Path(source, subfolder)
+        elif re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source):
+            from huggingface_hub import try_to_load_from_cache
+
+            cached = try_to_load_from_cache(source, str(Path(subfolder, "config.json")))
+            if isinstance(cached, str):
+                yield Path(cached).parent
+
+
+def _is_same(live: Tensor, stored: Tensor) -> bool:
+    if live.shape != stored.shape:
+        return False
+    # Sequential offloading leaves nothing to compare.
+    return live.is_meta or torch.allclose(live.float().cpu(), stored.float(), rtol=0.01, atol=1e-6)
+
+
+def load(model: Any, index: Index) -> dict[tuple[nn.Module, str], Gate]:
+    """Each gate, by the module and the attribute that are to hold it."""
+    gates = {}
+    for name in sorted({name for _, name, _ in index}):
+        for layer, block in enumerate(model.blocks):
+            width, like = block.attn1.inner_dim, block.attn1.norm_q.weight
+            state = {}
+            for part, shape in (("weight", [width, width]), ("bias", [width])):
+                if (layer, name, part) not in index:
+                    raise ValueError(
+                        f"the checkpoint has VSA gates, but no blocks.{layer}.{name}.{part}; "
+                        "use a complete one"
+                    )
+                path, key = index[layer, name, part]
+                with safe_open(path, "pt") as file:
+                    tensor = file.get_tensor(key)
+                if list(tensor.shape) != shape:
+                    raise ValueError(f"{path}: {key} is {list(tensor.shape)}; expected {shape}")
+                state[part] = tensor.to("cpu" if like.is_meta else like.device, like.dtype)
+            gate = Gate(width, width, device="meta").requires_grad_(False)
+            gate.load_state_dict(state, assign=True)
+            gates[block.attn1, name] = gate
+    return gates

@@ -1,0 +1,93 @@
+"""LTX-2, with its video and audio streams."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from fovea.integrations._adapter import Adapter, Inputs
+from fovea.integrations._processor import Operand, Processor, Rope, Stream, project_out
+from fovea.integrations._site import Layout
+
+Tables = tuple[Tensor, Tensor] | None
+
+_ROLES = {
+    "attn1": "self",
+    "attn2": "cross",
+    "audio_attn1": "audio_self",
+    "audio_attn2": "audio_cross",
+    "audio_to_video_attn": "audio_to_video",
+    "video_to_audio_attn": "video_to_audio",
+}
+
+
+def _rope(attn: Any, tables: Tables) -> Rope | None:
+    if tables is None:
+        return None
+    is_split = attn.rope_type == "split"
+    # [B,H,S,D/2], or [B,S,H*D] with each value twice. The table's heads need not be the module's.
+    rows = (t.transpose(1, 2).flatten(2) if is_split else t[..., ::2] for t in tables)
+    cos, sin = (row.unflatten(-1, (-1, attn.head_dim // 2)) for row in rows)
+    return Rope(cos, sin, is_split)
+
+
+class Ltx2Processor(Processor):
+    def __call__(
+        self,
+        attn: Any,
+        hidden_states: Tensor,
+        encoder_hidden_states: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        query_rotary_emb: Tables = None,
+        key_rotary_emb: Tables = None,
+        perturbation_mask: Tensor | None = None,
+        all_perturbed: bool | None = None,
+    ) -> Tensor:
+        x, size, mask = hidden_states, attn.head_dim, attention_mask
+        context = x if encoder_hidden_states is None else encoder_hidden_states
+        if all_perturbed is None and perturbation_mask is not None:
+            all_perturbed = not perturbation_mask.any()
+        if mask is not None and mask.dim() == 3:
+            # The stock processor copies it for each head, which hides that it masks keys alone.
+            mask = mask.unflatten(0, (x.shape[0], -1))
+        # Guidance can put the values in the place of attention, for some of the batch or for all.
+        if all_perturbed:
+            out = attn.to_v(context)
+        else:
+            q = Operand([Stream(x, attn.to_q, attn.norm_q)], size, _rope(attn, query_rotary_emb))
+            key_rope = _rope(attn, key_rotary_emb or query_rotary_emb)
+            k = Operand([Stream(context, attn.to_k, attn.norm_k)], size, key_rope)
+            v = Operand([Stream(context, attn.to_v)], size)
+            if perturbation_mask is None:
+                out = self.attend(q, k, v, mask)
+            else:
+                value = v.compute()
+                out = self.attend(q, k, value, mask)
+                out = torch.lerp(value.flatten(2), out, perturbation_mask)
+        if attn.to_gate_logits is not None:
+            gates = 2 * attn.to_gate_logits(x).sigmoid()
+            out = (out.unflatten(-1, (-1, size)) * gates[..., None]).flatten(2)
+        return project_out(attn, out)
+
+
+class Ltx2(Adapter):
+    models = ("LTX2VideoTransformer3DModel",)
+    processors: ClassVar[Mapping[str, type[Processor]]] = {
+        "LTX2AudioVideoAttnProcessor": Ltx2Processor,
+        "LTX2PerturbedAttnProcessor": Ltx2Processor,
+    }
+
+    def roles(self, name: str, attn: Any) -> tuple[str, ...]:
+        return (_ROLES[name.rpartition(".")[2]],)
+
+    def layout(self, model: Any, inputs: Inputs, *, may_wait: bool) -> Layout:
+        tokens, config = inputs["hidden_states"].shape[1], model.config
+        frames = (inputs.get("num_frames") or 0) // config.patch_size_t
+        rows, columns = (
+            (inputs.get(side) or 0) // config.patch_size for side in ("height", "width")
+        )
+        # Conditioning can append tokens to those of the grid.
+        grid = (frames, rows, columns)
+        return Layout(tokens, grid if math.prod(grid) == tokens else None)

@@ -1,0 +1,119 @@
+"""What the processors of all the known models share: QK-norm, RoPE and the call itself."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fovea.integrations._site import NO_GATES, Gates, Site
+
+
+class Rope(NamedTuple):
+    """Tables that broadcast to [B,S,H,D/2], with one angle for each pair of channels."""
+
+    cos: Tensor
+    sin: Tensor
+    #: The pairs are (i, i + D/2) and not (2i, 2i + 1).
+    is_split: bool = False
+
+
+class Stream(NamedTuple):
+    """Tokens that become Q, K or V."""
+
+    x: Tensor
+    #: None if `x` is already projected.
+    project: Callable[[Tensor], Tensor] | None = None
+    #: An RMS norm over one head or over all of them, as its size says.
+    norm: nn.Module | None = None
+
+
+class Operand(NamedTuple):
+    """Q, K or V before it is computed. Its streams, such as text and image, follow one another."""
+
+    streams: Sequence[Stream]
+    head_dim: int
+    rope: Rope | None = None
+
+    def compute(self) -> Tensor:
+        # The modules are called, so that LoRA, quantised weights and offloading keep working.
+        parts = [(s.x if s.project is None else s.project(s.x), s.norm) for s in self.streams]
+        return normalize_and_rotate(parts, self.head_dim, self.rope)
+
+
+def normalize_and_rotate(
+    parts: list[tuple[Tensor, nn.Module | None]], head_dim: int, rope: Rope | None
+) -> Tensor:
+    """Joins projections of [B,S,H*D], each under its own norm, into a rotated [B,S,H,D].
+
+    Every model's QK-norm and RoPE are computed here and nowhere else. It empties `parts`, so that
+    each projection is freed once it is normalised.
+    """
+    heads = [_normalize(*parts.pop(0), head_dim) for _ in range(len(parts))]
+    x = heads.pop() if len(heads) == 1 else torch.cat(heads, 1)
+    del heads
+    if rope is None:
+        return x
+    axis = -2 if rope.is_split else -1
+    a, b = x.unflatten(-1, (2, -1) if rope.is_split else (-1, 2)).unbind(axis)
+    cos, sin = rope.cos.to(x.device), rope.sin.to(x.device)
+    first = torch.addcmul(a * cos, b, sin, value=-1).to(x.dtype)
+    second = torch.addcmul(a * sin, b, cos).to(x.dtype)
+    return torch.stack((first, second), axis).flatten(-2)
+
+
+def _normalize(x: Tensor, norm: nn.Module | None, head_dim: int) -> Tensor:
+    if norm is not None and norm.normalized_shape != (head_dim,):
+        x, norm = norm(x), None
+    x = x.unflatten(-1, (-1, head_dim))
+    return x if norm is None else norm(x)
+
+
+def streams(
+    attn: Any, x: Tensor, names: Sequence[str], fused: str, norms: Sequence[nn.Module | None]
+) -> list[Stream]:
+    """`x` through each of the named projections, or through the one that they were fused into."""
+    if attn.fused_projections and hasattr(attn, fused):
+        parts = getattr(attn, fused)(x).chunk(len(names), -1)
+        return [Stream(part, None, norm) for part, norm in zip(parts, norms, strict=True)]
+    return [Stream(x, getattr(attn, name), norm) for name, norm in zip(names, norms, strict=True)]
+
+
+def own_streams(attn: Any, x: Tensor) -> list[Stream]:
+    """Q, K and V of self-attention."""
+    return streams(attn, x, ("to_q", "to_k", "to_v"), "to_qkv", (attn.norm_q, attn.norm_k, None))
+
+
+def as_mask(mask: Tensor | None, batch: int, keys: int) -> Tensor | None:
+    """diffusers reads [B,Sk] as a mask of keys, where PyTorch would read [Sq,Sk]."""
+    if mask is not None and mask.shape == (batch, keys):
+        return mask[:, None, None]
+    return mask
+
+
+class Processor:
+    """The base of the attention processors that take the place of a model's own."""
+
+    def __init__(self, *sites: Site) -> None:
+        self.sites = sites
+
+    def attend(
+        self,
+        q: Operand | Tensor,
+        k: Operand,
+        v: Operand | Tensor,
+        mask: Tensor | None = None,
+        gates: Gates = NO_GATES,
+        *,
+        site: int = 0,
+    ) -> Tensor:
+        """Returns [B,S,H*D]."""
+        query, key, value = (x if isinstance(x, Tensor) else x.compute() for x in (q, k, v))
+        mask = as_mask(mask, key.shape[0], key.shape[1])
+        return self.sites[site](query, key, value, mask, gates).flatten(2)
+
+
+def project_out(attn: Any, x: Tensor) -> Tensor:
+    for layer in attn.to_out:
+        x = layer(x)
+    return x

@@ -1,0 +1,190 @@
+"""One accelerated model: its call sites, and the hook that sets them before each forward."""
+
+import inspect
+import math
+import re
+import warnings
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fovea import tuning
+from fovea._sparse import Sol, Vsa
+from fovea.config import Config
+from fovea.config._policy import Place, Policy, Traits
+from fovea.integrations import _gates
+from fovea.integrations._adapter import Adapter, Inputs
+from fovea.integrations._flux import Flux
+from fovea.integrations._log import Log, current
+from fovea.integrations._ltx2 import Ltx2
+from fovea.integrations._site import Layout, Site
+from fovea.integrations._wan import Wan
+
+_ADAPTERS = {name: kind for kind in (Wan, Flux, Ltx2) for name in kind.models}
+_ATTRIBUTE = "_fovea_transformer"
+
+
+def _diffusers_name(kind: type) -> str | None:
+    return kind.__name__ if kind.__module__.startswith("diffusers.") else None
+
+
+class Transformer:
+    """Making one checks the config and changes nothing. `install` does the rest."""
+
+    def __init__(self, name: str, model: nn.Module, config: Config) -> None:
+        self.name, self.model, self.log = name, model, Log(name)
+        known = (_ADAPTERS.get(_diffusers_name(kind) or "") for kind in type(model).__mro__)
+        self.adapter = next(filter(None, known), Adapter)()
+        self.sites = self._find_sites()
+        self._check_not_split()
+        methods = (config.sparse, *(each.sparse for each in config.overrides))
+        wants_gates = any(method == "auto" or isinstance(method, Vsa) for method in methods)
+        is_wan = isinstance(self.adapter, Wan)
+        self._gate_index = _gates.find(model, name) if wants_gates and is_wan else {}
+        checkpoint = getattr(model, "config", {})
+        traits = Traits(name, bool(self.adapter.models), bool(self._gate_index), checkpoint)
+        self.policy = Policy(config, traits)
+        self._uses_vsa = any(isinstance(method, Vsa) for method in self.policy.methods)
+        self._check_supported()
+        #: Whether the layout must have a grid, even at the price of waiting for the device.
+        self.needs_grid = any(
+            isinstance(method, Sol) and method.token_order != "native"
+            for method in self.policy.methods
+        )
+        self.layout: Layout | None = None
+        #: If set, it stands in for each forward's own timestep.
+        self.fixed_timestep: float | None = None
+        self._parameters = list(inspect.signature(type(model).forward).parameters)[1:]
+        self._undo = ExitStack()
+
+    @property
+    def places(self) -> list[Place]:
+        return [site.place for sites in self.sites.values() for site in sites]
+
+    def _find_sites(self) -> dict[nn.Module, list[Site]]:
+        """Layers are the blocks in their order, so FLUX's single blocks follow its double ones."""
+        blocks: dict[str, int] = {}
+        sites = {}
+        for path, module in self.model.named_modules():
+            if hasattr(module, "set_processor") and hasattr(module, "processor"):
+                name = path.replace("._orig_mod", "")
+                block = re.sub(r"(\.[0-9]+)(\.[^.0-9][^.]*)+$", r"\1", name)
+                layer = blocks.setdefault(block, len(blocks))
+                roles = self.adapter.roles(name, module)
+                sites[module] = [Site(Place(role, layer, name)) for role in roles]
+        if not sites:
+            raise NotImplementedError(
+                f"{self.name} is a {type(self.model).__name__}, which has no attention processors; "
+                "use a diffusers pipeline, transformer or UNet"
+            )
+        return sites
+
+    def _check_not_split(self) -> None:
+        """Each rank would silently attend to its own tokens alone."""
+        parallel = getattr(self.model, "_parallel_config", None)
+        if getattr(parallel, "context_parallel_config", None) is not None:
+            raise NotImplementedError(
+                f"{self.name} has diffusers' context parallelism; use accelerate(mesh=...) instead"
+            )
+
+    def _check_supported(self) -> None:
+        if self.policy.cutoff is not None and not self.adapter.models:
+            raise NotImplementedError(
+                "disabled_until_timestep needs Wan, FLUX.1, FLUX.2 or LTX-2; leave it out"
+            )
+        if self._uses_vsa and isinstance(self.adapter, Flux):
+            raise ValueError("sparse is vsa, which has no place for FLUX's text tokens; use sol")
+        if self._uses_vsa and not self._gate_index:
+            warnings.warn(
+                f"sparse is vsa, but no VSA gates were found for {self.name}. Weights that were "
+                "not trained with VSA give poor results with it; sol needs no training",
+                stacklevel=4,
+            )
+
+    def install(self, undo: ExitStack) -> None:
+        """Pushes the reverse of each step onto `undo`."""
+        gates = _gates.load(self.model, self._gate_index) if self._uses_vsa else {}
+        if (earlier := self.model.__dict__.get(_ATTRIBUTE)) is not None:
+            earlier.remove()
+        undo.callback(self.remove)
+        for (owner, name), value in {**gates, (self.model, _ATTRIBUTE): self}.items():
+            setattr(owner, name, value)
+            self._undo.callback(delattr, owner, name)
+        for module, sites in self.sites.items():
+            self._replace_processor(module, sites)
+        self._assign(None if self.policy.cutoff is None else "early", None)
+        # The compiler takes a hook as a frame of its own, so these two run outside every graph.
+        before, after = (torch.compiler.disable(hook) for hook in (self._before, self._after))
+        self._undo.enter_context(self.model.register_forward_pre_hook(before, with_kwargs=True))
+        self._undo.enter_context(self.model.register_forward_hook(after, always_call=True))
+
+    def remove(self) -> None:
+        self._undo.close()
+
+    def _replace_processor(self, module: Any, sites: list[Site]) -> None:
+        stock = module.processor
+        # Only an exact match: a subclass, such as an IP-Adapter's, computes something else.
+        if kind := self.adapter.processors.get(_diffusers_name(type(stock)) or ""):
+            processor: object = kind(*sites)
+        else:
+            from fovea.integrations._backend import redirect  # It imports diffusers.
+
+            processor = redirect(stock, sites[0])
+        module.set_processor(processor)
+        self._undo.callback(lambda: module.processor is processor and module.set_processor(stock))
+
+    def _before(self, model: nn.Module, args: tuple[Any, ...], kwargs: Inputs) -> None:
+        self._check_not_split()
+        inputs = dict(zip(self._parameters, args, strict=False)) | kwargs
+        phase = None if self.policy.cutoff is None else self.policy.phase(self._timestep(inputs))
+        layout = self._layout(inputs)
+        if (phase, layout) != (self.log.phase, self.layout):
+            self._assign(phase, layout)
+        current.log = self.log
+
+    def _after(self, *_: object) -> None:
+        current.log = None
+
+    def _timestep(self, inputs: Inputs) -> float:
+        if self.fixed_timestep is not None:
+            return self.fixed_timestep
+        timestep = inputs.get("timestep")
+        if not isinstance(timestep, Tensor) or timestep.dtype == torch.bool or not timestep.numel():
+            raise ValueError(
+                f"timestep is {timestep!r:.40}, but disabled_until_timestep needs a tensor"
+            )
+        if timestep.is_cuda and not tuning.can_tune():
+            raise RuntimeError(
+                "the timestep cannot be read in CUDA graph capture; "
+                "capture each phase inside `with handle.at_timestep(t):`"
+            )
+        # Conditioning tokens are held at 0, and must not end the dense phase.
+        if not math.isfinite(largest := timestep.max().item()):
+            raise ValueError(f"timestep holds {largest}; it must be finite")
+        return largest / self.adapter.noisiest
+
+    def _layout(self, inputs: Inputs) -> Layout | None:
+        may_wait = self.needs_grid and tuning.can_tune()
+        layout = self.adapter.layout(self.model, inputs, may_wait=may_wait)
+        if self.needs_grid and not may_wait and layout and layout.grid is None:
+            # In graph capture the grid cannot be read, and is that of the warm-up before it.
+            is_same = self.layout is not None and self.layout._replace(grid=None) == layout
+            return self.layout if is_same else layout
+        return layout
+
+    def _assign(self, phase: str | None, layout: Layout | None) -> None:
+        self.layout, self.log.phase, self.log.planned = layout, phase, {}
+        is_scheduled = bool(self.policy.methods) or self.policy.cutoff is not None
+        for module, sites in self.sites.items():
+            # Another processor may reorder or split the tokens.
+            is_ours = not hasattr(module.processor, "fovea_site")
+            for site in sites:
+                tokens = layout.tokens if layout and is_ours else None
+                setting, note = self.policy.setting(site.place, phase, tokens)
+                own = layout if site.place.role == "self" else None
+                site.assign(setting, note, own, is_scheduled=is_scheduled)
+                layers, notes = self.log.planned.setdefault(site.key, (set(), set()))
+                layers.add(site.place.layer or 0)
+                notes.add(note)
