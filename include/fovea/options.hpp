@@ -36,6 +36,15 @@ struct Sage {
   bool rotate = true;
 };
 
+/// How many keys a query sees before and after its own position, which is aligned as for `causal`.
+struct Window {
+  static constexpr std::int64_t kUnlimited = -1;
+
+  std::int64_t left = kUnlimited, right = kUnlimited;
+
+  bool operator==(const Window&) const = default;
+};
+
 struct Options {
   /// Empty is exact attention.
   std::optional<Sage> quant{};
@@ -48,6 +57,10 @@ struct Options {
   /// Empty is dense attention. Only `plan` and `plan_route` take a sparse mode.
   std::optional<Sparse> sparse{};
   std::optional<Grid> grid{};
+  /// It also works without `causal`.
+  Window window{};
+  /// A positive c: a scaled score s becomes c * tanh(s / c), before any mask is added.
+  std::optional<double> softcap{};
 };
 
 /// Throws ValueError unless `recipe` is one that fovea has. Returns it with `k_block` filled in.

@@ -3,10 +3,12 @@
 # Before the extension, so that both use PyTorch's OpenMP runtime and its thread count.
 import torch as _torch  # noqa: F401
 
+from fovea import parallel
 from fovea._attention import Plan, attention, explain
 from fovea._core import __version__
 from fovea._info import BuildInfo, build_info
 from fovea._options import Sage
+from fovea._packed import paged_attention, varlen_attention
 from fovea._route import route
 from fovea._sparse import BlockSparse, SkipSoftmax, Sol, Vsa
 from fovea._stages import PreparedKV, attend, merge, prepare
@@ -30,6 +32,9 @@ __all__ = [
     "build_info",
     "explain",
     "merge",
+    "paged_attention",
+    "parallel",
     "prepare",
     "route",
+    "varlen_attention",
 ]

@@ -18,6 +18,7 @@ SPARSE_MODES = "a fovea.Vsa, Sol, SkipSoftmax or BlockSparse"
 
 #: `sparse` and `grid` as (method, amount, sizes, grid). The sizes are a sink or a block size.
 Mode: TypeAlias = tuple[str | None, float, Sequence[int] | None, Sequence[int] | None]
+DENSE: Mode = (None, 0.0, None, None)
 
 
 @dataclass(frozen=True)
@@ -79,12 +80,10 @@ def to_recipe(quant: object) -> str | None:
     return f"{quant.qk},{quant.pv},{q_block},{k_block},{v_block},{quant.smooth},{quant.rotate}"
 
 
-def _from_recipe(recipe: str) -> _core.Sage:
+def recipe_fields(recipe: str) -> tuple[str, str, int, int | None, int, bool, bool]:
     qk, pv, q_block, keys, v_block, smooth, rotate = recipe.split(",")
     k_block = None if keys == "None" else int(keys)
-    return _core.Sage(
-        qk, pv, int(q_block), k_block, int(v_block), smooth == "True", rotate == "True"
-    )
+    return qk, pv, int(q_block), k_block, int(v_block), smooth == "True", rotate == "True"
 
 
 def to_mode(sparse: object, grid: object) -> Mode:
@@ -100,7 +99,8 @@ def to_mode(sparse: object, grid: object) -> Mode:
     if isinstance(sparse, SkipSoftmax):
         return "skip_softmax", float(sparse.threshold_scale_factor), None, sides
     if isinstance(sparse, BlockSparse):
-        return "block_sparse", 0.0, (sparse.block_size,), sides
+        method = "block_sparse,masked" if sparse._masked_summaries else "block_sparse"
+        return method, 0.0, (sparse.block_size,), sides
     raise wrong_type("sparse", sparse, f"None or {SPARSE_MODES}")
 
 
@@ -114,8 +114,8 @@ def _from_method(method: str, amount: float, sizes: Sequence[int]) -> "_core._Sp
         return _core.Vsa(amount)
     if method == "skip_softmax":
         return _core.SkipSoftmax(amount)
-    if method == "block_sparse":
-        return _core.BlockSparse(*sizes)
+    if method.startswith("block_sparse"):
+        return _core.BlockSparse(sizes[0], method.endswith("masked"))
     _, thresh_type, token_order = method.split(",", 2)
     start, stop = sizes or (0, 0)
     return _core.Sol(amount, thresh_type, start, stop, token_order)
@@ -128,22 +128,34 @@ def core_options(
     scale: float | None,
     causal: bool,
     backend: str,
+    window: tuple[int, ...] | None = None,
+    softcap: float | None = None,
     method: str | None = None,
     amount: float = 0.0,
     sizes: tuple[int, ...] = (),
     grid: tuple[int, ...] = (),
 ) -> _core.Options:
-    quant = None if recipe is None else _from_recipe(recipe)
+    quant = None if recipe is None else _core.Sage(*recipe_fields(recipe))
     sparse = None if method is None else _from_method(method, amount, sizes)
-    return _core.Options(quant, layout, scale, causal, backend, sparse, grid or None)
+    return _core.Options(
+        quant, layout, scale, causal, backend, sparse, grid or None, window, softcap
+    )
 
 
-def sparse_options(
-    recipe: str | None, layout: str, scale: float | None, causal: bool, backend: str, mode: Mode
+def operator_options(
+    recipe: str | None,
+    layout: str,
+    scale: float | None,
+    causal: bool,
+    backend: str,
+    mode: Mode = DENSE,
+    window: Sequence[int] | None = None,
+    softcap: float | None = None,
 ) -> _core.Options:
     # An operator gets lists, which the cache cannot hash.
     method, amount, sizes, grid = mode
-    hashable = (method, amount, tuple(sizes or ()), tuple(grid or ()))
+    sides = None if window is None else tuple(window)
+    hashable = (sides, softcap, method, amount, tuple(sizes or ()), tuple(grid or ()))
     return core_options(recipe, layout, scale, causal, backend, *hashable)
 
 
