@@ -280,15 +280,9 @@ def generate(pipe, steps=3, seed=0, **options):
         size = {"height": 24, "width": 24}
     else:
         size = {"height": 32, "width": 32, "num_frames": 5}
-    result = pipe(
-        prompt="a red fox",
-        num_inference_steps=steps,
-        max_sequence_length=16,
-        generator=torch.Generator().manual_seed(seed),
-        output_type="np",
-        **size,
-        **options,
-    )
+    options = {"max_sequence_length": 16, "output_type": "np", **size, **options}
+    generator = torch.Generator().manual_seed(seed)
+    result = pipe(prompt="a red fox", num_inference_steps=steps, generator=generator, **options)
     return torch.as_tensor(result[0])
 
 

@@ -7,6 +7,7 @@ import typer
 import fovea
 from fovea.cli.bench import bench
 from fovea.cli.capture import capture
+from fovea.cli.generate import generate
 from fovea.cli.info import info
 from fovea.cli.run import demo, run
 from fovea.cli.tune import tune
@@ -32,5 +33,5 @@ def _root(
         raise typer.Exit
 
 
-for command in (demo, run, capture, bench, tune, info):
+for command in (demo, generate, run, capture, bench, tune, info):
     app.command()(command)

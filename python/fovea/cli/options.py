@@ -1,11 +1,39 @@
 """Options that several commands share."""
 
+import re
+from enum import Enum
 from pathlib import Path
 from typing import Annotated
 
+import torch
 import typer
 
 from fovea.cli import modes
+
+_MAX_SIDE = 8192
+
+
+class Dtype(str, Enum):
+    BF16 = "bf16"
+    FP16 = "fp16"
+    FP32 = "fp32"
+
+    def as_torch(self) -> torch.dtype:
+        return {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}[self.value]
+
+
+def parse_size(text: str | None) -> tuple[int, int] | None:
+    if text is None:
+        return None
+    match = re.fullmatch(r"([0-9]{1,9})(?:[xX]([0-9]{1,9}))?", text)
+    width, height = (int(match[1]), int(match[2] or match[1])) if match else (0, 0)
+    if not (0 < width <= _MAX_SIDE and 0 < height <= _MAX_SIDE):
+        raise ValueError(
+            f"--size is {text!r}; use a side or WIDTHxHEIGHT of 1 to {_MAX_SIDE} pixels, "
+            "such as 896 or 1280x720"
+        )
+    return width, height
+
 
 Modes = Annotated[
     list[str] | None,
@@ -44,4 +72,22 @@ SkipFactor = Annotated[
 Routes = Annotated[
     Path | None,
     typer.Option(metavar="PICTURE", help="Draw the first layer's routes as .png, .svg or .pdf."),
+]
+
+Image = Annotated[
+    Path | None, typer.Option(metavar="PICTURE", help="For a pipeline that starts from a picture.")
+]
+Size = Annotated[
+    str | None,
+    typer.Option(metavar="WxH", help="Pixels, such as 1280x720. The default is the pipeline's."),
+]
+Frames = Annotated[
+    int | None, typer.Option(min=1, max=10_000, metavar="N", help="The video's frames.")
+]
+Steps = Annotated[
+    int | None, typer.Option(min=1, max=1000, metavar="N", help="The denoising steps.")
+]
+Seed = Annotated[int, typer.Option(min=0, max=2**62, metavar="N", help="Of the noise.")]
+Offload = Annotated[
+    bool, typer.Option("--offload", help="Keep the pipeline's idle parts in host memory.")
 ]

@@ -16,7 +16,7 @@ from fovea.cli.layers import Selection
 _POSITIONAL = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 
 
-class _Finished(Exception):
+class Finished(Exception):
     """Stops the model once no later layer is wanted."""
 
 
@@ -42,7 +42,7 @@ class _Recorder(TorchFunctionMode):
             if layer in self.selection:
                 self.layers[layer] = self._copy(dict(zip(_POSITIONAL, args, strict=False)) | kwargs)
             if self.selection.ends_at(layer):
-                raise _Finished
+                raise Finished
         return func(*args, **kwargs)
 
     def _copy(self, call: dict[str, Any]) -> Problem:
@@ -51,12 +51,7 @@ class _Recorder(TorchFunctionMode):
         if causal and q.shape[1] != k.shape[1]:
             # PyTorch's flag is aligned to the top left, and fovea's to the bottom right.
             mask, causal = torch.ones(q.shape[1], k.shape[1], dtype=torch.bool).tril(), False
-        if mask is not None:
-            mask = mask[(None,) * (4 - mask.dim())]
-            # An axis that was only broadcast is stored once.
-            mask = mask[tuple(slice(None if step else 1) for step in mask.stride())]
-            mask = mask.to("cpu", copy=True)
-        return Problem(q, k, v, mask, call.get("scale"), causal)
+        return Problem(q, k, v, mask_to_host(mask), call.get("scale"), causal)
 
     def _nhd(self, tensor: Tensor) -> Tensor:
         layer = self.calls - 1
@@ -65,12 +60,23 @@ class _Recorder(TorchFunctionMode):
                 f"layer {layer} attends over shape {list(tensor.shape)}; "
                 "only (batch, heads, tokens, head size) can be recorded"
             )
-        copy = tensor.transpose(1, 2).to(
-            "cpu", self.dtype, copy=True, memory_format=torch.contiguous_format
-        )
-        if not copy.isfinite().all():
-            raise ValueError(f"layer {layer} is not finite in {self.dtype}; try --dtype fp32")
-        return copy
+        return to_host(tensor.transpose(1, 2), self.dtype, layer)
+
+
+def to_host(tensor: Tensor, dtype: torch.dtype, layer: int) -> Tensor:
+    copy = tensor.to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
+    if not copy.isfinite().all():
+        raise ValueError(f"layer {layer} is not finite in {dtype}; try --dtype fp32")
+    return copy
+
+
+def mask_to_host(mask: Tensor | None) -> Tensor | None:
+    if mask is None:
+        return None
+    mask = mask[(None,) * (4 - mask.dim())]
+    # An axis that was only broadcast is stored once.
+    mask = mask[tuple(slice(None if step else 1) for step in mask.stride())]
+    return mask.to("cpu", copy=True)
 
 
 def record(
@@ -78,7 +84,7 @@ def record(
 ) -> dict[int, Problem]:
     """The selected attention calls of `forward`, numbered in the order that it makes them."""
     recorder = _Recorder(selection, dtype)
-    with torch.no_grad(), suppress(_Finished), recorder:
+    with torch.no_grad(), suppress(Finished), recorder:
         forward()
     if recorder.calls == 0:
         raise NotImplementedError(

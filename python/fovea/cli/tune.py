@@ -4,15 +4,18 @@ import re
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from enum import Enum
+from functools import partial
+from pathlib import Path
 from typing import Annotated
 
-import torch
 import typer
 
 from fovea import Sage, _timing, tuning
 from fovea._problem import shape_label
-from fovea.cli import devices, display, modes, options, workloads
+from fovea.cli import devices, display, modes, options, tune_model, workloads
 from fovea.cli.display import Json, figure, three_digits
+from fovea.cli.pipeline import Pipeline, Request
+from fovea.config._policy import SOL_CUTOFF
 from fovea.tuning import Shape
 from fovea.tuning._shape import describe
 
@@ -21,13 +24,6 @@ _METHODS: dict[str, str | Sage] = {
     **{mode.name: mode.quant or "exact" for mode in modes.GROUPS["dense"]},
 }
 _NAMES = ", ".join([*_METHODS, "all"])
-_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-
-
-class Dtype(str, Enum):
-    BF16 = "bf16"
-    FP16 = "fp16"
-    FP32 = "fp32"
 
 
 class Mask(str, Enum):
@@ -39,9 +35,10 @@ def tune(
     names: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="WORKLOAD...",
+            metavar="WORKLOAD... | MODEL",
             help=f"Any of {', '.join(workloads.WORKLOADS)}. Without --shape, "
-            "the default is all but cpu-video on a GPU, and flux on the CPU.",
+            "the default is all but cpu-video on a GPU, and flux on the CPU. "
+            "With --max-error, a diffusers pipeline's hub name or folder.",
         ),
     ] = None,
     *,
@@ -56,7 +53,9 @@ def tune(
         int | None, typer.Option(metavar="N", min=1, help="For --shape: the heads of K and V.")
     ] = None,
     causal: Annotated[bool, typer.Option("--causal", help="For --shape: mask causally.")] = False,
-    dtype: Annotated[Dtype, typer.Option(help="The type of Q, K and V.")] = Dtype.BF16,
+    dtype: Annotated[
+        options.Dtype, typer.Option(help="The type of Q, K and V, or of the model.")
+    ] = options.Dtype.BF16,
     mask: Annotated[Mask | None, typer.Option(help="Tune under a key mask of this kind.")] = None,
     allow: Annotated[
         list[str] | None,
@@ -69,10 +68,46 @@ def tune(
     quick: Annotated[
         bool, typer.Option("--quick", help="Time each candidate for 0.2 s instead of 1.5 s.")
     ] = False,
+    max_error: Annotated[
+        float | None,
+        typer.Option(metavar="E", help="Write MODEL's fastest config within this relative error."),
+    ] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="FILE", help="For MODEL. By default, fovea.yaml."),
+    ] = None,
+    cutoff: Annotated[
+        float, typer.Option(metavar="T", help="For MODEL: the timestep between the two phases.")
+    ] = SOL_CUTOFF,
+    rows: Annotated[
+        int, typer.Option(min=0, metavar="N", help="For MODEL: query rows to check; 0 is all.")
+    ] = 256,
+    prompt: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="For MODEL: one like your own.")
+    ] = None,
+    image: options.Image = None,
+    size: options.Size = None,
+    frames: options.Frames = None,
+    steps: options.Steps = None,
+    seed: options.Seed = 0,
+    offload: options.Offload = False,
     device: options.Device = "auto",
     as_json: options.AsJson = False,
 ) -> None:
-    """Find the fastest kernel for each shape, PyTorch's included, and keep it in the cache."""
+    """Find and cache each shape's fastest kernel, or a model's fastest config within an error."""
+    if max_error is not None:
+        if len(names or ()) != 1 or any((shape, keys, kv_heads, causal, mask, allow, quick)):
+            raise ValueError("--max-error takes one MODEL, and none of the options for shapes")
+        goal, wanted_size = tune_model.Goal(max_error, cutoff, rows), options.parse_size(size)
+        text, count = prompt or tune_model.PROMPT, steps or tune_model.STEPS
+        request = Request(text, None, image, wanted_size, frames, count, None, seed)
+        where = (devices.choose(device), dtype.as_torch())
+        load = partial(Pipeline, (names or [""])[0], request, *where, offload=offload)
+        tune_model.tune_model(load, goal, output or Path("fovea.yaml"), as_json=as_json)
+        return
+    is_model = any("/" in name or Path(name, "model_index.json").is_file() for name in names or ())
+    if is_model or any((output, prompt, image, size, frames, steps, seed, offload)):
+        raise ValueError("tuning a MODEL needs --max-error, such as --max-error 0.05")
     if not shape and (keys or kv_heads or causal):
         raise ValueError("--keys, --kv-heads and --causal describe a --shape; give one")
     allowed = _select(allow or ["sdpa,exact,8bit"])
@@ -93,7 +128,7 @@ def tune(
     if not as_json:
         display.say(devices.label(report["device"]))
     for position, (name, plain) in enumerate(shapes.items(), 1):
-        wanted = replace(plain, dtype=_DTYPES[dtype.value], mask=mask.value if mask else None)
+        wanted = replace(plain, dtype=dtype.as_torch(), mask=mask.value if mask else None)
         with display.progress(1) as begin:
             begin(f"{name} ({position} of {len(shapes)})")
             result = tuning.tune(wanted, target, [_METHODS[each] for each in allowed], quick=quick)

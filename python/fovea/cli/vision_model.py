@@ -125,7 +125,7 @@ def _config(name: str) -> Any:
         if not _is_pipeline(name):
             raise _cannot_load(name, error) from error
     raise NotImplementedError(
-        f"{name} is a diffusers pipeline or a part of one, which capture cannot run; {_SUGGESTION}"
+        f"{name} is a diffusers pipeline or a part of one; name the whole one, and give --prompt"
     )
 
 

@@ -36,6 +36,8 @@ def apply(attn: Any, x: Tensor, head_dim: int) -> Gates:
 
 def find(model: Any, component: str) -> Index:
     """The gates in the files that `model` was loaded from. It reads little but their headers."""
+    if not hasattr(model, _FINGERPRINT):
+        return {}
     unverified = None
     for folder in _folders(str(model.config.get("_name_or_path") or ""), component):
         index: Index = {}

@@ -1,0 +1,181 @@
+"""`fovea generate`."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+import torch.distributed as dist
+import typer
+from torch import Tensor
+
+from fovea import Config, Sage, accelerate
+from fovea.cli import devices, display, options, paths, pixels
+from fovea.cli.display import Json
+from fovea.cli.pipeline import Pipeline, Request, libraries
+
+_DEFAULT_FPS = 16
+# The width of Wan 1.3B, to which TensorRT-LLM gives a finer recipe.
+_SMALL_WAN_HEADS = 12
+# Enough for the tuner and for loading the kernels. Some schedules have no form with one step.
+_WARM_UP_STEPS = 2
+
+
+def generate(
+    name: Annotated[
+        str, typer.Argument(metavar="MODEL", help="A diffusers pipeline's hub name or folder.")
+    ],
+    *,
+    prompt: Annotated[str, typer.Option(metavar="TEXT", help="What to generate.")],
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            "--output", "-o", metavar="FILE", help="By default, output.mp4 or output.png."
+        ),
+    ] = None,
+    config: Annotated[
+        str, typer.Option(metavar="NAME", help="exact, 8bit, fast, or a YAML file.")
+    ] = "8bit",
+    sage: Annotated[
+        bool,
+        typer.Option(
+            "--enable_sage_attention",
+            "--enable-sage-attention",
+            help="Use TensorRT-LLM's 8-bit recipe for this model in place of the config's.",
+        ),
+    ] = False,
+    compare: Annotated[
+        bool,
+        typer.Option("--compare", help="Also run stock attention; report time, PSNR and LPIPS."),
+    ] = False,
+    negative_prompt: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="What to avoid.")
+    ] = None,
+    image: options.Image = None,
+    size: options.Size = None,
+    frames: options.Frames = None,
+    steps: options.Steps = None,
+    guidance: Annotated[float | None, typer.Option(metavar="X", help="The guidance scale.")] = None,
+    seed: options.Seed = 0,
+    fps: Annotated[
+        int | None,
+        typer.Option(min=1, max=240, metavar="N", help="By default, the pipeline's own, or 16."),
+    ] = None,
+    dtype: Annotated[options.Dtype, typer.Option(help="The model's type.")] = options.Dtype.BF16,
+    offload: options.Offload = False,
+    device: options.Device = "auto",
+    as_json: options.AsJson = False,
+) -> None:
+    """Make a video or a picture with a diffusers pipeline and fovea's attention."""
+    settings, wanted = Config.load(config), options.parse_size(size)
+    if sage:
+        replace(settings, quant=Sage())  # Refuses a config that cannot be 8-bit, before loading.
+    if guidance is not None and not math.isfinite(guidance):
+        raise ValueError(f"--guidance is {guidance}; use a finite number")
+    request = Request(prompt, negative_prompt, image, wanted, frames, steps, guidance, seed)
+    sources = [path for path in (image, Path(config)) if path and path.is_file()]
+    paths.check_writable(output or Path("output.png"), inputs=sources if output else ())
+    with libraries("generate"), _ranks(settings, device) as (target, is_first):
+        pipeline = Pipeline(name, request, target, dtype.as_torch(), offload=offload)
+        output = output or Path("output.mp4" if pipeline.makes_video else "output.png")
+        pixels.check_writer(output, is_video=pipeline.makes_video)
+        stock_output = output.with_stem(f"{output.stem}-stock")
+        for path in [output, stock_output][: 1 + compare]:
+            paths.check_writable(path, inputs=sources)
+        if sage:
+            settings = replace(settings, quant=_tensorrt_llm_recipe(pipeline.pipe))
+        with accelerate(pipeline.pipe, settings) as handle:
+            made, seconds = _make(
+                pipeline, "fovea", fps, output if is_first else None, warm=compare
+            )
+        calls = handle.report()
+        report: Json = {
+            "format": "fovea-generate",
+            "version": 1,
+            "device": devices.describe(target),
+            "software": devices.software(),
+            "model": name,
+            "config": settings.to_yaml(),
+            "output": str(output),
+            "seconds": seconds,
+            "attention": [asdict(row) for row in calls],
+            "stock": None,
+        }
+        if compare and is_first:
+            report["stock"] = _compare(pipeline, made, fps, stock_output)
+    if is_first and as_json:
+        print(display.to_json(report))
+    elif is_first:
+        for line in [*str(calls).splitlines(), "", *_summary(report)]:
+            display.say(line)
+
+
+@contextmanager
+def _ranks(config: Config, device: str) -> Iterator[tuple[torch.device, bool]]:
+    """This process's device, and whether it is the one that writes."""
+    wanted, started = config.parallel.ranks, int(os.environ.get("WORLD_SIZE", "1"))
+    if wanted != started:
+        raise ValueError(
+            f"the config's parallel section has {wanted} rank(s), but {started} run(s); "
+            f"use torchrun --nproc-per-node {wanted} -m fovea generate"
+        )
+    if wanted == 1:
+        yield devices.choose(device, needs_kernel=False), True
+        return
+    if device in ("auto", "cuda") and devices.gpus():
+        device = f"cuda:{os.environ.get('LOCAL_RANK', '0')}"
+    target = devices.choose(device)
+    dist.init_process_group("nccl" if target.type == "cuda" else "gloo")
+    try:
+        yield target, dist.get_rank() == 0
+    finally:
+        dist.destroy_process_group()
+
+
+def _tensorrt_llm_recipe(pipe: Any) -> Sage:
+    model = getattr(pipe, "transformer", None)
+    is_wan = model is not None and type(model).__name__.startswith("Wan")
+    is_small = is_wan and model and model.config.num_attention_heads == _SMALL_WAN_HEADS
+    return Sage(k_block=4 if is_small else 16)
+
+
+def _make(
+    pipeline: Pipeline, label: str, fps: int | None, path: Path | None, *, warm: bool
+) -> tuple[Tensor, float]:
+    own = pipeline.parameters.get("frame_rate")
+    fps = fps or (round(own.default) if own else _DEFAULT_FPS)
+    changes: Json = {"frame_rate": fps} if own else {}
+    if warm:
+        pipeline.run(f"{label}, warming up", num_inference_steps=_WARM_UP_STEPS, **changes)
+    result, seconds = pipeline.run(label, **changes)
+    frames, sound = pixels.of(result), None
+    if getattr(result, "audio", None) is not None and hasattr(pipeline.pipe, "vocoder"):
+        sound = (result.audio[0].float().cpu(), pipeline.pipe.vocoder.config.output_sampling_rate)
+    if path is not None:
+        pixels.write(path, frames, fps, sound)
+    return frames, seconds
+
+
+def _compare(pipeline: Pipeline, frames: Tensor, fps: int | None, path: Path) -> Json:
+    stock, seconds = _make(pipeline, "stock", fps, path, warm=True)
+    decibels = pixels.psnr(frames, stock)
+    return {
+        "output": str(path),
+        "seconds": seconds,
+        "psnr": decibels if math.isfinite(decibels) else None,
+        "lpips": pixels.lpips(frames, stock, pipeline.device),
+    }
+
+
+def _summary(report: Json) -> Iterator[str]:
+    yield f"Wrote  {report['output']} in {report['seconds']:.1f} s"
+    if stock := report["stock"]:
+        speedup = stock["seconds"] / report["seconds"]
+        yield f"Stock  {stock['output']} in {stock['seconds']:.1f} s, a speed-up of {speedup:.2f}x"
+        yield "PSNR   " + ("identical" if stock["psnr"] is None else f"{stock['psnr']:.1f} dB")
+        if stock["lpips"] is not None:
+            yield f"LPIPS  {stock['lpips']:.4f}"

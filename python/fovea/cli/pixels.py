@@ -1,0 +1,73 @@
+"""Writing generated pictures and videos, and comparing two of them."""
+
+import importlib.util
+import io
+import math
+from contextlib import redirect_stderr, redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fovea._files import replacing
+from fovea.cli import display
+
+PICTURES = (".png", ".jpg", ".jpeg", ".webp")
+VIDEOS = (".mp4", ".mkv", ".mov")
+
+
+def of(output: Any) -> Tensor:
+    """A pipeline's first result as [frames, height, width, 3], from 0 to 1."""
+    frames = torch.as_tensor(output[0][0]).float()
+    if not frames.isfinite().all():
+        raise RuntimeError("the pipeline gave NaN or infinity; try --dtype bf16 or fp32")
+    return frames if frames.dim() == 4 else frames[None]
+
+
+def check_writer(path: Path, *, is_video: bool) -> None:
+    kind, suffixes = ("videos", VIDEOS) if is_video else ("pictures", PICTURES)
+    if path.suffix.lower() not in suffixes:
+        raise ValueError(f"the pipeline makes {kind}; end {path} in {' or '.join(suffixes)}")
+    if is_video and importlib.util.find_spec("av") is None:
+        raise RuntimeError("writing a video needs PyAV; install fovea-attention[diffusers]")
+
+
+def write(path: Path, frames: Tensor, fps: int, sound: tuple[Tensor, int] | None) -> None:
+    """`sound` is [channels, samples] and its rate."""
+    from diffusers.utils.export_utils import encode_video
+    from PIL import Image
+
+    levels = (frames * 255).round().clamp(0, 255).to(torch.uint8)
+    with replacing(path) as draft:
+        if path.suffix.lower() in PICTURES:
+            Image.fromarray(levels[0].numpy()).save(draft, quality=95)
+            return
+        with redirect_stderr(io.StringIO()):  # It draws a progress bar of its own.
+            encode_video(levels, fps, str(draft), *(sound or ()))
+
+
+def psnr(frames: Tensor, reference: Tensor) -> float:
+    """In decibels, over all frames together."""
+    squared = sum(
+        (a - b).double().square().mean().item() for a, b in zip(frames, reference, strict=True)
+    )
+    return -10 * math.log10(squared / len(frames)) if squared else math.inf
+
+
+def lpips(frames: Tensor, reference: Tensor, device: torch.device) -> float | None:
+    """The mean over frames, with AlexNet. None without the lpips package or its weights."""
+    try:
+        with redirect_stdout(io.StringIO()):
+            network = importlib.import_module("lpips").LPIPS(net="alex", verbose=False).to(device)
+    except ImportError:
+        display.note("install lpips to measure LPIPS too")
+        return None
+    except OSError as error:
+        display.note(f"LPIPS is not measured, since its weights cannot be loaded: {error}")
+        return None
+    total = 0.0
+    with torch.no_grad():
+        for pair in zip(frames, reference, strict=True):
+            total += network(*(2 * x.permute(2, 0, 1)[None].to(device) - 1 for x in pair)).item()
+    return total / len(frames)

@@ -1,0 +1,152 @@
+"""`fovea tune MODEL --max-error E`."""
+
+import math
+import statistics
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from fovea import Config
+from fovea.cli import devices, display, layer_search, paths
+from fovea.cli.display import Json, three_digits
+from fovea.cli.layer_search import EXACT, SETTINGS, Cell, Table
+from fovea.cli.layers import spell
+from fovea.cli.pipeline import Pipeline, libraries
+from fovea.config._sections import PHASES
+from fovea.integrations._accelerate import denoisers
+from fovea.integrations._gates import find
+
+PROMPT = "A red fox trots along a forest path at sunrise, and leaves drift past the camera"
+STEPS = 8
+
+_CHECKS = 3
+
+
+@dataclass(frozen=True)
+class Goal:
+    max_error: float
+    cutoff: float
+    rows: int
+
+    def __post_init__(self) -> None:
+        if not 0 < self.max_error < math.inf:
+            raise ValueError(f"--max-error is {self.max_error}; use a number above 0, such as 0.05")
+        if not 0 < self.cutoff <= 1:
+            raise ValueError(f"--cutoff is {self.cutoff}; use a timestep above 0 and at most 1")
+
+
+def tune_model(load: Callable[[], Pipeline], goal: Goal, output: Path, *, as_json: bool) -> None:
+    chart = output.with_suffix(".png")
+    if output.suffix.lower() not in (".yaml", ".yml"):
+        raise ValueError(f"--output is {output}; end the config's name in .yaml")
+    paths.check_writable(output)
+    paths.check_picture(chart)
+    with libraries("tune"):
+        pipeline = load()
+        if any(find(model, name) for name, model in denoisers(pipeline.pipe).items()):
+            raise NotImplementedError(
+                f"{pipeline.name} was trained with VSA, so exact attention is no reference for it; "
+                "use the preset fast"
+            )
+        table, chosen, checked = _search(pipeline, goal)
+    layer_search.to_config(chosen, goal.cutoff).save(output)
+    report: Json = {
+        "format": "fovea-tune-model",
+        "version": 1,
+        "device": devices.describe(pipeline.device),
+        "software": devices.software(),
+        "model": pipeline.name,
+        "max_error": goal.max_error,
+        "cutoff": goal.cutoff,
+        "config": str(output),
+        "cells": [_describe(cell, name, table, checked) for cell, name in chosen.items()],
+    }
+    from fovea.cli import heat_map  # matplotlib is slow to import.
+
+    heat_map.draw(report, chart)
+    if as_json:
+        print(display.to_json(report))
+    else:
+        _print(report)
+    if missing := set(PHASES) - {cell.phase for cell in chosen}:
+        display.note(f"no step was in the {missing.pop()} phase, so it stays exact (see --steps)")
+    display.note(f"wrote {output} and {chart}")
+    if max(cell["error"] or 0 for cell in report["cells"]) > goal.max_error:
+        raise RuntimeError(
+            f"--max-error is {goal.max_error}, which exact attention's own rounding exceeds"
+        )
+
+
+def _search(pipeline: Pipeline, goal: Goal) -> tuple[Table, dict[Cell, str], Table]:
+    """All that was measured, the choices, and their errors on another seed."""
+
+    def measure(label: str, seed: int, chosen: Mapping[Cell, str] | None) -> Table:
+        config = (
+            layer_search.to_config(chosen, goal.cutoff, "fovea")
+            if chosen
+            else Config(kernel="fovea")
+        )
+        return layer_search.measure(
+            pipeline.pipe,
+            partial(pipeline.run, label, seed_offset=seed, output_type="latent"),
+            layer_search.with_phases(config, goal.cutoff),
+            goal.rows,
+            lambda cell: [chosen[cell]] if chosen else list(SETTINGS),
+        )
+
+    table = measure("measuring", 0, None)
+    if not table:
+        raise NotImplementedError(f"{pipeline.name} ran no self-attention that fovea could measure")
+    for seed in range(1, _CHECKS + 1):
+        chosen = layer_search.fastest(table, goal.max_error)
+        checked = measure("checking on another seed", seed, chosen)
+        over = [
+            cell
+            for cell, name in chosen.items()
+            if name != EXACT and checked[cell][name].error > goal.max_error
+        ]
+        if not over:
+            break
+        for cell in over:
+            table[cell][chosen[cell]].error = checked[cell][chosen[cell]].error
+    return table, chosen | dict.fromkeys(over, EXACT), checked
+
+
+def _describe(cell: Cell, chosen: str, table: Table, checked: Table) -> Json:
+    trials = {
+        name: {
+            "error": entry.error if math.isfinite(entry.error) else None,
+            "ms": entry.ms,
+            "density": statistics.fmean(entry.densities),
+        }
+        for name, entry in table[cell].items()
+    }
+    again = checked[cell].get(chosen)
+    return {
+        **cell._asdict(),
+        "setting": chosen,
+        **trials[chosen],
+        "checked_error": again.error if again and math.isfinite(again.error) else None,
+        "trials": trials,
+    }
+
+
+def _print(report: Json) -> None:
+    groups: dict[tuple[str, str, str], list[Json]] = {}
+    for cell in report["cells"]:
+        groups.setdefault((cell["transformer"], cell["phase"], cell["setting"]), []).append(cell)
+    rows = [
+        [
+            *key,
+            spell([cell["layer"] for cell in cells]),
+            f"{max(max(cell['error'] or 0, cell['checked_error'] or 0) for cell in cells):.4f}",
+            f"{statistics.fmean(cell['density'] for cell in cells):.0%}",
+            three_digits(statistics.fmean(cell["ms"] for cell in cells)),
+            three_digits(statistics.fmean(cell["trials"][EXACT]["ms"] for cell in cells)),
+        ]
+        for key, cells in groups.items()
+    ]
+    display.say(devices.label(report["device"]))
+    header = ["transformer", "phase", "setting", "layers", "error", "density", "ms", "exact ms"]
+    display.table(header, rows, labels=4)
