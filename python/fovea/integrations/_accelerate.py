@@ -7,12 +7,13 @@ from typing import Any
 
 from torch import nn
 
-from fovea._checks import wrong_type
-from fovea.config import Config
+from fovea._checks import check_type, wrong_type
+from fovea.config import Config, Parallel
 from fovea.config._policy import check_places
-from fovea.config._values import fraction, word
+from fovea.config._values import fraction, within, word
 from fovea.integrations._report import Report
 from fovea.integrations._transformer import Transformer
+from fovea.parallel import Mesh
 
 
 class Handle:
@@ -60,7 +61,7 @@ class Handle:
 def accelerate(
     pipeline_or_transformer: Any,
     config: Config | str | os.PathLike[str] | Mapping[str, object] = "8bit",
-    mesh: Any = None,
+    mesh: Mesh | None = None,
 ) -> Handle:
     """Makes a diffusers model run the fastest attention that `config` allows.
 
@@ -74,14 +75,31 @@ def accelerate(
     """
     config = Config.load(config)
     models = denoisers(pipeline_or_transformer)
-    transformers = [Transformer(name, model, config) for name, model in models.items()]
+    mesh = _mesh(config.parallel, mesh)
+    transformers = [Transformer(name, model, config, mesh) for name, model in models.items()]
     check_places(config, {each.name: each.places for each in transformers})
-    if mesh is not None or config.parallel.ranks > 1:
-        raise NotImplementedError("mesh is not supported by this version of fovea")
     with ExitStack() as undo:
         for each in transformers:
             each.install(undo)
         return Handle(config, transformers, undo.pop_all())
+
+
+def _mesh(wanted: Parallel, mesh: Mesh | None) -> Mesh | None:
+    """None for a single rank."""
+    sizes = {axis: getattr(wanted, axis) for axis in ("ulysses", "ring", "attn2d", "tp", "cfg")}
+    if mesh is None and wanted.ranks > 1:
+        with within("parallel: "):
+            mesh = Mesh(**sizes)
+    if mesh is None and wanted.async_ulysses:
+        raise ValueError("parallel.async_ulysses needs ulysses above 1, there or in mesh")
+    if mesh is None:
+        return None
+    check_type("mesh", mesh, Mesh)
+    if wanted.ranks > 1 and any(getattr(mesh, axis) != size for axis, size in sizes.items()):
+        raise ValueError(f"mesh is {mesh}, but the config's parallel is {sizes}; leave one out")
+    if wanted.async_ulysses and (mesh.ulysses == 1 or mesh.ring > 1):
+        raise ValueError(f"parallel.async_ulysses needs ulysses above 1 and ring at 1, not {mesh}")
+    return mesh if mesh.sequence_size * mesh.tp * mesh.cfg > 1 else None
 
 
 def denoisers(target: Any) -> dict[str, nn.Module]:

@@ -4,10 +4,13 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from fovea.integrations._processor import Processor
-from fovea.integrations._site import Layout
+from fovea.integrations._site import Layout, Lengths
+from fovea.parallel import Mesh
 
 #: A forward's arguments, by name.
 Inputs = dict[str, Any]
+#: The lengths of each stream of tokens: "main", which self-attention runs on, and others.
+Shards = dict[str, Lengths]
 
 
 class Adapter:
@@ -18,6 +21,12 @@ class Adapter:
     processors: ClassVar[Mapping[str, type[Processor]]] = {}
     #: What the `timestep` argument is at pure noise.
     noisiest: ClassVar[float] = 1000.0
+    #: Whether its pipelines put both branches of guidance in one batch.
+    doubles_batch: ClassVar[bool] = False
+    #: For a sharded sequence: modules whose outputs are cut, with the axis where the tokens begin,
+    #: and those whose outputs are gathered, with their stream.
+    split_after: ClassVar[Mapping[str, int]] = {}
+    gather_after: ClassVar[Mapping[str, str]] = {}
 
     def roles(self, name: str, attn: Any) -> tuple[str, ...]:
         """One for each attention call that the module makes."""
@@ -27,3 +36,24 @@ class Adapter:
     def layout(self, model: Any, inputs: Inputs, *, may_wait: bool) -> Layout | None:
         """`may_wait` allows reading from the device, if the grid cannot be had otherwise."""
         return None
+
+    def split(self, model: Any, inputs: Inputs, mesh: Mesh) -> Shards:
+        """Replaces the arguments that run along the tokens by this rank's share."""
+        raise NotImplementedError
+
+
+def even_shards(mesh: Mesh, tokens: int, stream: str) -> Lengths:
+    if tokens < mesh.sequence_size:
+        raise ValueError(
+            f"the mesh shards the sequence {mesh.sequence_size} ways, but the {stream} has "
+            f"{tokens} tokens; use fewer ranks"
+        )
+    return mesh.split(tokens)
+
+
+def cut(inputs: Inputs, mesh: Mesh, lengths: Lengths, axes: Mapping[str, int]) -> None:
+    """Shards those of the named arguments that have a value for each token."""
+    for name, axis in axes.items():
+        x = inputs.get(name)
+        if x is not None and x.dim() > axis and x.shape[axis] == sum(lengths):
+            inputs[name] = mesh.shard(x, lengths, axis).contiguous()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fovea import tuning
 from fovea._attention import attention, explain
-from fovea._problem import Problem
+from fovea._problem import Grid, Problem, Span
 from fovea._route import route
 from fovea._sparse import Sol, Sparse, Vsa
 from fovea.config._policy import Setting
@@ -50,21 +50,21 @@ class Choice:
         return problem.arguments | options
 
 
-def fit(sparse: Sparse, problem: Problem) -> tuple[Sparse, str]:
-    """`sparse` for the tokens of `problem`, and the reason to report."""
+def fit(sparse: Sparse, grid: Grid | None, sink: Span | None) -> tuple[Sparse, str]:
+    """`sparse` for these tokens, and the reason to report."""
     if not isinstance(sparse, Sol):
         return sparse, "as configured"
-    if problem.grid is None and sparse.token_order != "native":
+    if grid is None and sparse.token_order != "native":
         why = "in native order, since the tokens are not one grid"
-        return replace(sparse, sink=problem.sink, token_order="native"), why
-    return replace(sparse, sink=problem.sink), "as configured"
+        return replace(sparse, sink=sink, token_order="native"), why
+    return replace(sparse, sink=sink), "as configured"
 
 
 def choose(setting: Setting, problem: Problem) -> Choice:
     """It may run the autotuner. It reads no tensor's data."""
     if setting.sparse is None:
         return _dense(setting, problem)
-    sparse, why = fit(setting.sparse, problem)
+    sparse, why = fit(setting.sparse, problem.grid, problem.sink)
     try:
         plan = explain(**problem.arguments, quant=setting.quant, sparse=sparse, grid=problem.grid)
     except _REFUSALS as refusal:

@@ -1,12 +1,13 @@
 """FLUX.1 and FLUX.2."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from fovea.integrations._adapter import Adapter, Inputs
+from fovea.integrations._adapter import Adapter, Inputs, Shards, cut, even_shards
 from fovea.integrations._processor import (
     Operand,
     Processor,
@@ -17,6 +18,7 @@ from fovea.integrations._processor import (
     streams,
 )
 from fovea.integrations._site import Layout
+from fovea.parallel import Mesh
 
 Tables = tuple[Tensor, Tensor] | None
 
@@ -83,6 +85,7 @@ class Flux(Adapter):
         "Flux2ParallelSelfAttnProcessor": PackedProcessor,
     }
     noisiest = 1.0
+    gather_after: ClassVar[Mapping[str, str]] = {"proj_out": "image"}
 
     def layout(self, model: Any, inputs: Inputs, *, may_wait: bool) -> Layout:
         text, image = inputs["encoder_hidden_states"].shape[1], inputs["hidden_states"].shape[1]
@@ -93,3 +96,19 @@ class Flux(Adapter):
             # Reference images add tokens of their own, which lie on no common grid.
             grid = (1, rows, columns) if rows * columns == image else None
         return Layout(text + image, grid, (0, text))
+
+    def split(self, model: Any, inputs: Inputs, mesh: Mesh) -> Shards:
+        """Cuts text and image as one sequence. That keeps its order, which masks and SOL need."""
+        count = inputs["encoder_hidden_states"].shape[1]
+        lengths = even_shards(mesh, count + inputs["hidden_states"].shape[1], "picture")
+        ends = [min(end, count) for end in itertools.accumulate(lengths, initial=0)]
+        text = tuple(stop - start for start, stop in itertools.pairwise(ends))
+        image = tuple(both - own for both, own in zip(lengths, text, strict=True))
+        cut(
+            inputs, mesh, text, {"encoder_hidden_states": 1, "txt_ids": inputs["txt_ids"].dim() - 2}
+        )
+        cut(inputs, mesh, image, {"hidden_states": 1, "img_ids": inputs["img_ids"].dim() - 2})
+        for name in ("controlnet_block_samples", "controlnet_single_block_samples"):
+            if inputs.get(name) is not None:
+                inputs[name] = [mesh.shard(x, image) for x in inputs[name]]
+        return {"main": lengths, "image": image}

@@ -13,6 +13,7 @@ from fovea import tuning
 from fovea._problem import Problem
 from fovea.integrations._choice import Choice
 from fovea.integrations._report import Row
+from fovea.parallel import Mesh
 
 
 @dataclass
@@ -20,9 +21,10 @@ class Entry:
     role: str
     phase: str | None
     shape: tuple[int, int, int, int, int]
-    kernel: str
-    why: str
+    device: torch.device
     choice: Choice
+    scheme: str | None = None
+    bytes_sent: int = 0
     layers: set[int] = field(default_factory=set)
     notes: set[str] = field(default_factory=set)
     calls: int = 0
@@ -31,17 +33,17 @@ class Entry:
     densities: list[float] = field(default_factory=list)
 
     def run(self, problem: Problem, gates: tuple[Tensor | None, ...]) -> Tensor:
-        out = self.measure(lambda: self.choice(problem, gates), problem.q.device)
+        out = self.measure(lambda: self.choice(problem, gates))
         if len(self.densities) < len(self.timers):
             self.densities.append(self.choice.density(problem))
         return out
 
-    def measure(self, call: Callable[[], Tensor], device: torch.device) -> Tensor:
+    def measure(self, call: Callable[[], Tensor]) -> Tensor:
         """Times calls 1, 2, 4, 8 and so on, which spreads a few samples over layers and steps."""
         self.calls += 1
         if self.calls & (self.calls - 1) or not tuning.can_tune():
             return call()
-        out, timer = timed(call, device)
+        out, timer = timed(call, self.device)
         self.timers.append(timer)
         return out
 
@@ -73,6 +75,10 @@ class Log:
         self.entries: dict[Hashable, Entry] = {}
         #: The layers and notes of each site's key in this forward. Compiled code gives no more.
         self.planned: dict[str, tuple[set[int], set[str]]] = {}
+        #: For a sharded sequence, whose Q, K and V may not be computed yet when a call begins.
+        self.mesh: Mesh | None = None
+        self.is_async = False
+        self.batch = 0
 
     def rows(self) -> list[Row]:
         return [self._row(entry) for entry in self.entries.values()]
@@ -86,11 +92,13 @@ class Log:
             layers=tuple(sorted(entry.layers)),
             phase=entry.phase,
             shape=entry.shape,
-            kernel=entry.kernel,
-            why="; ".join([*sorted(entry.notes - {""}), entry.why]),
+            kernel=entry.choice.name,
+            why="; ".join([*sorted(entry.notes - {""}), entry.choice.why]),
             calls=entry.calls,
             ms=statistics.median(times) if times else None,
             density=statistics.fmean(entry.densities) if entry.densities else None,
+            scheme=entry.scheme,
+            bytes_sent=entry.bytes_sent,
         )
 
 

@@ -7,9 +7,10 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from fovea.integrations._adapter import Adapter, Inputs
+from fovea.integrations._adapter import Adapter, Inputs, Shards, cut, even_shards
 from fovea.integrations._processor import Operand, Processor, Rope, Stream, project_out
 from fovea.integrations._site import Layout
+from fovea.parallel import Mesh
 
 Tables = tuple[Tensor, Tensor] | None
 
@@ -23,13 +24,15 @@ _ROLES = {
 }
 
 
-def _rope(attn: Any, tables: Tables) -> Rope | None:
+def _rope(attn: Any, tables: Tables, share: tuple[int, int]) -> Rope | None:
     if tables is None:
         return None
     is_split = attn.rope_type == "split"
     # [B,H,S,D/2], or [B,S,H*D] with each value twice. The table's heads need not be the module's.
     rows = (t.transpose(1, 2).flatten(2) if is_split else t[..., ::2] for t in tables)
-    cos, sin = (row.unflatten(-1, (-1, attn.head_dim // 2)) for row in rows)
+    cos, sin = (
+        row.unflatten(-1, (share[1], -1, attn.head_dim // 2))[:, :, share[0]] for row in rows
+    )
     return Rope(cos, sin, is_split)
 
 
@@ -56,8 +59,9 @@ class Ltx2Processor(Processor):
         if all_perturbed:
             out = attn.to_v(context)
         else:
-            q = Operand([Stream(x, attn.to_q, attn.norm_q)], size, _rope(attn, query_rotary_emb))
-            key_rope = _rope(attn, key_rotary_emb or query_rotary_emb)
+            query_rope = _rope(attn, query_rotary_emb, self.share)
+            key_rope = _rope(attn, key_rotary_emb or query_rotary_emb, self.share)
+            q = Operand([Stream(x, attn.to_q, attn.norm_q)], size, query_rope)
             k = Operand([Stream(context, attn.to_k, attn.norm_k)], size, key_rope)
             v = Operand([Stream(context, attn.to_v)], size)
             if perturbation_mask is None:
@@ -78,6 +82,8 @@ class Ltx2(Adapter):
         "LTX2AudioVideoAttnProcessor": Ltx2Processor,
         "LTX2PerturbedAttnProcessor": Ltx2Processor,
     }
+    doubles_batch = True
+    gather_after: ClassVar[Mapping[str, str]] = {"proj_out": "main", "audio_proj_out": "audio"}
 
     def roles(self, name: str, attn: Any) -> tuple[str, ...]:
         return (_ROLES[name.rpartition(".")[2]],)
@@ -91,3 +97,21 @@ class Ltx2(Adapter):
         # Conditioning can append tokens to those of the grid.
         grid = (frames, rows, columns)
         return Layout(tokens, grid if math.prod(grid) == tokens else None)
+
+    def split(self, model: Any, inputs: Inputs, mesh: Mesh) -> Shards:
+        batch, tokens, _ = inputs["hidden_states"].shape
+        video = even_shards(mesh, tokens, "video")
+        audio = even_shards(mesh, inputs["audio_hidden_states"].shape[1], "audio")
+        # The model would make them for the whole sequence.
+        device = inputs["hidden_states"].device
+        if inputs.get("video_coords") is None:
+            sizes = (inputs["num_frames"], inputs["height"], inputs["width"])
+            rate = {"fps": inputs["fps"]} if "fps" in inputs else {}
+            inputs["video_coords"] = model.rope.prepare_video_coords(batch, *sizes, device, **rate)
+        if inputs.get("audio_coords") is None:
+            frames = inputs["audio_num_frames"]
+            inputs["audio_coords"] = model.audio_rope.prepare_audio_coords(batch, frames, device)
+        axes = {"hidden_states": 1, "timestep": 1, "video_coords": 2, "video_keyframes_mask": 1}
+        cut(inputs, mesh, video, axes)
+        cut(inputs, mesh, audio, {"audio_hidden_states": 1, "audio_timestep": 1, "audio_coords": 2})
+        return {"main": video, "audio": audio}

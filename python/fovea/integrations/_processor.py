@@ -1,11 +1,13 @@
 """What the processors of all the known models share: QK-norm, RoPE and the call itself."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from fovea.integrations import _exchange
 from fovea.integrations._site import NO_GATES, Gates, Site
 
 
@@ -38,7 +40,9 @@ class Operand(NamedTuple):
     def compute(self) -> Tensor:
         # The modules are called, so that LoRA, quantised weights and offloading keep working.
         parts = [(s.x if s.project is None else s.project(s.x), s.norm) for s in self.streams]
-        return normalize_and_rotate(parts, self.head_dim, self.rope)
+        # Under autocast a norm gives fp32.
+        dtype = parts[0][0].dtype
+        return normalize_and_rotate(parts, self.head_dim, self.rope).to(dtype)
 
 
 def normalize_and_rotate(
@@ -96,6 +100,8 @@ class Processor:
 
     def __init__(self, *sites: Site) -> None:
         self.sites = sites
+        #: Under tensor parallelism, this rank's place and the number of ranks.
+        self.share = (0, 1)
 
     def attend(
         self,
@@ -108,9 +114,18 @@ class Processor:
         site: int = 0,
     ) -> Tensor:
         """Returns [B,S,H*D]."""
-        query, key, value = (x if isinstance(x, Tensor) else x.compute() for x in (q, k, v))
+        own = self.sites[site]
+        if own.shards is not None:
+            makers = [partial(_computed, x) for x in (q, k, v)]
+            mask = as_mask(mask, len(k.streams[0].x), sum(own.shards[1]))
+            return _exchange.attend(own, makers, mask, gates).flatten(2)
+        query, key, value = (_computed(x) for x in (q, k, v))
         mask = as_mask(mask, key.shape[0], key.shape[1])
-        return self.sites[site](query, key, value, mask, gates).flatten(2)
+        return own(query, key, value, mask, gates).flatten(2)
+
+
+def _computed(x: Operand | Tensor) -> Tensor:
+    return x if isinstance(x, Tensor) else x.compute()
 
 
 def project_out(attn: Any, x: Tensor) -> Tensor:

@@ -20,6 +20,7 @@ class Row:
         calls: A CUDA graph's replays are not counted.
         ms: The median time of a sample of the calls, or None if none could be timed.
         density: The mean share of blocks computed exactly in that sample, or None.
+        scheme, bytes_sent: For a sharded sequence, as in `fovea.parallel.explain`, for one call.
     """
 
     transformer: str
@@ -32,6 +33,8 @@ class Row:
     calls: int
     ms: float | None
     density: float | None
+    scheme: str | None = None
+    bytes_sent: int = 0
 
 
 @dataclass(frozen=True, repr=False)
@@ -62,7 +65,7 @@ def _cells(row: Row) -> tuple[str, ...]:
         spell_layers(row.layers) or "-",
         row.phase or "-",
         "x".join(map(str, row.shape)),
-        row.kernel,
+        row.kernel + (f", {row.scheme}" if row.scheme else ""),
         str(row.calls),
         "-" if row.ms is None else f"{row.ms:.2f}",
         "-" if row.density is None else f"{row.density:.0%}",

@@ -21,6 +21,8 @@ from fovea.integrations._log import Entry, Log, current
 
 Gates = tuple[Tensor | None, Tensor | None]
 NO_GATES: Gates = (None, None)
+#: Each rank's share of a sequence.
+Lengths = tuple[int, ...]
 
 
 class Layout(NamedTuple):
@@ -32,14 +34,14 @@ class Layout(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Spec:
+class Spec:
     role: str
     setting: Setting
     #: Whether the setting depends on what the model's hook reads.
     is_scheduled: bool
 
 
-_SPECS: dict[str, _Spec] = {}
+SPECS: dict[str, Spec] = {}
 # For blocks that are called on their own.
 _STRAY = Log("")
 
@@ -49,14 +51,16 @@ class Site:
         self.place = place
         #: Sees each call's inputs, outside compiled code.
         self.observer: Callable[[Site, Problem], None] | None = None
+        #: Of the queries and of the keys, if they are sharded.
+        self.shards: tuple[Lengths, Lengths] | None = None
         self.assign(Setting(), "", None, is_scheduled=False)
 
     def assign(
         self, setting: Setting, note: str, layout: Layout | None, *, is_scheduled: bool
     ) -> None:
-        spec = _Spec(self.place.role, setting, is_scheduled)
+        spec = Spec(self.place.role, setting, is_scheduled)
         self.key, self.note, self.setting = repr(spec), note, setting
-        _SPECS[self.key] = spec
+        SPECS[self.key] = spec
         self.is_gated = isinstance(setting.sparse, Vsa)
         # A dense site's graph must not depend on the grid.
         used = layout is not None and setting.sparse is not None
@@ -98,27 +102,34 @@ def _run(
     causal: bool,
     site: Site | None = None,
 ) -> Tensor:
-    sides = None if grid is None else (grid[0], grid[1], grid[2])
-    span = None if sink is None else (sink[0], sink[1])
+    sides, span = to_tokens(grid, sink)
     problem = Problem(q, k, v, mask, scale, causal, sides, span)
     form = None if mask is None else (mask.shape, mask.stride(), mask.dtype)
     log = active_log(key)
     kind = (log.phase, key, q.shape, k.shape, q.dtype, q.device, form, causal, sides, span)
     if (entry := log.entries.get(kind)) is None:
-        spec = _SPECS[key]
+        spec = SPECS[key]
         choice = choose(spec.setting, problem)
         shape = (q.shape[0], q.shape[1], k.shape[1], q.shape[2], q.shape[3])
-        entry = Entry(spec.role, log.phase, shape, choice.name, choice.why, choice)
+        entry = Entry(spec.role, log.phase, shape, q.device, choice)
         log.entries[kind] = entry
     credit(entry, log, key, site)
     return entry.run(problem, (gate, fine_gate))
 
 
+def to_tokens(
+    grid: Sequence[int] | None, sink: Sequence[int] | None
+) -> tuple[Grid | None, Span | None]:
+    """An operator gets lists."""
+    sides = None if grid is None else (grid[0], grid[1], grid[2])
+    return sides, None if sink is None else (sink[0], sink[1])
+
+
 def active_log(key: str) -> Log:
-    if current.log is None and _SPECS[key].is_scheduled:
+    if current.log is None and SPECS[key].is_scheduled:
         raise RuntimeError(
-            "this config depends on the timestep or the grid, which are read when the transformer "
-            "is called; use transformer(...), not its forward method or one of its blocks"
+            "this config depends on the timestep or the tokens, which are read when the "
+            "transformer is called; use transformer(...), not its forward method or a block"
         )
     return current.log or _STRAY
 

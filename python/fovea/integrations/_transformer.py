@@ -14,13 +14,19 @@ from fovea import tuning
 from fovea._sparse import Sol, Vsa
 from fovea.config import Config
 from fovea.config._policy import Place, Policy, Traits
+from fovea.config._sections import PHASES
 from fovea.integrations import _gates
-from fovea.integrations._adapter import Adapter, Inputs
+from fovea.integrations._adapter import Adapter, Inputs, Shards
 from fovea.integrations._flux import Flux
+from fovea.integrations._guidance import GuidanceSplit
 from fovea.integrations._log import Log, current
 from fovea.integrations._ltx2 import Ltx2
+from fovea.integrations._processor import Processor
+from fovea.integrations._sequence import EXCHANGED, SequenceSplit, check_same_input
 from fovea.integrations._site import Layout, Site
+from fovea.integrations._tensor import split_weights
 from fovea.integrations._wan import Wan
+from fovea.parallel import Mesh
 
 _ADAPTERS = {name: kind for kind in (Wan, Flux, Ltx2) for name in kind.models}
 _ATTRIBUTE = "_fovea_transformer"
@@ -33,8 +39,9 @@ def _diffusers_name(kind: type) -> str | None:
 class Transformer:
     """Making one checks the config and changes nothing. `install` does the rest."""
 
-    def __init__(self, name: str, model: nn.Module, config: Config) -> None:
-        self.name, self.model, self.log = name, model, Log(name)
+    def __init__(self, name: str, model: nn.Module, config: Config, mesh: Mesh | None) -> None:
+        self.name, self.model, self.mesh, self.log = name, model, mesh, Log(name)
+        self.log.mesh, self.log.is_async = mesh, config.parallel.async_ulysses
         known = (_ADAPTERS.get(_diffusers_name(kind) or "") for kind in type(model).__mro__)
         self.adapter = next(filter(None, known), Adapter)()
         self.sites = self._find_sites()
@@ -57,6 +64,8 @@ class Transformer:
         #: If set, it stands in for each forward's own timestep.
         self.fixed_timestep: float | None = None
         self._parameters = list(inspect.signature(type(model).forward).parameters)[1:]
+        self._sequence: SequenceSplit | None = None
+        self._shards: Shards = {}
         self._undo = ExitStack()
 
     @property
@@ -94,6 +103,8 @@ class Transformer:
             raise NotImplementedError(
                 "disabled_until_timestep needs Wan, FLUX.1, FLUX.2 or LTX-2; leave it out"
             )
+        if self.mesh is not None:
+            self._check_mesh(self.mesh)
         if self._uses_vsa and isinstance(self.adapter, Flux):
             raise ValueError("sparse is vsa, which has no place for FLUX's text tokens; use sol")
         if self._uses_vsa and not self._gate_index:
@@ -102,6 +113,27 @@ class Transformer:
                 "not trained with VSA give poor results with it; sol needs no training",
                 stacklevel=4,
             )
+
+    def _check_mesh(self, mesh: Mesh) -> None:
+        if not self.adapter.models:
+            raise NotImplementedError(
+                f"mesh needs Wan, FLUX.1, FLUX.2 or LTX-2, not a {type(self.model).__name__}"
+            )
+        if mesh.sequence_size == mesh.tp == 1:
+            return
+        for module, (site, *_) in self.sites.items():
+            if not (isinstance(module.processor, Processor) or self._replacement(module)):
+                raise NotImplementedError(
+                    f"{site.place.module} has a {type(module.processor).__name__}, which cannot be "
+                    "split; only the mesh's cfg axis works with it"
+                )
+            settings = (self.policy.setting(site.place, phase, 0)[0] for phase in PHASES)
+            is_sharded = mesh.sequence_size > 1 and site.place.role in EXCHANGED
+            if is_sharded and any(setting.kernel == "sdpa" for setting in settings):
+                raise NotImplementedError(
+                    f"kernel is sdpa for {site.place.module}, but a sharded sequence needs "
+                    "fovea's kernels; use auto or fovea"
+                )
 
     def install(self, undo: ExitStack) -> None:
         """Pushes the reverse of each step onto `undo`."""
@@ -114,6 +146,8 @@ class Transformer:
             self._undo.callback(delattr, owner, name)
         for module, sites in self.sites.items():
             self._replace_processor(module, sites)
+        if self.mesh is not None:
+            self._spread(self.mesh)
         self._assign(None if self.policy.cutoff is None else "early", None)
         # The compiler takes a hook as a frame of its own, so these two run outside every graph.
         before, after = (torch.compiler.disable(hook) for hook in (self._before, self._after))
@@ -123,11 +157,25 @@ class Transformer:
     def remove(self) -> None:
         self._undo.close()
 
+    def _spread(self, mesh: Mesh) -> None:
+        if mesh.tp > 1:
+            split_weights(self.model, mesh, self._undo)
+        if mesh.sequence_size > 1:
+            self._sequence = SequenceSplit(self.model, self.adapter, mesh, self._undo)
+        if mesh.cfg > 1:
+            guidance = GuidanceSplit(mesh, doubles_batch=self.adapter.doubles_batch)
+            guidance.install(self.model, self._parameters, self._undo)
+
+    def _replacement(self, module: Any) -> type[Processor] | None:
+        """Only for an exact match: a variant, such as an IP-Adapter's, computes something else."""
+        return self.adapter.processors.get(_diffusers_name(type(module.processor)) or "")
+
     def _replace_processor(self, module: Any, sites: list[Site]) -> None:
         stock = module.processor
-        # Only an exact match: a subclass, such as an IP-Adapter's, computes something else.
-        if kind := self.adapter.processors.get(_diffusers_name(type(stock)) or ""):
-            processor: object = kind(*sites)
+        if kind := self._replacement(module):
+            processor: Any = kind(*sites)
+            if self.mesh is not None:
+                processor.share = (self.mesh.tp_rank, self.mesh.tp)
         else:
             from fovea.integrations._backend import redirect  # It imports diffusers.
 
@@ -135,14 +183,22 @@ class Transformer:
         module.set_processor(processor)
         self._undo.callback(lambda: module.processor is processor and module.set_processor(stock))
 
-    def _before(self, model: nn.Module, args: tuple[Any, ...], kwargs: Inputs) -> None:
+    def _before(self, model: nn.Module, args: tuple[Any, ...], kwargs: Inputs) -> Any:
         self._check_not_split()
         inputs = dict(zip(self._parameters, args, strict=False)) | kwargs
         phase = None if self.policy.cutoff is None else self.policy.phase(self._timestep(inputs))
         layout = self._layout(inputs)
-        if (phase, layout) != (self.log.phase, self.layout):
+        if self.mesh is not None:
+            for axis in ("sequence", "tp"):
+                check_same_input(inputs["hidden_states"], self.mesh, axis)
+            self.log.batch = len(inputs["hidden_states"])
+        own = None if self._sequence is None else self._sequence.split(inputs)
+        shards = {} if self._sequence is None else self._sequence.shards
+        if (phase, layout, shards) != (self.log.phase, self.layout, self._shards):
+            self._shards = shards
             self._assign(phase, layout)
         current.log = self.log
+        return None if own is None else ((), own)
 
     def _after(self, *_: object) -> None:
         current.log = None
@@ -176,7 +232,7 @@ class Transformer:
 
     def _assign(self, phase: str | None, layout: Layout | None) -> None:
         self.layout, self.log.phase, self.log.planned = layout, phase, {}
-        is_scheduled = bool(self.policy.methods) or self.policy.cutoff is not None
+        is_scheduled = bool(self.policy.methods or self._sequence) or self.policy.cutoff is not None
         for module, sites in self.sites.items():
             # Another processor may reorder or split the tokens.
             is_ours = not hasattr(module.processor, "fovea_site")
@@ -185,6 +241,7 @@ class Transformer:
                 setting, note = self.policy.setting(site.place, phase, tokens)
                 own = layout if site.place.role == "self" else None
                 site.assign(setting, note, own, is_scheduled=is_scheduled)
+                site.shards = self._sequence.of_role(site.place.role) if self._sequence else None
                 layers, notes = self.log.planned.setdefault(site.key, (set(), set()))
                 layers.add(site.place.layer or 0)
                 notes.add(note)

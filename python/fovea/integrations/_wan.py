@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from fovea.integrations import _gates
-from fovea.integrations._adapter import Adapter, Inputs
+from fovea.integrations._adapter import Adapter, Inputs, Shards, cut, even_shards
 from fovea.integrations._processor import (
     Operand,
     Processor,
@@ -18,6 +18,7 @@ from fovea.integrations._processor import (
     streams,
 )
 from fovea.integrations._site import NO_GATES, Layout
+from fovea.parallel import Mesh
 
 # Image-to-video puts its image tokens before exactly this many of text.
 _TEXT_TOKENS = 512
@@ -59,6 +60,8 @@ class WanProcessor(Processor):
 class Wan(Adapter):
     models = ("WanTransformer3DModel",)
     processors: ClassVar[Mapping[str, type[Processor]]] = {"WanAttnProcessor": WanProcessor}
+    split_after: ClassVar[Mapping[str, int]] = {"rope": 1, "patch_embedding": 2}
+    gather_after: ClassVar[Mapping[str, str]] = {"proj_out": "main"}
 
     def roles(self, name: str, attn: Any) -> tuple[str, ...]:
         return super().roles(name, attn) + (() if attn.add_k_proj is None else ("image",))
@@ -67,3 +70,8 @@ class Wan(Adapter):
         sides = zip(inputs["hidden_states"].shape[2:], model.config.patch_size, strict=True)
         frames, rows, columns = (side // patch for side, patch in sides)
         return Layout(math.prod((frames, rows, columns)), (frames, rows, columns))
+
+    def split(self, model: Any, inputs: Inputs, mesh: Mesh) -> Shards:
+        lengths = even_shards(mesh, self.layout(model, inputs, may_wait=False).tokens, "video")
+        cut(inputs, mesh, lengths, {"timestep": 1})
+        return {"main": lengths}

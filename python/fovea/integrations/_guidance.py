@@ -1,0 +1,125 @@
+"""CFG parallelism: the two branches of guidance run on different ranks, in a stock pipeline.
+
+A pipeline that doubles its batch has the batch halved. One that calls the model twice shows, in its
+first step, how the second call differs from the first. From then on the second rank makes that call
+while the first rank makes the first. Its result is used only if the second call then comes with
+exactly those arguments, so a wrong guess costs time and changes nothing.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
+
+from fovea import tuning
+from fovea.integrations._adapter import Inputs
+from fovea.integrations._sequence import check_same_input
+from fovea.parallel import Mesh
+
+Run = Callable[..., Any]
+
+#: What both branches of a step share.
+_STEP = ("hidden_states", "timestep")
+
+
+@dataclass
+class _First:
+    """A call that may be the first of a pair. Its tensors are copies."""
+
+    inputs: Inputs
+    guess: Inputs | None = None
+    result: Any = None
+
+
+class GuidanceSplit:
+    def __init__(self, mesh: Mesh, *, doubles_batch: bool) -> None:
+        self.mesh, self.doubles_batch = mesh, doubles_batch
+        self._first: _First | None = None
+        #: The shapes of the last pair's first call, and the arguments that its second changed.
+        self._lesson: tuple[object, Inputs] | None = None
+
+    def install(self, model: nn.Module, parameters: list[str], undo: ExitStack) -> None:
+        """Through a subclass, since a hook cannot skip a call."""
+        stock = type(model)
+        plan = torch.compiler.disable(self._plan)
+
+        def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            own, finish = plan(dict(zip(parameters, args, strict=False)) | kwargs)
+            return finish(None if own is None else stock.__call__(module, **own))
+
+        # So that compiling the model compiles its forward, as it would without this.
+        torch._dynamo.eval_frame.skip_code(call.__code__)
+        call.__name__ = "_wrapped_call_impl"
+        members = {"__call__": call, "__module__": stock.__module__}
+        model.__class__ = type(stock.__name__, (stock,), members)
+        undo.callback(setattr, model, "__class__", stock)
+
+    def _plan(self, inputs: Inputs) -> tuple[Inputs | None, Run]:
+        """This rank's arguments, if it has a call to make, and what turns its result into all's."""
+        own, finish = self._decide(inputs)
+        return own, torch.compiler.disable(finish)
+
+    def _decide(self, inputs: Inputs) -> tuple[Inputs | None, Run]:
+        check_same_input(inputs["hidden_states"], self.mesh, "cfg")
+        if self.doubles_batch and (batch := len(inputs["hidden_states"])) % 2 == 0:
+
+            def half(x: Tensor) -> Tensor:
+                return x.chunk(2)[self.mesh.cfg_rank] if x.shape[:1] == (batch,) else x
+
+            return tree_map_only(Tensor, half, inputs), lambda out: self._gather(out, torch.cat)
+        if not tuning.can_tune():  # Arguments cannot be compared in graph capture.
+            return inputs, lambda out: out
+        first, self._first = self._first, None
+        if first is not None and all(_same(inputs.get(n), first.inputs.get(n)) for n in _STEP):
+            if first.guess is not None and _same(inputs, first.guess):
+                return None, lambda _: first.result
+            changed = {n: x for n, x in inputs.items() if not _same(x, first.inputs.get(n))}
+            self._lesson = _shapes(first.inputs), _copy(changed)
+            return inputs, lambda out: out
+        if first is not None:
+            self._lesson = None  # The last call had no second.
+        self._first = pair = _First(_copy(inputs))
+        if self._lesson is None or self._lesson[0] != _shapes(inputs):
+            return inputs, lambda out: out
+        guess = pair.inputs | self._lesson[1]
+
+        def finish(out: Any) -> Any:
+            both = self._gather(out, torch.stack)
+            pair.guess, pair.result = guess, tree_map_only(Tensor, lambda x: x[1], both)
+            return tree_map_only(Tensor, lambda x: x[0], both)
+
+        return (guess if self.mesh.cfg_rank else inputs), finish
+
+    def _gather(self, out: Any, join: Callable[[list[Tensor]], Tensor]) -> Any:
+        def gather(x: Tensor) -> Tensor:
+            halves = [x.new_empty(x.shape) for _ in range(2)]
+            dist.all_gather(halves, x.contiguous(), self.mesh.group("cfg"))
+            return join(halves)
+
+        return tree_map_only(Tensor, gather, out)
+
+
+def _copy(inputs: Inputs) -> Inputs:
+    copied: Inputs = tree_map_only(Tensor, Tensor.clone, inputs)
+    return copied
+
+
+def _shapes(inputs: Inputs) -> object:
+    leaves, form = tree_flatten(inputs)
+    return tree_unflatten([x.shape if isinstance(x, Tensor) else None for x in leaves], form)
+
+
+def _same(a: object, b: object) -> bool:
+    (ours, form), (theirs, their_form) = tree_flatten(a), tree_flatten(b)
+    return form == their_form and all(map(_same_leaf, ours, theirs))
+
+
+def _same_leaf(a: object, b: object) -> bool:
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        return (a.dtype, a.device) == (b.dtype, b.device) and a.equal(b)
+    return a is b or (isinstance(a, (int, float, str)) and type(a) is type(b) and a == b)

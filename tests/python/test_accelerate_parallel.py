@@ -1,0 +1,249 @@
+"""`fovea.accelerate(mesh=...)`, on real processes. The functions named `_on_rank_*` run on each."""
+
+import logging.handlers
+import multiprocessing
+import os
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import fovea
+import models
+from fovea import Config, Sol, _core
+from models import FAMILIES, VARIANTS, forward, inputs, saved_fixture, transformer  # noqa: F401
+from parallel_support import counting
+from parallel_world import world
+from support import cosine, error
+
+# Each rank would spend seconds importing these. They probe for CUDA, which breaks it in a fork.
+if not torch.cuda.is_available():
+    pipelines = ("wan.pipeline_wan", "flux.pipeline_flux", "ltx2.pipeline_ltx2")
+    multiprocessing.set_forkserver_preload(
+        ["fovea", *(f"diffusers.pipelines.{name}" for name in pipelines)]
+    )
+
+EXACT = Config(kernel="fovea")
+MESHES = {
+    "ulysses": {"ulysses": 2},
+    "ring": {"ring": 2},
+    "tp": {"tp": 2},
+    "cfg": {"cfg": 2},
+    "ulysses+tp": {"ulysses": 2, "tp": 2},
+    "ulysses+cfg": {"ulysses": 2, "cfg": 2},
+    "attn2d": {"attn2d": (2, 2)},
+    "ulysses4": {"ulysses": 4},
+}
+#: 231 tokens, which split evenly on no mesh.
+ODD = (3, 7, 11)
+
+
+def on(mesh):
+    return world(fovea.config.Parallel(**MESHES[mesh]).ranks)
+
+
+def settings(device):
+    return {"device": device, "dtype": torch.float32 if device.type == "cpu" else torch.bfloat16}
+
+
+def bound(device):
+    return 3e-6 if device.type == "cpu" else 0.02
+
+
+def _on_rank_forward(variant, axes, config, device, extra=None):
+    """The errors against one rank, of a forward and of one after `remove`, and the report."""
+    model = transformer(variant).to(**settings(device))
+    given = inputs(variant, grid=ODD, batch=1 + ("cfg" in axes), **settings(device)) | (extra or {})
+    stock = forward(model, given)
+    with fovea.accelerate(model, config):
+        alone = forward(model, given)
+    with fovea.accelerate(model, config, fovea.parallel.Mesh(**axes)) as handle:
+        out = forward(model, given)
+    assert torch.equal(forward(model, given), stock)
+    return error(out, alone), cosine(out, stock.double()), handle.report().rows
+
+
+@pytest.mark.parametrize(
+    ("mesh", "variant"),
+    [
+        *((mesh, variant) for mesh in ("ulysses", "tp") for variant in VARIANTS),
+        *((mesh, variant) for mesh in ("ulysses+tp", "attn2d") for variant in FAMILIES),
+        ("ring", "wan"),
+        ("ulysses4", "flux"),
+        ("ulysses+cfg", "ltx2.3"),
+    ],
+)
+def test_matches_one_rank(mesh, variant, device):
+    for wrong, _, rows in on(mesh).run(_on_rank_forward, variant, MESHES[mesh], EXACT, device):
+        assert wrong < bound(device)
+        assert (rows[0].scheme is None) == (mesh == "tp")
+        assert rows[0].shape[3] == (1 if "tp" in mesh else 2)
+
+
+@pytest.mark.parametrize("variant", FAMILIES)
+def test_eight_bits_and_sol(variant, device):
+    sparse = Config(sparse=Sol(token_order="hilbert"), disabled_until_timestep=0.6, kernel="fovea")
+    for wrong, _, rows in on("ring").run(_on_rank_forward, variant, MESHES["ring"], sparse, device):
+        assert wrong < bound(device)
+        assert (rows[0].phase, rows[0].kernel[:5]) == ("late", "Sol +")
+    arguments = (variant, MESHES["ulysses"], Config("8bit", kernel="fovea"), device)
+    for _, likeness, rows in on("ulysses").run(_on_rank_forward, *arguments):
+        assert likeness > 0.999
+        assert rows[0].kernel.startswith("Sage()")
+
+
+def _on_rank_bytes(ranks, is_async):
+    model = transformer("ltx2", audio_num_attention_heads=4, audio_cross_attention_dim=256)
+    given, logged = inputs("ltx2", batch=1), logging.handlers.BufferingHandler(9)
+    stock, marks = forward(model, given), []
+    config = Config(kernel="fovea", parallel={"ulysses": ranks, "async_ulysses": is_async})
+    handle = fovea.accelerate(model, config)
+    attn = model.transformer_blocks[0].video_to_audio_attn
+    logger = logging.getLogger("fovea.parallel")
+    with counting() as sent, mock.patch.object(logger, "handlers", [logged]):
+        attn.register_forward_pre_hook(lambda *_: marks.append(len(sent)))
+        attn.to_v.register_forward_pre_hook(lambda *_: marks.append(len(sent)))
+        attn.register_forward_hook(lambda *_: marks.append(len(sent)))
+        for _ in range(2):
+            assert error(forward(model, given), stock) < 3e-6
+    start, before_v, stop = marks[-3:]
+    rows = {row.role: row for row in handle.report()}
+    return sum(sent[start:stop]), before_v - start, rows, [r.getMessage() for r in logged.buffer]
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_video_to_audio_sends_the_ulysses_bytes(ranks, is_async):
+    queries, keys = (tokens * 4 * 64 * 4 for tokens in (12, 264))
+    expected = (ranks - 1) * 2 * (queries + keys) / ranks**2
+    for sent, early, rows, logged in world(ranks).run(_on_rank_bytes, ranks, is_async):
+        assert sent == rows["video_to_audio"].bytes_sent == expected
+        assert rows["video_to_audio"].scheme == f"ulysses ({'async' if is_async else 'separate'})"
+        assert early == (2 if is_async else 0)
+        assert (rows["audio_to_video"].scheme, rows["cross"].scheme) == ("all_gather", None)
+        assert (
+            sum("264 queries and 12 keys" in line and "all_gather" in line for line in logged) == 1
+        )
+
+
+def _on_rank_pipeline(folder, axes, config, device, runs):
+    """For each run: the error against one rank, and the share of its attention calls made here."""
+    pipe = models.load(folder, settings(device)["dtype"]).to(device)
+    mesh, results = fovea.parallel.Mesh(**axes), []
+    for own in (None, mesh):
+        with (
+            fovea.accelerate(pipe, config, own),
+            mock.patch.object(_core, "attention", wraps=_core.attention) as spy,
+        ):
+            for options in runs:
+                results.append((models.generate(pipe, **options), spy.call_count))
+                spy.reset_mock()
+    pairs = zip(results[: len(runs)], results[len(runs) :], strict=True)
+    return [(error(out, alone), calls / whole) for (alone, whole), (out, calls) in pairs]
+
+
+def test_guidance_runs_on_two_ranks_once_its_second_call_is_known(saved, device):
+    base = {"steps": 3, "height": 32, "width": 48, "output_type": "latent"}
+    runs = [
+        base,
+        base | {"seed": 1},
+        base | {"negative_prompt": "a fox"},
+        base | {"guidance_scale": 1},
+    ]
+    for results in on("cfg").run(
+        _on_rank_pipeline, saved("wan"), MESHES["cfg"], EXACT, device, runs
+    ):
+        assert [wrong for wrong, _ in results] == [0] * 4
+        assert [share for _, share in results] == [4 / 6, 3 / 6, 4 / 6, 1]
+
+
+@pytest.mark.parametrize(
+    ("name", "mesh", "options"),
+    [
+        ("wan2.2", "ulysses+cfg", {"height": 32, "width": 48}),
+        ("wan-vsa", "ulysses+tp", {"height": 96, "width": 96, "guidance_scale": 1}),
+        ("flux", "ulysses+cfg", {"true_cfg_scale": 2, "negative_prompt": "a"}),
+        ("flux2", "ulysses+cfg", {"height": 4, "width": 4}),
+        ("ltx2", "ulysses+cfg", {}),
+    ],
+)
+def test_whole_pipeline(name, mesh, options, saved, device):
+    config = Config(sparse="vsa" if name == "wan-vsa" else None, kernel="fovea")
+    arguments = (saved(name), MESHES[mesh], config, device, [{"steps": 2, **options}])
+    for ((wrong, _),) in on(mesh).run(_on_rank_pipeline, *arguments):
+        assert wrong < 10 * bound(device)
+
+
+def _on_rank_compiled(axes):
+    torch.compiler.reset()
+    model, graphs = transformer("wan", num_layers=1), []
+    given = inputs("wan", grid=ODD, batch=1)
+    other = given | {"encoder_hidden_states": -given["encoder_hidden_states"]}
+    expected = [forward(model, each) for each in (given, other)]
+    fovea.accelerate(model, EXACT, fovea.parallel.Mesh(**axes))
+    model = torch.compile(model, fullgraph=True, backend=lambda g, _: graphs.append(g) or g.forward)
+    outs = [forward(model, each) for each in (given, other) * 2]
+    return max(map(error, outs, expected * 2)), len(graphs)
+
+
+@pytest.mark.parametrize(
+    "mesh", ["ulysses", *(pytest.param(m, marks=pytest.mark.exhaustive) for m in ("tp", "cfg"))]
+)
+def test_compiles_as_one_graph(mesh):
+    for wrong, graphs in on(mesh).run(_on_rank_compiled, MESHES[mesh]):
+        assert (wrong < 3e-6, graphs) == (True, 1)
+
+
+def _on_rank_refusals():
+    model, mesh = transformer("wan"), fovea.parallel.Mesh(ulysses=2)
+    for axes in ("ulysses", "tp", "cfg"):
+        given = inputs("wan", batch=1)
+        given["hidden_states"] *= 1 + dist.get_rank()
+        with (
+            fovea.accelerate(model, EXACT, fovea.parallel.Mesh(**MESHES[axes])),
+            pytest.raises(ValueError, match="same seed"),
+        ):
+            forward(model, given)
+    with pytest.raises(ValueError, match="parallel: "):
+        fovea.accelerate(model, {"parallel": {"ring": 4}})
+    with pytest.raises(ValueError, match="leave one out"):
+        fovea.accelerate(model, {"parallel": {"ring": 2}}, mesh)
+    with pytest.raises(NotImplementedError, match="kernel is sdpa"):
+        fovea.accelerate(model, {"kernel": "sdpa"}, mesh)
+    with pytest.raises(NotImplementedError, match="mesh needs Wan"):
+        fovea.accelerate(models.other("ltx-video")[0], mesh=mesh)
+    with pytest.raises(ValueError, match="must divide the 3 heads"):
+        fovea.accelerate(transformer("wan", num_attention_heads=3), {"parallel": {"tp": 2}})
+    model.blocks[1].ffn.net[2] = torch.nn.modules.linear.NonDynamicallyQuantizableLinear(64, 256)
+    stock = forward(model, inputs("wan", batch=1))
+    with pytest.raises(NotImplementedError, match=r"blocks\.1\.ffn\.net\.2 is no plain"):
+        fovea.accelerate(model, {"parallel": {"tp": 2}})
+    assert torch.equal(forward(model, inputs("wan", batch=1)), stock)
+
+
+def test_refusals():
+    world(2).run(_on_rank_refusals)
+    with pytest.raises(ValueError, match="torchrun"):
+        fovea.accelerate(transformer("wan"), {"parallel": {"ulysses": 2}})
+
+
+def _on_rank_generate(folder, config, output):
+    from fovea.cli import main
+
+    arguments = ["generate", folder, "--prompt", "a fox", "--size", 24, "--steps", 2, "-d", "cpu"]
+    own = output.with_stem(f"rank{dist.get_rank()}")
+    # The ranks are connected already, and stay so for the other tests.
+    with (
+        mock.patch.dict(os.environ, WORLD_SIZE="2"),
+        mock.patch.multiple(
+            dist, init_process_group=mock.DEFAULT, destroy_process_group=mock.DEFAULT
+        ),
+    ):
+        return main([*map(str, arguments), "--config", str(config), "-o", str(own)]), own.exists()
+
+
+def test_generate_writes_on_the_first_rank(saved, tmp_path):
+    (tmp_path / "two.yaml").write_text("parallel_config: {ulysses_size: 2}")
+    arguments = (saved("flux"), tmp_path / "two.yaml", tmp_path / "out.png")
+    assert world(2).run(_on_rank_generate, *arguments) == [(0, True), (0, False)]
