@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import fovea
+import parallel_world
 from support import MAIN_MODES, MODES, Random, why_no_fp8
 
 
@@ -26,7 +27,9 @@ def _is_exhaustive(item):
 def pytest_configure(config):
     config.addinivalue_line("markers", "exhaustive: runs only with --exhaustive")
     config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU")
+    config.addinivalue_line("markers", "cpu: has nothing to show on a GPU")
     config.addinivalue_line("markers", "ragged: a quick pass over every kernel, for a sanitizer")
+    config.addinivalue_line("markers", "unsplit: on a GPU, also runs with the keys in one piece")
 
 
 @functools.cache
@@ -42,10 +45,14 @@ def _why_no_gpu():
 
 
 def pytest_generate_tests(metafunc):
-    """A test that needs `device` runs on each backend, or on the GPU alone if marked `gpu`."""
+    """A test that needs `device` runs on each backend, or on one alone if marked `gpu` or `cpu`."""
     if "device" in metafunc.fixturenames:
         gpu = pytest.param("cuda", marks=pytest.mark.gpu)
         names = ["cuda"] if metafunc.definition.get_closest_marker("gpu") else ["cpu", gpu]
+        if metafunc.definition.get_closest_marker("cpu"):
+            names = ["cpu"]
+        if metafunc.definition.get_closest_marker("unsplit"):
+            names.append(pytest.param("cuda-unsplit", marks=pytest.mark.gpu))
         metafunc.parametrize("device", names, indirect=True)
 
 
@@ -60,11 +67,26 @@ def pytest_runtest_call(item):
         raise
 
 
+def pytest_runtest_teardown(nextitem):
+    """Idle ranks would take time, and GPU memory, from the tests that follow."""
+    if nextitem is None or not nextitem.path.name.startswith("test_parallel"):
+        parallel_world.close_all()
+
+
 @pytest.fixture
-def device(request):
-    if request.param == "cuda" and _why_no_gpu():
+def device(request, monkeypatch):
+    name, _, unsplit = request.param.partition("-")
+    if name == "cuda" and _why_no_gpu():
         pytest.skip(_why_no_gpu())
-    return torch.device(request.param)
+    if unsplit:
+        # A GPU splits the keys when queries are few, and then no accumulator runs for long.
+        monkeypatch.setenv("FOVEA_SPLITS", "1")
+    return torch.device(name)
+
+
+@pytest.fixture
+def fresh_compiler():
+    torch.compiler.reset()
 
 
 @pytest.fixture
@@ -90,10 +112,14 @@ def basic_quant(request):
 
 
 @pytest.fixture
-def large_memory(device):
-    """Needs 30 GB of GPU memory, and hands it back afterwards."""
-    if device.type == "cuda" and torch.cuda.get_device_properties(device).total_memory < 30e9:
-        pytest.skip("needs a GPU with 30 GB")
+def returns_memory(device):
+    """Hands the GPU's memory back afterwards, since other test processes share it."""
     yield
     if device.type == "cuda":
         torch.cuda.empty_cache()
+
+
+@pytest.fixture
+def large_memory(device, returns_memory):
+    if device.type == "cuda" and torch.cuda.get_device_properties(device).total_memory < 30e9:
+        pytest.skip("needs a GPU with 30 GB")

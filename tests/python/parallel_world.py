@@ -18,7 +18,7 @@ LIMIT = 60
 
 # Ranks are forked from a server that has imported PyTorch, which takes longer than most tests.
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch", "fovea"])
+_context.set_forkserver_preload(["torch", "fovea", "pytest", "unittest.mock"])
 
 
 class Raised:
@@ -106,3 +106,8 @@ def world(size, backend="gloo"):
     if (size, backend) not in _worlds or _worlds[size, backend].closed:
         _worlds[size, backend] = World(size, backend)
     return _worlds[size, backend]
+
+
+def close_all():
+    while _worlds:
+        _worlds.popitem()[1].close()

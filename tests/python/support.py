@@ -4,6 +4,7 @@ import functools
 import math
 from dataclasses import dataclass
 
+import pytest
 import torch
 
 import fovea
@@ -44,6 +45,15 @@ def why_no_fp8(device):
 
 def modes_on(device):
     return [name for name, quant in MODES.items() if not (uses_fp8(quant) and why_no_fp8(device))]
+
+
+def skip_without_hub(model):
+    hub = pytest.importorskip("huggingface_hub")
+    try:
+        # One request and no retries, so that a machine with no network skips at once.
+        hub.get_hf_file_metadata(hub.hf_hub_url(model, "config.json"), timeout=5)
+    except Exception as error:  # Each HTTP library has its own exceptions.
+        pytest.skip(f"the Hugging Face hub is unreachable: {error}")
 
 
 @dataclass(frozen=True)
@@ -88,6 +98,15 @@ class Random:
 
     def lengths(self, *values):
         return torch.tensor(values, dtype=torch.int32, device=self.device)
+
+
+def mild(q, k, v):
+    """The bounds are on averages. These inputs leave room for chance when rows have few keys."""
+    return q * 0.5, k, v + 0.25
+
+
+def moved(device, arguments):
+    return {name: x.to(device) if torch.is_tensor(x) else x for name, x in arguments.items()}
 
 
 def additive(keep, dtype=torch.bfloat16, drop=-math.inf):
@@ -164,3 +183,17 @@ def check(q, k, v, quant, *, rows=None, out=None, label="", **options):
     compared = (result, lse) if rows is None else (result[:, rows], lse[:, :, rows])
     assert_result(compared, reference.attention(q, k, v, rows=rows, **options), quant, label)
     return result
+
+
+def fovea_operator_calls(function, *arguments):
+    """Each of fovea's torch operators that the function calls, with its arguments."""
+    calls = []
+
+    class Record(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            calls.append((operator, args))
+            return operator(*args, **kwargs or {})
+
+    with Record():
+        function(*arguments)
+    return [(operator, args) for operator, args in calls if operator.namespace == "fovea"]

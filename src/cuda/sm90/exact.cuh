@@ -12,7 +12,9 @@ class Exact {
   static constexpr int D = Tiles.head_dim;
   static constexpr int kKeys = Tiles.blocks * kBlock;
   static constexpr int kPanels = D / 64;
-  using Sum = WideSum<T, D, kKeys>;
+  static constexpr int kChannels = D < kMaxSlice ? D : kMaxSlice;
+  static constexpr int kValuePanels = kChannels / 64;
+  using Sum = WideSum<T, kChannels, kKeys>;
   static constexpr int kPanelBytes = Sum::kPanelBytes;
 
   static constexpr int kHalf = std::is_same_v<T, __half> ? 1 : 0;
@@ -32,34 +34,63 @@ class Exact {
   struct GroupMemory {};
 
   static constexpr Tiling kTiling = Tiles;
-  static constexpr int kSlices = 1;
   static constexpr int kQueryBytes = kPanels * kBoxBytes;
   static constexpr int kKeyBytes = kPanels * kPanelBytes;
-  static constexpr int kValueBytes = kKeyBytes;
+  static constexpr int kValueBytes = kValuePanels * kPanelBytes;
   static constexpr int kScaleBytes = 0;
-  /// The caller's V may hold anything at a dropped key, and zero times NaN is NaN.
-  /// Routes lead to a copy with zeros there.
-  static constexpr bool kClearsValues = !Tiles.routed();
+  /// The caller's K and V may lie in pages. V may hold anything at a dropped key, and zero times
+  /// NaN is NaN. Routes lead to a copy with zeros there.
+  static constexpr bool kInPlace = !Tiles.routed();
 
   static FOVEA_INLINE void load_queries(const P& p, const Tile& tile, int group, std::uint8_t* to,
                                         Barrier& done) {
+    const int token = tile.origin + tile.first_row + group * kBlock;
+    const int batch = p.schedule.requests.exist() ? 0 : tile.batch;
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
-      done.copy_box(to + panel * kBoxBytes, p.operands.q,
-                    {panel * 64, tile.first_row + group * kBlock, tile.head, tile.batch});
+      done.copy_box(to + panel * kBoxBytes, p.operands.q, {panel * 64, token, tile.head, batch});
     }
   }
 
   static FOVEA_INLINE void load_keys(const P& p, const Tile& tile, const KeyStep& step,
                                      std::uint8_t* to, StepNotes& /*notes*/, Barrier& done) {
-    load_blocks(of_proxies<Tiles>(step) ? p.operands.k_proxies : p.operands.k, tile, step, to,
-                done);
+    const CUtensorMap& k = of_proxies<Tiles>(step) ? p.operands.k_proxies : p.operands.k;
+    load_blocks<kPanels>(p, k, 0, tile, step, to, done);
   }
 
   static FOVEA_INLINE void load_values(const P& p, const Tile& tile, const KeyStep& step,
                                        std::uint8_t* to, Barrier& done) {
-    load_blocks(of_proxies<Tiles>(step) ? p.operands.v_proxies : p.operands.v, tile, step, to,
-                done);
+    const CUtensorMap& v = of_proxies<Tiles>(step) ? p.operands.v_proxies : p.operands.v;
+    load_blocks<kValuePanels>(p, v, first_channel(tile), tile, step, to, done);
+  }
+
+  /// Packed or paged keys come in boxes instead, which a lane each looks up and loads. Past the
+  /// request's end a box lies outside the tensor, and reads as zeros.
+  static FOVEA_INLINE detail::KeyPlace own_box(const P& p, const detail::KeyMap& map,
+                                               const Tile& tile, const KeyStep& step) {
+    const int token = step.blocks[0] * kBlock + own_key(p);
+    if (!has_box(p) || token >= step.end) return {.page = -1, .slot = 0};
+    return map.place(tile.batch, token);
+  }
+
+  static FOVEA_INLINE void load_key_box(const P& p, const Tile& tile, detail::KeyPlace box,
+                                        std::uint8_t* to, Barrier& done) {
+    if (has_box(p))
+      load_box<kPanels>(p.operands.k, 0, tile, box, to + own_key(p) * kRowBytes, done);
+  }
+
+  static FOVEA_INLINE void load_value_box(const P& p, const Tile& tile, detail::KeyPlace box,
+                                          std::uint8_t* to, Barrier& done) {
+    if (!has_box(p)) return;
+    load_box<kValuePanels>(p.operands.v, first_channel(tile), tile, box,
+                           to + own_key(p) * kRowBytes, done);
+  }
+
+  /// Whether TMA brings values that are not the tile's. Past a tensor's own end it writes zeros.
+  static FOVEA_INLINE bool loads_dropped(const P& p, const KeyStep& step) {
+    const bool ends_early = step.end < (step.blocks[Tiles.blocks - 1] + 1) * kBlock &&
+                            (step.end < p.walk.keys.tokens || p.operands.mapped);
+    return ends_early || (step.flags & kDrops) != 0;
   }
 
   /// Zeroes the row of the step's `key`. Neighbouring keys start in different banks.
@@ -68,10 +99,26 @@ class Exact {
     for (int unit = 0; unit < kRowBytes / 16; ++unit) {
       std::uint8_t* to = values + key * kRowBytes + ((unit + key) & 7) * 16;
 #pragma unroll
-      for (int panel = 0; panel < kPanels; ++panel) {
+      for (int panel = 0; panel < kValuePanels; ++panel) {
         *reinterpret_cast<uint4*>(to + panel * kPanelBytes) = {};
       }
     }
+  }
+
+  /// A packed request's last box of queries runs on into the next request. Warps decide some things
+  /// for all their rows at once, so those rows are zeroed, by the warpgroup that has them.
+  static FOVEA_INLINE void clear_other_queries(const P& p, const Tile& tile, int group,
+                                               std::uint8_t* queries) {
+    if (!p.schedule.requests.exist() || (group + 1) * kBlock <= uniform(tile.rows)) return;
+    const unsigned row = thread_index() / 2;
+    if (row >= tile.rows) {
+      auto* half_row = reinterpret_cast<uint4*>(queries) + thread_index() % kGroupThreads * 4;
+#pragma unroll 1
+      for (int i = 0; i < 4 * kPanels; ++i) half_row[i / 4 * (kBoxBytes / 16) + i % 4] = {};
+    }
+    fence_async();
+    // Lower numbers are the loop's turns.
+    asm volatile("bar.sync %0, %1;" ::"r"(4 + group), "n"(kGroupThreads) : "memory");
   }
 
   FOVEA_INLINE Exact(const P& p, const Tile& /*tile*/, GroupMemory& /*memory*/) : p_(p) {}
@@ -98,9 +145,10 @@ class Exact {
     PerRow factors[Tiles.blocks];
   };
   [[nodiscard]] FOVEA_INLINE Preview preview(unsigned flags, const StepNotes& /*notes*/) const {
-    Preview preview{.plain = (flags & kMaskFlags) == 0 && p_.operands.scale > 0};
+    const float scale = p_.operands.scale.get();
+    Preview preview{.plain = (flags & kMaskFlags) == 0 && scale > 0};
 #pragma unroll
-    for (PerRow& factor : preview.factors) factor = {p_.operands.scale, p_.operands.scale};
+    for (PerRow& factor : preview.factors) factor = {scale, scale};
     return preview;
   }
 
@@ -127,15 +175,31 @@ class Exact {
   }
 
  private:
-  static FOVEA_INLINE void load_blocks(const CUtensorMap& map, const Tile& tile,
-                                       const KeyStep& step, std::uint8_t* to, Barrier& done) {
+  static FOVEA_INLINE int first_channel(const Tile& tile) {
+    return D > kChannels ? tile.slice * kChannels : 0;
+  }
+  static FOVEA_INLINE int own_key(const P& p) { return lane() * p.operands.box_keys; }
+  static FOVEA_INLINE bool has_box(const P& p) { return p.operands.mapped && own_key(p) < kKeys; }
+
+  template <int Panels>
+  static FOVEA_INLINE void load_box(const CUtensorMap& tensor, int channel, const Tile& tile,
+                                    detail::KeyPlace box, std::uint8_t* to, Barrier& done) {
 #pragma unroll
-    for (int block = 0; block < Tiles.blocks; ++block) {
+    for (int panel = 0; panel < Panels; ++panel) {
+      done.copy_box(to + panel * kPanelBytes, tensor,
+                    {channel + panel * 64, box.slot, tile.kv_head, box.page});
+    }
+  }
+
+  template <int Panels>
+  static FOVEA_INLINE void load_blocks(const P& p, const CUtensorMap& tensor, int channel,
+                                       const Tile& tile, const KeyStep& step, std::uint8_t* to,
+                                       Barrier& done) {
+    if (kInPlace && p.operands.mapped) return;
 #pragma unroll
-      for (int panel = 0; panel < kPanels; ++panel) {
-        done.copy_box(to + panel * kPanelBytes + block * kBoxBytes, map,
-                      {panel * 64, step.blocks[block] * kBlock, tile.kv_head, tile.batch});
-      }
+    for (int i = 0; i < Tiles.blocks; ++i) {
+      load_box<Panels>(tensor, channel, tile, {tile.batch, step.blocks[i] * kBlock},
+                       to + i * kBlock * kRowBytes, done);
     }
   }
 
