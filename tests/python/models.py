@@ -165,10 +165,10 @@ def _tokenizer():
     )
 
 
-def _t5(kind, width):
+def _t5(family, width):
     sizes = {"d_model": width, "d_kv": 8, "d_ff": 8, "num_layers": 1, "num_heads": 1}
-    config = getattr(transformers, f"{kind}Config")(vocab_size=8, **sizes)
-    return getattr(transformers, f"{kind}EncoderModel")(config)
+    config = getattr(transformers, f"{family}Config")(vocab_size=8, **sizes)
+    return getattr(transformers, f"{family}EncoderModel")(config)
 
 
 def _text_sizes(width, layers):
@@ -183,10 +183,10 @@ def _qwen(width, layers):
     return transformers.Qwen3ForCausalLM(config)
 
 
-def _picture_vae(kind, **extra):
+def _picture_vae(vae, **extra):
     blocks = {"down_block_types": ["DownEncoderBlock2D"], "up_block_types": ["UpDecoderBlock2D"]}
     sizes = {"block_out_channels": [4], "layers_per_block": 1, "norm_num_groups": 1}
-    return kind(**blocks, **sizes, latent_channels=1, mid_block_add_attention=False, **extra)
+    return vae(**blocks, **sizes, latent_channels=1, mid_block_add_attention=False, **extra)
 
 
 def _wan_parts():
@@ -271,12 +271,16 @@ def load(folder, dtype=torch.float32):
     return pipe
 
 
+def on(device, folder):
+    return load(folder, torch.float32 if device.type == "cpu" else torch.bfloat16).to(device)
+
+
 def generate(pipe, steps=3, seed=0, **options):
     """Pixels from 0 to 1, for 130 to 200 tokens."""
-    kind = type(pipe).__name__
-    if kind.startswith("Wan"):
+    name = type(pipe).__name__
+    if name.startswith("Wan"):
         size = {"height": 128, "width": 144, "num_frames": 5}
-    elif kind.startswith("Flux"):
+    elif name.startswith("Flux"):
         size = {"height": 24, "width": 24}
     else:
         size = {"height": 32, "width": 32, "num_frames": 5}
@@ -327,13 +331,13 @@ def kernels_fixture(monkeypatch, tmp_path):
     return ran
 
 
+def kind(kernel):
+    words = [word for word in ("vsa", "sol", "skip", "int8") if word in kernel.lower()]
+    return "+".join(words) or "exact"
+
+
 def kinds(kernels):
     """How often each kind of kernel ran. It empties the list."""
-
-    def kind(name):
-        words = [word for word in ("vsa", "sol", "skip", "int8") if word in name.lower()]
-        return "+".join(words) or "exact"
-
     counts = Counter(map(kind, kernels))
     kernels.clear()
     return dict(counts)

@@ -271,6 +271,12 @@ def test_refused_targets():
             attempt()
 
 
+def test_rope_that_pairs_channels_of_two_heads_is_refused():
+    model = transformer("ltx2", audio_num_attention_heads=4, audio_cross_attention_dim=256)
+    with fovea.accelerate(model, EXACT), pytest.raises(NotImplementedError, match="have 2 heads"):
+        forward(model, inputs("ltx2", batch=1))
+
+
 @pytest.fixture(scope="module")
 def gated(tmp_path_factory):
     folder = tmp_path_factory.mktemp("gated")

@@ -6,17 +6,12 @@ import torch
 import fovea
 import models
 from fovea import Config, Sol
-from models import FAMILIES, forward, inputs, kernels_fixture, kinds, transformer  # noqa: F401
+from models import FAMILIES, forward, inputs, kernels_fixture, kinds, saved_fixture, transformer  # noqa: F401
 from support import error
 
 PHASED = Config("8bit", sparse=Sol(), disabled_until_timestep=0.6, kernel="fovea")
 
-pytestmark = pytest.mark.usefixtures("kernels")
-
-
-@pytest.fixture(autouse=True)
-def _fresh_compiler():
-    torch.compiler.reset()
+pytestmark = pytest.mark.usefixtures("kernels", "fresh_compiler")
 
 
 class Graphs(list):
@@ -96,51 +91,107 @@ def test_operator_describes_its_result():
     torch.library.opcheck(torch.ops.fovea.model_attention, arguments, test_utils=checks)
 
 
-def on_gpu(variant, device):
-    """The model, an input in each phase, and their eager outputs."""
-    model = transformer(variant).to(device, torch.bfloat16)
-    # Long enough for SOL to move the output by more than rounding does.
-    given = [
-        inputs(variant, t, (4, 16, 17), dtype=torch.bfloat16, device=device) for t in (0.9, 0.5)
-    ]
-    handle = fovea.accelerate(model, PHASED)
-    return model, handle, given, [forward(model, each) for each in given]
+def steps_of(pipe, kernels):
+    """The pixels, and for each step whether it was late and which 8-bit kernels ran."""
+    steps = []
 
+    def note(_, index, timestep, tensors):
+        steps.append((timestep.item() < 600, set(kinds(kernels)) - {"exact"}))
+        return tensors
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
-@pytest.mark.parametrize("variant", FAMILIES)
-def test_inductor(variant, mode, device, kernels):
-    model, _, given, expected = on_gpu(variant, device)
-    model.compile(fullgraph=True, mode=mode)
     kernels.clear()
-    for turn in range(4):
-        for is_late, (each, out) in enumerate(zip(given, expected, strict=True)):
-            torch.compiler.cudagraph_mark_step_begin()
-            assert error(forward(model, each), out) < 0.02
-            ran = kinds(kernels)
-            if turn == 0 or mode == "default":
-                assert ("sol+int8" in ran, "int8" in ran) == (is_late, not is_late)
-    # A replay does not pass through the extension.
-    assert bool(ran) == (mode == "default")
+    return models.generate(pipe, steps=4, callback_on_step_end=note), steps
+
+
+def eagerly(name, device, saved, kernels):
+    """An accelerated pipeline, its handle, its pixels and its steps."""
+    pipe = models.on(device, saved(name))
+    handle = fovea.accelerate(pipe, PHASED)
+    pixels, steps = steps_of(pipe, kernels)
+    assert {late for late, _ in steps} == {False, True}
+    assert all(ran == {"sol+int8" if late else "int8"} for late, ran in steps)
+    return pipe, handle, pixels, steps
+
+
+def check_compiled_pipeline(name, device, saved, kernels):
+    (pipe, _, expected, eager_steps), graphs = eagerly(name, device, saved, kernels), Graphs()
+    pipe.transformer.compile(fullgraph=True, backend=graphs)
+    pixels, steps = steps_of(pipe, kernels)
+    assert (steps, len(graphs)) == (eager_steps, 2)
+    assert error(pixels, expected) < 1e-3
+
+
+@pytest.mark.cpu
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", FAMILIES)
+def test_compiled_pipeline(name, device, saved, kernels):
+    check_compiled_pipeline(name, device, saved, kernels)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("variant", ["wan", "flux", "flux2", "ltx2"])
-def test_one_captured_graph_for_each_phase(variant, device):
-    model, handle, given, expected = on_gpu(variant, device)
-    if variant == "ltx2":  # Making them copies from the host, which a capture forbids.
-        coords = model.rope.prepare_video_coords(2, 4, 16, 17, device)
-        given = [each | {"video_coords": coords} for each in given]
-    static, graphs = {**given[0], "timestep": given[0]["timestep"].clone()}, {}
-    for timestep in (0.9, 0.5):
-        graph = torch.cuda.CUDAGraph()
-        with handle.at_timestep(timestep), torch.cuda.graph(graph):
-            graphs[handle.phase(timestep)] = graph, forward(model, static)
-    for timestep, each, out in zip((0.9, 0.5), given, expected, strict=True):
-        static["timestep"].copy_(each["timestep"])
-        graph, result = graphs[handle.phase(timestep)]
+@pytest.mark.parametrize("name", FAMILIES)
+def test_compiled_pipeline_on_a_gpu(name, device, saved, kernels):
+    check_compiled_pipeline(name, device, saved, kernels)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", FAMILIES)
+def test_inductor(name, device, saved, kernels):
+    """On a GPU, with its own CUDA graphs."""
+    pipe, _, expected, eager_steps = eagerly(name, device, saved, kernels)
+    pipe.transformer.compile(fullgraph=True, mode="reduce-overhead")
+    # A replay overwrites the last output, which guidance still needs.
+    keep = torch.compiler.disable(lambda _, __, out: tuple(x.clone() for x in out))
+    pipe.transformer.register_forward_hook(keep)
+    runs = [steps_of(pipe, kernels) for _ in range(3 if device.type == "cuda" else 1)]
+    for pixels, steps in runs:
+        assert (pixels - expected).abs().mean() < 0.02
+        assert all(ran <= wanted for (_, ran), (_, wanted) in zip(steps, eager_steps, strict=True))
+    assert set().union(*(ran for _, ran in runs[0][1])) == {"int8", "sol+int8"}
+    # A replay does not pass through the extension.
+    assert any(ran for _, ran in runs[-1][1]) == (device.type == "cpu")
+
+
+class Replayer:
+    """Stands in for a model's call, with one CUDA graph for each phase."""
+
+    def __init__(self, model, handle, noisiest):
+        self.model, self.handle, self.noisiest, self.graphs = model, handle, noisiest, {}
+
+    def __getattr__(self, name):
+        return getattr(self.model, name)
+
+    def __call__(self, **given):
+        timestep = given["timestep"].max().item() / self.noisiest
+        if (phase := self.handle.phase(timestep)) not in self.graphs:
+            static = {name: x.clone() if torch.is_tensor(x) else x for name, x in given.items()}
+            graph = torch.cuda.CUDAGraph()
+            with self.handle.at_timestep(timestep), torch.cuda.graph(graph):
+                self.graphs[phase] = graph, static, self.model(**static)
+        graph, static, outs = self.graphs[phase]
+        for name, x in given.items():
+            if torch.is_tensor(x):
+                static[name].copy_(x)
         graph.replay()
-        assert error(result, out) < 1e-3
+        return tuple(out.clone() for out in outs)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", FAMILIES)
+def test_pipeline_with_one_captured_graph_for_each_phase(name, device, saved, kernels):
+    pipe, handle, expected, _ = eagerly(name, device, saved, kernels)
+    pipe.transformer = Replayer(pipe.transformer, handle, 1 if "flux" in name else 1000)
+    pixels, steps = steps_of(pipe, kernels)
+    assert error(pixels, expected) < 1e-3
+    # Only a capture passes through the extension.
+    assert [step for step in steps if step[1]] == [(False, {"int8"}), (True, {"sol+int8"})]
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_capture_needs_to_be_told_the_timestep(device):
+    model = transformer("wan").to(device, torch.bfloat16)
+    given = inputs("wan", dtype=torch.bfloat16, device=device)
+    fovea.accelerate(model, PHASED)
     with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(RuntimeError, match="at_timestep"):
-        forward(model, {**static, "timestep": static["timestep"].clone()})
+        forward(model, given)

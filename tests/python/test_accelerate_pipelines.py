@@ -5,15 +5,11 @@ import torch
 
 import fovea
 from fovea import Config, Sol
-from models import FAMILIES, generate, kernels_fixture, kinds, load, saved_fixture  # noqa: F401
+from models import FAMILIES, generate, kernels_fixture, kinds, load, on, saved_fixture  # noqa: F401
 from support import cosine, error
 from test_config import NEWER, OLDER
 
 pytestmark = pytest.mark.usefixtures("kernels")
-
-
-def on(device, folder):
-    return load(folder, torch.float32 if device.type == "cpu" else torch.bfloat16).to(device)
 
 
 def recorded(pipe, **options):

@@ -73,19 +73,20 @@ class GuidanceSplit:
 
             return tree_map_only(Tensor, half, inputs), lambda out: self._gather(out, torch.cat)
         if not tuning.can_tune():  # Arguments cannot be compared in graph capture.
-            return inputs, lambda out: out
+            return inputs, self._first_ranks
         first, self._first = self._first, None
         if first is not None and all(_same(inputs.get(n), first.inputs.get(n)) for n in _STEP):
             if first.guess is not None and _same(inputs, first.guess):
                 return None, lambda _: first.result
             changed = {n: x for n, x in inputs.items() if not _same(x, first.inputs.get(n))}
-            self._lesson = _shapes(first.inputs), _copy(changed)
-            return inputs, lambda out: out
+            # Two calls with equal arguments differ in something that a guess could not copy.
+            self._lesson = (_shapes(first.inputs), _copy(changed)) if changed else None
+            return inputs, self._first_ranks
         if first is not None:
             self._lesson = None  # The last call had no second.
         self._first = pair = _First(_copy(inputs))
         if self._lesson is None or self._lesson[0] != _shapes(inputs):
-            return inputs, lambda out: out
+            return inputs, self._first_ranks
         guess = pair.inputs | self._lesson[1]
 
         def finish(out: Any) -> Any:
@@ -94,6 +95,10 @@ class GuidanceSplit:
             return tree_map_only(Tensor, lambda x: x[0], both)
 
         return (guess if self.mesh.cfg_rank else inputs), finish
+
+    def _first_ranks(self, out: Any) -> Any:
+        """For a call that both made. Their tuners may disagree, but their latents must not."""
+        return self._gather(out, lambda both: both[0])
 
     def _gather(self, out: Any, join: Callable[[list[Tensor]], Tensor]) -> Any:
         def gather(x: Tensor) -> Tensor:

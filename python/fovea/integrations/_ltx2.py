@@ -28,11 +28,18 @@ def _rope(attn: Any, tables: Tables, share: tuple[int, int]) -> Rope | None:
     if tables is None:
         return None
     is_split = attn.rope_type == "split"
-    # [B,H,S,D/2], or [B,S,H*D] with each value twice. The table's heads need not be the module's.
-    rows = (t.transpose(1, 2).flatten(2) if is_split else t[..., ::2] for t in tables)
+    if is_split and tables[0].shape[1] != attn.heads:
+        raise NotImplementedError(
+            f"the RoPE tables have {tables[0].shape[1]} heads and the attention has {attn.heads}; "
+            "use an LTX-2 with as many audio heads as video heads"
+        )
+    # [B,H,S,D/2], or [B,S,H*D] with each value twice.
     cos, sin = (
-        row.unflatten(-1, (share[1], -1, attn.head_dim // 2))[:, :, share[0]] for row in rows
+        t.transpose(1, 2) if is_split else t[..., ::2].unflatten(-1, (attn.heads, -1))
+        for t in tables
     )
+    rank, ranks = share
+    cos, sin = (t.chunk(ranks, 2)[rank] for t in (cos, sin))
     return Rope(cos, sin, is_split)
 
 

@@ -36,11 +36,6 @@ class SequenceSplit:
 
     def split(self, inputs: Inputs) -> Inputs:
         """This rank's arguments."""
-        if getattr(self.model, "is_cache_enabled", False):
-            raise NotImplementedError(
-                "the model has a diffusers cache, with which ranks could skip different blocks; "
-                "call disable_cache, or shard no sequence"
-            )
         own = dict(inputs)
         self.shards = self.adapter.split(self.model, own, self.mesh)
         return own

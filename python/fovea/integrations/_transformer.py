@@ -189,6 +189,11 @@ class Transformer:
         phase = None if self.policy.cutoff is None else self.policy.phase(self._timestep(inputs))
         layout = self._layout(inputs)
         if self.mesh is not None:
+            if getattr(model, "is_cache_enabled", False):
+                raise NotImplementedError(
+                    f"{self.name} has a diffusers cache, whose state the ranks of a mesh do not "
+                    "share; call disable_cache, or use one rank"
+                )
             for axis in ("sequence", "tp"):
                 check_same_input(inputs["hidden_states"], self.mesh, axis)
             self.log.batch = len(inputs["hidden_states"])

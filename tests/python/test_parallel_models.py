@@ -1,5 +1,6 @@
 """`fovea.accelerate(mesh=...)`, on real processes. The functions named `_on_rank_*` run on each."""
 
+import functools
 import logging.handlers
 import multiprocessing
 import os
@@ -21,7 +22,7 @@ from support import cosine, error
 if not torch.cuda.is_available():
     pipelines = ("wan.pipeline_wan", "flux.pipeline_flux", "ltx2.pipeline_ltx2")
     multiprocessing.set_forkserver_preload(
-        ["fovea", *(f"diffusers.pipelines.{name}" for name in pipelines)]
+        ["fovea", "pytest", *(f"diffusers.pipelines.{name}" for name in pipelines)]
     )
 
 EXACT = Config(kernel="fovea")
@@ -43,18 +44,14 @@ def on(mesh):
     return world(fovea.config.Parallel(**MESHES[mesh]).ranks)
 
 
-def settings(device):
-    return {"device": device, "dtype": torch.float32 if device.type == "cpu" else torch.bfloat16}
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
 
 
-def bound(device):
-    return 3e-6 if device.type == "cpu" else 0.02
-
-
-def _on_rank_forward(variant, axes, config, device, extra=None):
-    """The errors against one rank, of a forward and of one after `remove`, and the report."""
-    model = transformer(variant).to(**settings(device))
-    given = inputs(variant, grid=ODD, batch=1 + ("cfg" in axes), **settings(device)) | (extra or {})
+def _on_rank_forward(variant, axes, config, extra=None):
+    """The error against one rank, the cosine with stock, and the report."""
+    model = transformer(variant)
+    given = inputs(variant, grid=ODD, batch=1 + ("cfg" in axes)) | (extra or {})
     stock = forward(model, given)
     with fovea.accelerate(model, config):
         alone = forward(model, given)
@@ -68,33 +65,53 @@ def _on_rank_forward(variant, axes, config, device, extra=None):
     ("mesh", "variant"),
     [
         *((mesh, variant) for mesh in ("ulysses", "tp") for variant in VARIANTS),
-        *((mesh, variant) for mesh in ("ulysses+tp", "attn2d") for variant in FAMILIES),
+        *(slow(mesh, variant) for mesh in ("ulysses+tp", "attn2d") for variant in FAMILIES),
         ("ring", "wan"),
+        ("attn2d", "wan-ti2v"),
         ("ulysses4", "flux"),
+        ("ulysses+tp", "wan-i2v"),
         ("ulysses+cfg", "ltx2.3"),
     ],
 )
-def test_matches_one_rank(mesh, variant, device):
-    for wrong, _, rows in on(mesh).run(_on_rank_forward, variant, MESHES[mesh], EXACT, device):
-        assert wrong < bound(device)
+def test_matches_one_rank(mesh, variant):
+    for wrong, _, rows in on(mesh).run(_on_rank_forward, variant, MESHES[mesh], EXACT):
+        assert wrong < 3e-6
         assert (rows[0].scheme is None) == (mesh == "tp")
         assert rows[0].shape[3] == (1 if "tp" in mesh else 2)
 
 
-@pytest.mark.parametrize("variant", FAMILIES)
-def test_eight_bits_and_sol(variant, device):
+def test_masks_and_other_arguments_along_the_tokens():
+    random = functools.partial(torch.rand, generator=torch.Generator().manual_seed(0))
+    flux = {
+        "joint_attention_kwargs": {"attention_mask": random(1, 231 + models.TEXT) > 0.5},
+        "controlnet_block_samples": [random(1, 231, 256)],
+        "controlnet_single_block_samples": [random(1, 231, 256)],
+    }
+    ltx2 = {
+        "video_self_attention_mask": random(1, 231, 231) > 0.5,
+        "spatio_temporal_guidance_blocks": [0],
+        "perturbation_mask": torch.tensor([0.5]),
+    }
+    for variant, extra in (("flux", flux), ("ltx2.3", ltx2)):
+        for wrong, *_ in world(2).run(_on_rank_forward, variant, MESHES["ulysses"], EXACT, extra):
+            assert wrong < 3e-6
+
+
+@pytest.mark.parametrize("variant", ["wan", "flux", slow("flux2"), slow("ltx2")])
+def test_eight_bits_and_sol(variant):
     sparse = Config(sparse=Sol(token_order="hilbert"), disabled_until_timestep=0.6, kernel="fovea")
-    for wrong, _, rows in on("ring").run(_on_rank_forward, variant, MESHES["ring"], sparse, device):
-        assert wrong < bound(device)
+    for wrong, _, rows in world(2).run(_on_rank_forward, variant, MESHES["ring"], sparse):
+        assert wrong < 3e-6
         assert (rows[0].phase, rows[0].kernel[:5]) == ("late", "Sol +")
-    arguments = (variant, MESHES["ulysses"], Config("8bit", kernel="fovea"), device)
-    for _, likeness, rows in on("ulysses").run(_on_rank_forward, *arguments):
+    arguments = (variant, MESHES["ulysses"], Config("8bit", kernel="fovea"))
+    for _, likeness, rows in world(2).run(_on_rank_forward, *arguments):
         assert likeness > 0.999
         assert rows[0].kernel.startswith("Sage()")
 
 
 def _on_rank_bytes(ranks, is_async):
-    model = transformer("ltx2", audio_num_attention_heads=4, audio_cross_attention_dim=256)
+    heads = {"num_attention_heads": 4, "attention_head_dim": 64, "audio_num_attention_heads": 4}
+    model = transformer("ltx2", **heads, audio_cross_attention_dim=256)
     given, logged = inputs("ltx2", batch=1), logging.handlers.BufferingHandler(9)
     stock, marks = forward(model, given), []
     config = Config(kernel="fovea", parallel={"ulysses": ranks, "async_ulysses": is_async})
@@ -112,8 +129,7 @@ def _on_rank_bytes(ranks, is_async):
     return sum(sent[start:stop]), before_v - start, rows, [r.getMessage() for r in logged.buffer]
 
 
-@pytest.mark.parametrize("is_async", [False, True])
-@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize(("ranks", "is_async"), [(2, False), (2, True), slow(4, False), (4, True)])
 def test_video_to_audio_sends_the_ulysses_bytes(ranks, is_async):
     queries, keys = (tokens * 4 * 64 * 4 for tokens in (12, 264))
     expected = (ranks - 1) * 2 * (queries + keys) / ranks**2
@@ -127,52 +143,109 @@ def test_video_to_audio_sends_the_ulysses_bytes(ranks, is_async):
         )
 
 
-def _on_rank_pipeline(folder, axes, config, device, runs):
-    """For each run: the error against one rank, and the share of its attention calls made here."""
-    pipe = models.load(folder, settings(device)["dtype"]).to(device)
-    mesh, results = fovea.parallel.Mesh(**axes), []
-    for own in (None, mesh):
+def _on_rank_pipeline(folder, axes, config, runs, device="cpu"):
+    """For each run: the error against one rank, and the kernels that ran alone and on the mesh."""
+    pipe = models.on(torch.device(device), folder)
+    results = []
+    for mesh in (None, fovea.parallel.Mesh(**axes)):
         with (
-            fovea.accelerate(pipe, config, own),
+            fovea.accelerate(pipe, config, mesh),
             mock.patch.object(_core, "attention", wraps=_core.attention) as spy,
         ):
             for options in runs:
-                results.append((models.generate(pipe, **options), spy.call_count))
+                out = models.generate(pipe, **options)
+                results.append((out, [call.args[0].kernel for call in spy.call_args_list]))
                 spy.reset_mock()
     pairs = zip(results[: len(runs)], results[len(runs) :], strict=True)
-    return [(error(out, alone), calls / whole) for (alone, whole), (out, calls) in pairs]
+    return [(error(out, alone), whole, own) for (alone, whole), (out, own) in pairs]
 
 
-def test_guidance_runs_on_two_ranks_once_its_second_call_is_known(saved, device):
+def test_guidance_runs_on_two_ranks_once_its_second_call_is_known(saved):
     base = {"steps": 3, "height": 32, "width": 48, "output_type": "latent"}
-    runs = [
-        base,
-        base | {"seed": 1},
-        base | {"negative_prompt": "a fox"},
-        base | {"guidance_scale": 1},
-    ]
-    for results in on("cfg").run(
-        _on_rank_pipeline, saved("wan"), MESHES["cfg"], EXACT, device, runs
-    ):
-        assert [wrong for wrong, _ in results] == [0] * 4
-        assert [share for _, share in results] == [4 / 6, 3 / 6, 4 / 6, 1]
+    changes = [{}, {"seed": 1}, {"negative_prompt": "a fox"}, {"guidance_scale": 1}]
+    runs = [base | each for each in changes]
+    for results in world(2).run(_on_rank_pipeline, saved("wan"), MESHES["cfg"], EXACT, runs):
+        assert [wrong for wrong, *_ in results] == [0] * 4
+        assert [len(own) / len(whole) for _, whole, own in results] == [4 / 6, 3 / 6, 4 / 6, 1]
+
+
+def _on_rank_hidden_differences():
+    """Two steps of two calls with equal arguments, on ranks that run different kernels."""
+    model, outs = transformer("wan", num_layers=1), []
+    config = Config(quant=bool(dist.get_rank()), kernel="fovea", parallel={"cfg": 2})
+    fovea.accelerate(model, config)
+    for timestep in (0.9, 0.5):
+        given = inputs("wan", timestep, (1, 8, 9), batch=1)
+        outs.append(forward(model, given))
+        with model.proj_out.register_forward_hook(lambda _, __, out: -out):
+            assert torch.equal(forward(model, given), -outs[-1])
+    return torch.cat(outs)
+
+
+def test_guidance_keeps_the_ranks_equal_and_guesses_only_from_arguments():
+    assert torch.equal(*world(2).run(_on_rank_hidden_differences))
+
+
+PIPELINES = {
+    "wan2.2": {"height": 32, "width": 48},
+    "wan-vsa": {"height": 96, "width": 96, "guidance_scale": 1},
+    "flux": {"height": 16, "width": 16, "true_cfg_scale": 2, "negative_prompt": "a"},
+    # Some ranks have only text.
+    "flux2": {"height": 4, "width": 4},
+    "ltx2": {},
+}
 
 
 @pytest.mark.parametrize(
-    ("name", "mesh", "options"),
+    ("name", "mesh"),
     [
-        ("wan2.2", "ulysses+cfg", {"height": 32, "width": 48}),
-        ("wan-vsa", "ulysses+tp", {"height": 96, "width": 96, "guidance_scale": 1}),
-        ("flux", "ulysses+cfg", {"true_cfg_scale": 2, "negative_prompt": "a"}),
-        ("flux2", "ulysses+cfg", {"height": 4, "width": 4}),
-        ("ltx2", "ulysses+cfg", {}),
+        *(slow(name, mesh) for name in ("wan2.2", "flux") for mesh in ("ulysses", "ulysses+cfg")),
+        ("wan-vsa", "ulysses"),
+        slow("wan-vsa", "tp"),
+        ("flux2", "ulysses"),
+        ("ltx2", "ulysses+cfg"),
+        slow("flux2", "ulysses+cfg"),
+        slow("ltx2", "ulysses"),
     ],
 )
-def test_whole_pipeline(name, mesh, options, saved, device):
+def test_whole_pipeline(name, mesh, saved):
     config = Config(sparse="vsa" if name == "wan-vsa" else None, kernel="fovea")
-    arguments = (saved(name), MESHES[mesh], config, device, [{"steps": 2, **options}])
-    for ((wrong, _),) in on(mesh).run(_on_rank_pipeline, *arguments):
-        assert wrong < 10 * bound(device)
+    arguments = (saved(name), MESHES[mesh], config, [{"steps": 2, **PIPELINES[name]}])
+    for ((wrong, whole, own),) in on(mesh).run(_on_rank_pipeline, *arguments):
+        assert wrong < 3e-5
+        assert models.kinds(own).keys() == models.kinds(whole).keys() != set()
+
+
+PHASED = Config("fast", min_tokens=0, dense_layers=[], kernel="fovea")
+
+
+def check_phases(folder, mesh, device):
+    """Each rank runs the kernels of one rank alone, in the same order."""
+    arguments = (folder, MESHES[mesh], PHASED, [{"steps": 2, "guidance_scale": 1}], device)
+    for ((wrong, whole, own),) in on(mesh).run(_on_rank_pipeline, *arguments):
+        assert wrong < 0.05
+        assert list(map(models.kind, own)) == list(map(models.kind, whole))
+        assert {"int8", "sol+int8"} <= models.kinds(own).keys()
+
+
+@pytest.mark.parametrize(
+    ("name", "mesh"),
+    [
+        ("flux", "ulysses"),
+        *(slow(name, "ulysses") for name in ("wan2.2", "flux2", "ltx2")),
+        *(slow(name, "ulysses+cfg") for name in FAMILIES),
+    ],
+)
+def test_each_step_has_its_phase(name, mesh, saved):
+    check_phases(saved(name), mesh, "cpu")
+
+
+@pytest.mark.gpu
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("mesh", ["ulysses", "tp", "cfg"])
+def test_ranks_that_share_a_gpu(name, mesh, saved, device):
+    check_phases(saved(name), mesh, device.type)
 
 
 def _on_rank_compiled(axes):
@@ -187,9 +260,7 @@ def _on_rank_compiled(axes):
     return max(map(error, outs, expected * 2)), len(graphs)
 
 
-@pytest.mark.parametrize(
-    "mesh", ["ulysses", *(pytest.param(m, marks=pytest.mark.exhaustive) for m in ("tp", "cfg"))]
-)
+@pytest.mark.parametrize("mesh", ["ulysses", slow("tp"), slow("cfg")])
 def test_compiles_as_one_graph(mesh):
     for wrong, graphs in on(mesh).run(_on_rank_compiled, MESHES[mesh]):
         assert (wrong < 3e-6, graphs) == (True, 1)
@@ -205,6 +276,12 @@ def _on_rank_refusals():
             pytest.raises(ValueError, match="same seed"),
         ):
             forward(model, given)
+    with (
+        fovea.accelerate(model, EXACT, mesh),
+        mock.patch.object(model, "_cache_config", models.diffusers.FirstBlockCacheConfig()),
+        pytest.raises(NotImplementedError, match="disable_cache"),
+    ):
+        forward(model, given)
     with pytest.raises(ValueError, match="parallel: "):
         fovea.accelerate(model, {"parallel": {"ring": 4}})
     with pytest.raises(ValueError, match="leave one out"):
