@@ -1,0 +1,49 @@
+"""benchmarks/models.py, at a tiny size."""
+
+import json
+import runpy
+from pathlib import Path
+
+import pytest
+
+from fovea.integrations._site import Site
+from models import kernels_fixture, kinds  # noqa: F401
+
+SCRIPT = Path(__file__).parents[2] / "benchmarks/models.py"
+
+pytestmark = pytest.mark.usefixtures("kernels")
+
+
+def run(folder, *arguments):
+    common = ["--tiny", "--device", "cpu", "--backend", "eager", "-o", str(folder / "a.json")]
+    status = runpy.run_path(SCRIPT)["main"]([*common, *map(str, arguments)])
+    return status, json.loads((folder / "a.json").read_text())["results"]
+
+
+def test_report_and_chart(tmp_path, kernels):
+    options = ("--models", "wan-1.3b", "--modes", "eager", "--layers", 1)
+    status, (stock, vsa) = run(tmp_path, *options, "--configs", "vsa")
+    assert (status, stock["config"], stock["attention"], stock["speedup"]) == (0, "stock", [], 1)
+    assert vsa["speedup"] == stock["ms"] / vsa["ms"]
+    assert (vsa["layers"], vsa["all_layers"], vsa["gate_bytes"]) == (1, 30, 2 * 256 * 257)
+    assert kinds(kernels)["vsa+int8"] == vsa["attention"][0]["calls"]
+    assert (tmp_path / "a.png").stat().st_size > 10_000
+
+
+@pytest.mark.exhaustive
+def test_wrong_result_fails(tmp_path, monkeypatch):
+    monkeypatch.setattr(Site, "__call__", lambda _, q, *rest: 9 * q)
+    status, results = run(tmp_path, "--models", "flux1", "--modes", "eager", "--configs", "8bit")
+    assert (status, [each["passed"] for each in results]) == (1, [True, False])
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("options", "count"), [((), 30), (("--models", "wan-1.3b", "--denoise", 2), 6)]
+)
+def test_every_model_and_mode(options, count, tmp_path):
+    status, results = run(tmp_path, "--configs", "8bit", "sol", *options)
+    assert (status, len(results)) == (0, count)
+    (tmp_path / "a.png").unlink()
+    run(tmp_path, "--redraw", tmp_path / "a.json")
+    assert (tmp_path / "a.png").exists()
