@@ -271,6 +271,14 @@ def test_refused_targets():
             attempt()
 
 
+def test_processor_that_a_loader_makes_anew_says_what_to_do():
+    for model in (transformer("flux"), models.other("pixart")[0]):
+        fovea.accelerate(model)
+        attn = next(module for module in model.modules() if hasattr(module, "processor"))
+        with pytest.raises(RuntimeError, match="remove first"):
+            type(attn.processor)()
+
+
 def test_rope_that_pairs_channels_of_two_heads_is_refused():
     model = transformer("ltx2", audio_num_attention_heads=4, audio_cross_attention_dim=256)
     with fovea.accelerate(model, EXACT), pytest.raises(NotImplementedError, match="have 2 heads"):

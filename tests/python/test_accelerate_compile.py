@@ -47,8 +47,8 @@ def test_blocks_compile_once_for_each_setting(kernels):
     [
         ("wan", "wrapped later", (0.9, 0.5, 0.8, 0.1)),
         ("flux", "in place", (0.5, 0.1)),
-        ("flux2", "wrapped", (0.5, 0.1)),
-        ("ltx2", "in place", (0.5, 0.1)),
+        pytest.param("flux2", "wrapped", (0.5, 0.1), marks=pytest.mark.exhaustive),
+        pytest.param("ltx2", "in place", (0.5, 0.1), marks=pytest.mark.exhaustive),
     ],
 )
 def test_whole_model_compiles_once_for_each_phase(variant, how, timesteps, kernels):

@@ -67,7 +67,6 @@ def _on_rank_forward(variant, axes, config, extra=None):
         *((mesh, variant) for mesh in ("ulysses", "tp") for variant in VARIANTS),
         *(slow(mesh, variant) for mesh in ("ulysses+tp", "attn2d") for variant in FAMILIES),
         ("ring", "wan"),
-        ("attn2d", "wan-ti2v"),
         ("ulysses4", "flux"),
         ("ulysses+tp", "wan-i2v"),
         ("ulysses+cfg", "ltx2.3"),
@@ -203,7 +202,7 @@ PIPELINES = {
         ("wan-vsa", "ulysses"),
         slow("wan-vsa", "tp"),
         ("flux2", "ulysses"),
-        ("ltx2", "ulysses+cfg"),
+        slow("ltx2", "ulysses+cfg"),
         slow("flux2", "ulysses+cfg"),
         slow("ltx2", "ulysses"),
     ],
@@ -260,7 +259,8 @@ def _on_rank_compiled(axes):
     return max(map(error, outs, expected * 2)), len(graphs)
 
 
-@pytest.mark.parametrize("mesh", ["ulysses", slow("tp"), slow("cfg")])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("mesh", ["ulysses", "tp", "cfg"])
 def test_compiles_as_one_graph(mesh):
     for wrong, graphs in on(mesh).run(_on_rank_compiled, MESHES[mesh]):
         assert (wrong < 3e-6, graphs) == (True, 1)
@@ -320,6 +320,7 @@ def _on_rank_generate(folder, config, output):
         return main([*map(str, arguments), "--config", str(config), "-o", str(own)]), own.exists()
 
 
+@pytest.mark.exhaustive
 def test_generate_writes_on_the_first_rank(saved, tmp_path):
     (tmp_path / "two.yaml").write_text("parallel_config: {ulysses_size: 2}")
     arguments = (saved("flux"), tmp_path / "two.yaml", tmp_path / "out.png")

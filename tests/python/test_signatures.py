@@ -9,7 +9,9 @@ import fovea
 import fovea.compat
 import fovea.tuning
 
-PACKAGES = [fovea, fovea.compat, fovea.parallel, fovea.tuning]
+PACKAGES = [fovea, fovea.compat, fovea.config, fovea.integrations, fovea.parallel, fovea.tuning]
+#: Only `prepare` and `accelerate` make these.
+RESULTS = (fovea.PreparedKV, fovea.integrations.Handle)
 
 
 def _pinned():
@@ -26,7 +28,9 @@ def _public():
     for package in PACKAGES:
         for name in package.__all__:
             value, path = getattr(package, name), f"{package.__name__}.{name}"
-            if callable(value) and value is not fovea.PreparedKV:  # which only `prepare` makes
+            if package is not fovea and value is getattr(fovea, name, None):
+                continue
+            if callable(value) and value not in RESULTS:
                 found[path] = value
             if inspect.isclass(value):
                 methods = inspect.getmembers(value, inspect.isroutine)

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
-from fovea.integrations._processor import as_mask
+from fovea.integrations._processor import as_mask, refuse_to_be_made_anew
 from fovea.integrations._site import Site
 
 # A backend is told nothing of its caller, so the processor leaves its site here.
@@ -113,7 +113,7 @@ def _subclass(stock: Any) -> type:
             return call(self, *args, **kwargs)
 
     method = dispatched if hasattr(stock, "_attention_backend") else caught
-    return type(stock.__name__, (stock,), {"__call__": method})
+    return type(stock.__name__, (stock,), {"__call__": method, "__init__": refuse_to_be_made_anew})
 
 
 def redirect(stock: Any, site: Site) -> object:

@@ -95,10 +95,20 @@ def as_mask(mask: Tensor | None, batch: int, keys: int) -> Tensor | None:
     return mask
 
 
+def refuse_to_be_made_anew(processor: object) -> None:
+    """diffusers' IP-Adapter loaders call each processor's class, which would give it no site."""
+    raise RuntimeError(
+        f"fovea's {type(processor).__name__} cannot be made anew, as when an IP-Adapter is loaded "
+        "or unloaded; call the handle's remove first, and accelerate again afterwards"
+    )
+
+
 class Processor:
     """The base of the attention processors that take the place of a model's own."""
 
     def __init__(self, *sites: Site) -> None:
+        if not sites:
+            refuse_to_be_made_anew(self)
         self.sites = sites
         #: Under tensor parallelism, this rank's place and the number of ranks.
         self.share = (0, 1)
