@@ -279,7 +279,7 @@ def line(result: Json) -> str:
     }
     return "  ".join(
         [
-            f"{title(result):<34}{result['mode']:<9}{result['config']:<6}",
+            f"{title(result):<34} {result['mode']:<9}{result['config']:<6}",
             f"{three_digits(result['ms']):>7} ms  {result['speedup']:.2f}x",
             f"memory {display.figure(result['memory_ratio'], '.3f', 'x')}",
             f"cosine {display.figure(result['cosine'], '.5f')}",

@@ -45,6 +45,10 @@ GRID = (3, 8, 11)
 TEXT = 24
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
+
+
 @functools.cache
 def _build(variant, seed, **changes):
     name, settings = VARIANTS[variant]
@@ -275,8 +279,8 @@ def on(device, folder):
     return load(folder, torch.float32 if device.type == "cpu" else torch.bfloat16).to(device)
 
 
-def generate(pipe, steps=3, seed=0, **options):
-    """Pixels from 0 to 1, for 130 to 200 tokens."""
+def generate(pipe, steps=3, seed=0, *, all_passes=True, **options):
+    """Pixels from 0 to 1, for 130 to 200 tokens. LTX-2 has two passes besides guidance's own."""
     name = type(pipe).__name__
     if name.startswith("Wan"):
         size = {"height": 128, "width": 144, "num_frames": 5}
@@ -284,6 +288,9 @@ def generate(pipe, steps=3, seed=0, **options):
         size = {"height": 24, "width": 24}
     else:
         size = {"height": 32, "width": 32, "num_frames": 5}
+        if not all_passes:
+            size |= {"stg_scale": 0, "modality_scale": 1}
+            size |= {"audio_stg_scale": 0, "audio_modality_scale": 1}
     options = {"max_sequence_length": 16, "output_type": "np", **size, **options}
     generator = torch.Generator().manual_seed(seed)
     result = pipe(prompt="a red fox", num_inference_steps=steps, generator=generator, **options)

@@ -6,7 +6,16 @@ import torch
 import fovea
 import models
 from fovea import Config, Sol
-from models import FAMILIES, forward, inputs, kernels_fixture, kinds, saved_fixture, transformer  # noqa: F401
+from models import (  # noqa: F401
+    FAMILIES,
+    forward,
+    inputs,
+    kernels_fixture,
+    kinds,
+    saved_fixture,
+    slow,
+    transformer,
+)
 from support import error
 
 PHASED = Config("8bit", sparse=Sol(), disabled_until_timestep=0.6, kernel="fovea")
@@ -47,8 +56,8 @@ def test_blocks_compile_once_for_each_setting(kernels):
     [
         ("wan", "wrapped later", (0.9, 0.5, 0.8, 0.1)),
         ("flux", "in place", (0.5, 0.1)),
-        pytest.param("flux2", "wrapped", (0.5, 0.1), marks=pytest.mark.exhaustive),
-        pytest.param("ltx2", "in place", (0.5, 0.1), marks=pytest.mark.exhaustive),
+        slow("flux2", "wrapped", (0.5, 0.1)),
+        slow("ltx2", "in place", (0.5, 0.1)),
     ],
 )
 def test_whole_model_compiles_once_for_each_phase(variant, how, timesteps, kernels):
@@ -100,7 +109,7 @@ def steps_of(pipe, kernels):
         return tensors
 
     kernels.clear()
-    return models.generate(pipe, steps=4, callback_on_step_end=note), steps
+    return models.generate(pipe, steps=4, all_passes=False, callback_on_step_end=note), steps
 
 
 def eagerly(name, device, saved, kernels):
@@ -129,7 +138,7 @@ def test_compiled_pipeline(name, device, saved, kernels):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", ["wan", "flux", slow("flux2"), slow("ltx2")])
 def test_compiled_pipeline_on_a_gpu(name, device, saved, kernels):
     check_compiled_pipeline(name, device, saved, kernels)
 

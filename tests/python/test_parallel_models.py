@@ -13,7 +13,7 @@ import torch.distributed as dist
 import fovea
 import models
 from fovea import Config, Sol, _core
-from models import FAMILIES, VARIANTS, forward, inputs, saved_fixture, transformer  # noqa: F401
+from models import FAMILIES, VARIANTS, forward, inputs, saved_fixture, slow, transformer  # noqa: F401
 from parallel_support import counting
 from parallel_world import world
 from support import cosine, error
@@ -44,13 +44,11 @@ def on(mesh):
     return world(fovea.config.Parallel(**MESHES[mesh]).ranks)
 
 
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.exhaustive)
-
-
-def _on_rank_forward(variant, axes, config, extra=None):
+def _on_rank_forward(variant, axes, config, extra=None, *, fused=False):
     """The error against one rank, the cosine with stock, and the report."""
     model = transformer(variant)
+    if fused:
+        model.fuse_qkv_projections()
     given = inputs(variant, grid=ODD, batch=1 + ("cfg" in axes)) | (extra or {})
     stock = forward(model, given)
     with fovea.accelerate(model, config):
@@ -77,6 +75,12 @@ def test_matches_one_rank(mesh, variant):
         assert wrong < 3e-6
         assert (rows[0].scheme is None) == (mesh == "tp")
         assert rows[0].shape[3] == (1 if "tp" in mesh else 2)
+
+
+@pytest.mark.parametrize("variant", ["wan-i2v", slow("flux"), slow("flux2")])
+def test_fused_projections_are_split_part_by_part(variant):
+    for wrong, *_ in world(2).run(_on_rank_forward, variant, MESHES["tp"], EXACT, fused=True):
+        assert wrong < 3e-6
 
 
 def test_masks_and_other_arguments_along_the_tokens():
@@ -220,7 +224,8 @@ PHASED = Config("fast", min_tokens=0, dense_layers=[], kernel="fovea")
 
 def check_phases(folder, mesh, device):
     """Each rank runs the kernels of one rank alone, in the same order."""
-    arguments = (folder, MESHES[mesh], PHASED, [{"steps": 2, "guidance_scale": 1}], device)
+    runs = [{"steps": 2, "guidance_scale": 1, "all_passes": False}]
+    arguments = (folder, MESHES[mesh], PHASED, runs, device)
     for ((wrong, whole, own),) in on(mesh).run(_on_rank_pipeline, *arguments):
         assert wrong < 0.05
         assert list(map(models.kind, own)) == list(map(models.kind, whole))
