@@ -287,6 +287,10 @@ def _on_rank_refusals():
         pytest.raises(NotImplementedError, match="disable_cache"),
     ):
         forward(model, given)
+    stock = model.blocks[1].attn1.processor
+    with fovea.accelerate(model, EXACT, mesh), pytest.raises(RuntimeError, match="this rank's tok"):
+        model.blocks[1].attn1.set_processor(stock)
+        forward(model, given)
     with pytest.raises(ValueError, match="parallel: "):
         fovea.accelerate(model, {"parallel": {"ring": 4}})
     with pytest.raises(ValueError, match="leave one out"):

@@ -189,13 +189,7 @@ class Transformer:
         phase = None if self.policy.cutoff is None else self.policy.phase(self._timestep(inputs))
         layout = self._layout(inputs)
         if self.mesh is not None:
-            if getattr(model, "is_cache_enabled", False):
-                raise NotImplementedError(
-                    f"{self.name} has a diffusers cache, whose state the ranks of a mesh do not "
-                    "share; call disable_cache, or use one rank"
-                )
-            for axis in ("sequence", "tp"):
-                check_same_input(inputs["hidden_states"], self.mesh, axis)
+            self._check_ranks_agree(self.mesh, inputs["hidden_states"])
             self.log.batch = len(inputs["hidden_states"])
         own = None if self._sequence is None else self._sequence.split(inputs)
         shards = {} if self._sequence is None else self._sequence.shards
@@ -204,6 +198,21 @@ class Transformer:
             self._assign(phase, layout)
         current.log = self.log
         return None if own is None else ((), own)
+
+    def _check_ranks_agree(self, mesh: Mesh, latents: Tensor) -> None:
+        """Each of these can change after `install`, and would give a wrong result and no error."""
+        if getattr(self.model, "is_cache_enabled", False):
+            raise NotImplementedError(
+                f"{self.name} has a diffusers cache, whose state the ranks of a mesh do not "
+                "share; call disable_cache, or use one rank"
+            )
+        if self._sequence and not all(isinstance(each.processor, Processor) for each in self.sites):
+            raise RuntimeError(
+                f"{self.name} was given other attention processors, which would see only this "
+                "rank's tokens; call accelerate again"
+            )
+        for axis in ("sequence", "tp"):
+            check_same_input(latents, mesh, axis)
 
     def _after(self, *_: object) -> None:
         current.log = None
