@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
+from fovea._norm_rope import norm_rope
 from fovea.integrations import _exchange
 from fovea.integrations._site import NO_GATES, Gates, Site
 
@@ -18,6 +18,11 @@ class Rope(NamedTuple):
     sin: Tensor
     #: The pairs are (i, i + D/2) and not (2i, 2i + 1).
     is_split: bool = False
+
+    def part(self, lengths: list[int], index: int) -> "Rope":
+        """For one of the runs of tokens that have these lengths."""
+        cos, sin = (table.split_with_sizes(lengths, -3)[index] for table in (self.cos, self.sin))
+        return Rope(cos, sin, self.is_split)
 
 
 class Stream(NamedTuple):
@@ -38,39 +43,41 @@ class Operand(NamedTuple):
     rope: Rope | None = None
 
     def compute(self) -> Tensor:
+        """Returns [B,S,H,D]. Every model's QK-norm and RoPE are applied here."""
         # The modules are called, so that LoRA, quantised weights and offloading keep working.
-        parts = [(s.x if s.project is None else s.project(s.x), s.norm) for s in self.streams]
-        # Under autocast a norm gives fp32.
-        dtype = parts[0][0].dtype
-        return normalize_and_rotate(parts, self.head_dim, self.rope).to(dtype)
+        parts = [s.x if s.project is None else s.project(s.x) for s in self.streams]
+        if len(parts) == 1:
+            return self._finish(parts[0], self.streams[0].norm, self.rope, None)
+        lengths, (batch, _, width) = [x.shape[1] for x in parts], parts[0].shape
+        out = parts[0].new_empty(batch, sum(lengths), width // self.head_dim, self.head_dim)
+        for index, (x, stream) in enumerate(zip(parts, self.streams, strict=True)):
+            rope = self.rope and self.rope.part(lengths, index)
+            self._finish(x, stream.norm, rope, out.narrow(1, sum(lengths[:index]), lengths[index]))
+        return out
+
+    def _finish(self, x: Tensor, norm: Any, rope: Rope | None, out: Tensor | None) -> Tensor:
+        x = x.unflatten(-1, (-1, self.head_dim))
+        options: dict[str, Any] = {}
+        if _is_plain(norm):
+            options = {"weight": norm.weight, "eps": norm.eps}
+        elif norm is not None:
+            is_by_head = norm.normalized_shape == (self.head_dim,)
+            # Under autocast a norm gives fp32.
+            x = norm(x if is_by_head else x.flatten(2)).reshape(x.shape).to(x.dtype)
+        if rope is not None:
+            options["cos"], options["sin"] = rope.cos.to(x.device), rope.sin.to(x.device)
+            options["pairs"] = "split" if rope.is_split else "interleaved"
+        return norm_rope(x, **options, out=out) if options or out is not None else x
 
 
-def normalize_and_rotate(
-    parts: list[tuple[Tensor, nn.Module | None]], head_dim: int, rope: Rope | None
-) -> Tensor:
-    """Joins projections of [B,S,H*D], each under its own norm, into a rotated [B,S,H,D].
-
-    Every model's QK-norm and RoPE are computed here and nowhere else. It empties `parts`, so that
-    each projection is freed once it is normalised.
-    """
-    heads = [_normalize(*parts.pop(0), head_dim) for _ in range(len(parts))]
-    x = heads.pop() if len(heads) == 1 else torch.cat(heads, 1)
-    del heads
-    if rope is None:
-        return x
-    axis = -2 if rope.is_split else -1
-    a, b = x.unflatten(-1, (2, -1) if rope.is_split else (-1, 2)).unbind(axis)
-    cos, sin = rope.cos.to(x.device), rope.sin.to(x.device)
-    first = torch.addcmul(a * cos, b, sin, value=-1).to(x.dtype)
-    second = torch.addcmul(a * sin, b, cos).to(x.dtype)
-    return torch.stack((first, second), axis).flatten(-2)
-
-
-def _normalize(x: Tensor, norm: nn.Module | None, head_dim: int) -> Tensor:
-    if norm is not None and norm.normalized_shape != (head_dim,):
-        x, norm = norm(x), None
-    x = x.unflatten(-1, (-1, head_dim))
-    return x if norm is None else norm(x)
+def _is_plain(norm: nn.Module | None) -> bool:
+    """Whether its weight says all that it does. Offloading replaces `forward` to fetch that."""
+    return (
+        type(norm) is nn.RMSNorm
+        and norm.weight is not None
+        and norm.eps is not None
+        and not ("forward" in vars(norm) or norm._forward_pre_hooks or norm._forward_hooks)
+    )
 
 
 def streams(
