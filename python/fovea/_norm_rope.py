@@ -42,8 +42,8 @@ def norm_rope(
         if out is not None:
             torch.autograd.graph.increment_version(out)
         return result
-    result = _ops.norm_rope(*arguments)
+    traced: Tensor = _ops.norm_rope(*arguments)
     if out is None:
-        return result
+        return traced
     check_copy(out, x, "x")
-    return out.copy_(result)
+    return out.copy_(traced)

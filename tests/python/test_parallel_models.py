@@ -261,7 +261,9 @@ def _on_rank_compiled(axes):
     fovea.accelerate(model, EXACT, fovea.parallel.Mesh(**axes))
     model = torch.compile(model, fullgraph=True, backend=lambda g, _: graphs.append(g) or g.forward)
     outs = [forward(model, each) for each in (given, other) * 2]
-    return max(map(error, outs, expected * 2)), len(graphs)
+    # A call that the other rank has made already runs an empty graph.
+    busy = [g for g in graphs if any(node.op.startswith("call") for node in g.graph.nodes)]
+    return max(map(error, outs, expected * 2)), len(busy)
 
 
 @pytest.mark.exhaustive

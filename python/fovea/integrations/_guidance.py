@@ -50,6 +50,8 @@ class GuidanceSplit:
 
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             own, finish = plan(dict(zip(parameters, args, strict=False)) | kwargs)
+            if own is None:
+                _empty_frame(torch.empty(0))
             return finish(None if own is None else stock.__call__(module, **own))
 
         # So that compiling the model compiles its forward, as it would without this.
@@ -107,6 +109,11 @@ class GuidanceSplit:
             return join(halves)
 
         return tree_map_only(Tensor, gather, out)
+
+
+def _empty_frame(x: Tensor) -> Tensor:
+    """With `fullgraph=True`, newer versions of PyTorch refuse a call that ran no compiled frame."""
+    return x
 
 
 def _copy(inputs: Inputs) -> Inputs:

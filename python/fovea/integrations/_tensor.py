@@ -107,7 +107,8 @@ def _linear(name: str, whole: Any, axis: int, widths: Sequence[int], mesh: Mesh)
         )
     weight = _cut(name, whole.weight, axis, widths, mesh)
     assert weight is not None
-    part = (_Summed if axis else type(whole))(*weight.shape[::-1], bias=False, device="meta")
+    outputs, inputs = weight.shape
+    part = (_Summed if axis else type(whole))(inputs, outputs, bias=False, device="meta")
     part.weight = weight
     if axis:
         part.group = mesh.group("tp")

@@ -5,6 +5,7 @@ A stage returns its results as NHD tensors: the output, and if asked for the LSE
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -64,7 +65,8 @@ class Stage:
             )
         wants_lse = self.return_lse or len(core.q_sources) > 1
         out = _wire.empty(q) if core.ulysses or core.context != "none" else q.new_empty(q.shape)
-        result = attention(q, k, v, **(vars(options) | gates), out=out, return_lse=wants_lse)
+        named: dict[str, Any] = vars(options) | gates
+        result = attention(q, k, v, **named, out=out, return_lse=wants_lse)
         return _results(out, result[1] if wants_lse else None)
 
     def across(self, q: Tensor, k: Tensor, v: Tensor, select: Select, keys: int) -> list[Tensor]:
