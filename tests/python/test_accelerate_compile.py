@@ -55,7 +55,7 @@ def test_blocks_compile_once_for_each_setting(kernels):
     ("variant", "how", "timesteps"),
     [
         ("wan", "wrapped later", (0.9, 0.5, 0.8, 0.1)),
-        ("flux", "in place", (0.5, 0.1)),
+        slow("flux", "in place", (0.5, 0.1)),
         slow("flux2", "wrapped", (0.5, 0.1)),
         slow("ltx2", "in place", (0.5, 0.1)),
     ],

@@ -5,7 +5,7 @@ import torch
 
 import fovea
 from fovea import Config, Sol
-from models import FAMILIES, generate, kernels_fixture, kinds, load, on, saved_fixture  # noqa: F401
+from models import FAMILIES, generate, kernels_fixture, kinds, load, on, saved_fixture, slow  # noqa: F401
 from support import cosine, error
 from test_config import NEWER, OLDER
 
@@ -108,7 +108,7 @@ def offload_groups(pipe, device):
 
 
 @pytest.mark.parametrize("offload", [offload_model, offload_layers, offload_groups])
-@pytest.mark.parametrize("offload_first", [False, True])
+@pytest.mark.parametrize("offload_first", [slow(False), True])
 def test_vsa_checkpoint_with_offloading(offload, offload_first, device, saved, kernels):
     config, options = Config("fast", kernel="fovea"), {"steps": 1, "guidance_scale": 1}
     pipe = on(device, saved("wan-vsa"))

@@ -62,11 +62,14 @@ def _on_rank_forward(variant, axes, config, extra=None, *, fused=False):
 @pytest.mark.parametrize(
     ("mesh", "variant"),
     [
-        *((mesh, variant) for mesh in ("ulysses", "tp") for variant in VARIANTS),
+        *(
+            (slow if variant in ("wan", "ltx2") else pytest.param)(mesh, variant)
+            for mesh in ("ulysses", "tp")
+            for variant in VARIANTS
+        ),
         *(slow(mesh, variant) for mesh in ("ulysses+tp", "attn2d") for variant in FAMILIES),
         ("ring", "wan"),
         ("ulysses4", "flux"),
-        ("ulysses+tp", "wan-i2v"),
         ("ulysses+cfg", "ltx2.3"),
     ],
 )
@@ -100,7 +103,7 @@ def test_masks_and_other_arguments_along_the_tokens():
             assert wrong < 3e-6
 
 
-@pytest.mark.parametrize("variant", ["wan", "flux", slow("flux2"), slow("ltx2")])
+@pytest.mark.parametrize("variant", ["wan", slow("flux"), slow("flux2"), slow("ltx2")])
 def test_eight_bits_and_sol(variant):
     sparse = Config(sparse=Sol(token_order="hilbert"), disabled_until_timestep=0.6, kernel="fovea")
     for wrong, _, rows in world(2).run(_on_rank_forward, variant, MESHES["ring"], sparse):
