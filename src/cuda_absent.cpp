@@ -33,7 +33,8 @@ const detail::Engine& engine(Device device, Backend /*backend*/) {
   detail::fail<NotImplementedError>(
       "the tensors are on ", device, gpu_name(device.index),
       " but this build has kernels for the CPU alone, and no GPU architecture; move them to the ",
-      "CPU, or install fovea again with TORCH_CUDA_ARCH_LIST set to the GPU's, such as 9.0");
+      "CPU, or build again with the GPU's capability, such as: TORCH_CUDA_ARCH_LIST=9.0 ",
+      "pip install --force-reinstall --no-deps .");
 }
 
 std::string toolkit_version() { return ""; }

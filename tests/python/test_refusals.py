@@ -273,7 +273,7 @@ def test_missing_architecture():
     x = torch.ones(1, 128, 1, 64, dtype=torch.bfloat16, device="cuda")
     with pytest.raises(NotImplementedError) as refusal:
         fovea.attention(x, x, x)
-    for name in (torch.cuda.get_device_name(), *(built or ["CPU"])):
+    for name in (torch.cuda.get_device_name(), "pip install", *(built or ["CPU"])):
         assert name in str(refusal.value)
     assert x.sum().item() == 128 * 64
 
