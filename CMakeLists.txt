@@ -51,6 +51,7 @@ add_library(fovea STATIC
   src/core/parallel_layout.cpp
   src/core/parallel_mesh.cpp
   src/core/parallel_scheme.cpp
+  src/core/passes.cpp
   src/core/pattern.cpp
   src/core/plan.cpp
   src/core/requests.cpp

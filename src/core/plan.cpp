@@ -8,6 +8,7 @@
 #include "core/format.hpp"
 #include "core/messages.hpp"
 #include "core/modifiers.hpp"
+#include "core/passes.hpp"
 #include "core/requests.hpp"
 #include "core/sparse_plan.hpp"
 #include "core/tensors.hpp"
@@ -133,9 +134,10 @@ Plan make_plan(const Engine& engine, const Problem& problem, const Inputs& input
   if (has_rows(q) && (call != Call::kRoute || problem.kv.tokens > 0)) {
     plan->problem.q_in_place = inputs.q.dtype == problem.kv.dtype &&
                                engine.reads_in_place(view_of(inputs.q, options.layout), q);
+    plan->pass = call == Call::kAttention ? plan_pass(engine, plan->problem) : plan->problem;
     const bool sparse = is_sparse(problem);
-    plan->kernel = sparse ? engine.choose_sparse(plan->problem) : engine.choose(plan->problem);
-    Arena workspace(call == Call::kAttention && !sparse ? problem.kv.bytes : 0);
+    plan->kernel = sparse ? engine.choose_sparse(plan->pass) : engine.choose(plan->pass);
+    Arena workspace(call == Call::kAttention && !sparse ? plan->pass.kv.bytes : 0);
     plan->scratch_offset = workspace.take(plan->kernel.scratch_bytes);
     plan->workspace_bytes = workspace.size();
   } else {
@@ -305,6 +307,11 @@ std::string Plan::reason() const {
           ? concat("Tensors on ", data_->inputs.q.device, " use backend ", backend(), ". ")
           : concat("Backend ", backend(), " was asked for. ");
   text += data_->kernel.reason;
+  if (problem.sparse.kind == Sparsity::Kind::kVsa) text += " Vsa chooses the routes.";
+  if (problem.sparse.kind == Sparsity::Kind::kSol) text += " Sol chooses the routes.";
+  if (data_->pass.q.heads < problem.q.heads) {
+    text += " The heads take two passes, which halves the workspace.";
+  }
   if (problem.kv.key_mask != KeyMask::kNone) {
     text += " The mask varies only by key, so it is folded into the prepared keys.";
   }

@@ -34,6 +34,8 @@ struct PlanData {
 
   const Engine* engine = nullptr;
   Problem problem;
+  /// What `kernel` computes at a time. Only dense `attention` may take several passes.
+  Problem pass{};
   KernelChoice kernel;
   /// The workspace of dense `attention` starts with the prepared keys and values.
   std::size_t scratch_offset = 0;

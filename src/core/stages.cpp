@@ -10,6 +10,7 @@
 #include "core/format.hpp"
 #include "core/memory.hpp"
 #include "core/messages.hpp"
+#include "core/passes.hpp"
 #include "core/pattern.hpp"
 #include "core/plan.hpp"
 #include "core/requests.hpp"
@@ -208,8 +209,11 @@ void attention(const Plan& plan, const Inputs& inputs, const Outputs& outputs, B
     return;
   }
   attend_args.prepared = prepare_args.prepared = workspace.data;
-  data.engine->prepare(format, prepare_args, queue);
-  data.engine->attend(data.problem, data.kernel, attend_args, queue);
+  for (std::int64_t head = 0; head < data.problem.q.heads; head += data.pass.q.heads) {
+    if (head > 0) advance(data.pass, prepare_args, attend_args);
+    data.engine->prepare(data.pass.kv, prepare_args, queue);
+    data.engine->attend(data.pass, data.kernel, attend_args, queue);
+  }
 }
 
 void route(const Plan& plan, const Inputs& inputs, const Tensor& routes, Buffer workspace,

@@ -81,10 +81,42 @@ def test_workspace_is_linear_in_the_length(device, any_quant):
     assert long <= 4.1 * short
 
 
-@pytest.mark.parametrize("mode", ["int8", "int8-k1", "int8-pv8", "fp8"])
+@pytest.mark.parametrize("mode", ["int8", "int8-k1", "int8-pv8", "int8-pv16", "fp8"])
 def test_8_bit_workspace_at_wan_720p(device, mode):
     workspace, inputs = _workspace(device, MODES[mode], 75600, 40)
     assert workspace / inputs <= 0.6
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_two_passes_over_the_heads(random, masked):
+    """Each half equals a call of its own, which is small enough for one pass."""
+    keys, quant = 360_000, MODES["int8-pv16"]
+    q = random.normal(1, 3, 4, 128)
+    # One long row of noise, seen through overlapping windows, is quick to draw.
+    k, v = (
+        random.normal(8 * keys + 256).as_strided((1, keys, 2, 128), (0, 8, 128, 1)) for _ in "kv"
+    )
+    sinks = torch.arange(10.0, 14.0, device=q.device)
+    mask = random.keep(1, 4, 3, keys) if masked else None
+
+    def call(heads, kv_heads):
+        options = {
+            "quant": quant,
+            "sinks": sinks[heads],
+            "mask": mask[:, heads] if masked else None,
+        }
+        tensors = q[:, :, heads], k[:, :, kv_heads], v[:, :, kv_heads]
+        reason = fovea.explain(*tensors, **options).reason
+        return *fovea.attention(*tensors, **options, return_lse=True), "two passes" in reason
+
+    out, lse, in_passes = call(slice(4), slice(2))
+    assert in_passes
+    for half in range(2):
+        heads = slice(2 * half, 2 * half + 2)
+        own, own_lse, in_passes = call(heads, slice(half, half + 1))
+        assert not in_passes
+        assert_same_bits(out[:, :, heads], own)
+        assert_same_bits(lse[:, heads], own_lse)
 
 
 @pytest.mark.gpu
