@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import re
 from collections import Counter
 
 import pytest
@@ -323,6 +324,11 @@ def _save(root, name):
     return folder
 
 
+def kernel_name(plan):
+    """With the router's, since a GPU has one kernel for all routes."""
+    return "_".join([plan.kernel, *re.findall(r"(\w+) chooses the routes", plan.reason)])
+
+
 @pytest.fixture(name="kernels")
 def kernels_fixture(monkeypatch, tmp_path):
     """The name of each kernel that the extension runs. The tuner is quick, with an empty cache."""
@@ -331,7 +337,7 @@ def kernels_fixture(monkeypatch, tmp_path):
     ran, attention = [], _core.attention
 
     def spy(plan, *rest):
-        ran.append(plan.kernel)
+        ran.append(kernel_name(plan))
         return attention(plan, *rest)
 
     monkeypatch.setattr(_core, "attention", spy)

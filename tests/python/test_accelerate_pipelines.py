@@ -111,7 +111,11 @@ def offload_groups(pipe, device):
 @pytest.mark.parametrize("offload_first", [slow(False), True])
 def test_vsa_checkpoint_with_offloading(offload, offload_first, device, saved, kernels):
     config, options = Config("fast", kernel="fovea"), {"steps": 1, "guidance_scale": 1}
-    pipe = on(device, saved("wan-vsa"))
+    pipe = load(saved("wan-vsa"), torch.bfloat16).to(device)
+    # An offloaded norm runs on its own, and so rounds before RoPE. Any hook makes it do that.
+    for module in pipe.transformer.modules():
+        if offload is offload_layers and isinstance(module, torch.nn.RMSNorm):
+            module.register_forward_pre_hook(lambda *_: None)
     with fovea.accelerate(pipe, config):
         expected = generate(pipe, **options)
     steps = [lambda: fovea.accelerate(pipe, config), lambda: offload(pipe, device)]

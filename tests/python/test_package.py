@@ -58,6 +58,9 @@ def test_explain(device, random):
     for part in (backend, exact.kernel, exact.reason, f"{exact.workspace_bytes:,}"):
         assert part
         assert part in str(exact)
+    for sparse in (fovea.Vsa(0.5), fovea.Sol()):
+        plan = fovea.explain(q, k, v, sparse=sparse, grid=(5, 10, 10))
+        assert f"{type(sparse).__name__} chooses the routes" in plan.reason
 
 
 def test_extension_loads_without_pytorch():

@@ -160,7 +160,7 @@ def _on_rank_pipeline(folder, axes, config, runs, device="cpu"):
         ):
             for options in runs:
                 out = models.generate(pipe, **options)
-                results.append((out, [call.args[0].kernel for call in spy.call_args_list]))
+                results.append((out, [models.kernel_name(call.args[0]) for call in spy.mock_calls]))
                 spy.reset_mock()
     pairs = zip(results[: len(runs)], results[len(runs) :], strict=True)
     return [(error(out, alone), whole, own) for (alone, whole), (out, own) in pairs]
