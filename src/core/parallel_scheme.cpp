@@ -90,26 +90,26 @@ Scheme choose(const PlanData& whole, const Sharding& sharding) {
   const std::int64_t gather_bytes = busiest(whole, sharding, gather);
   const bool fallback = gather_bytes < own_bytes;
   return with_reason(fallback ? gather : own,
-                     concat("The busiest rank would move ", own_bytes, " bytes under ", own.name(),
-                            ", and ", gather_bytes, " under all_gather."),
+                     concat("The busiest rank would move ", own_bytes, " bytes under ",
+                            own.name().c_str(), ", and ", gather_bytes, " under all_gather."),
                      fallback);
 }
 
 void check_context(const Problem& problem, const Sharding& sharding, const Scheme& scheme) {
   if (const char* option = positional_option(problem)) {
-    fail<NotImplementedError>(option, " is given, but under ", scheme.name(),
+    fail<NotImplementedError>(option, " is given, but under ", scheme.name().c_str(),
                               " a rank holds only some of the queries; use a mesh whose sequence ",
                               "is sharded by ulysses alone");
   }
   if (!is_routed(problem)) return;
   if (sharding.replicated > 0) {
-    fail<NotImplementedError>("replicated_k is given, but under ", scheme.name(),
+    fail<NotImplementedError>("replicated_k is given, but under ", scheme.name().c_str(),
                               " Vsa and Sol re-shard every token; put those tokens at the start ",
                               "of the first rank's q, k and v instead");
   }
   if (sharding.q != sharding.kv) {
     fail<NotImplementedError>("q_shards is ", detail::Dims(sharding.q), " and kv_shards is ",
-                              detail::Dims(sharding.kv), "; under ", scheme.name(),
+                              detail::Dims(sharding.kv), "; under ", scheme.name().c_str(),
                               " Vsa and Sol need them equal");
   }
 }
@@ -118,9 +118,9 @@ void check_context(const Problem& problem, const Sharding& sharding, const Schem
 
 std::string Scheme::name() const {
   constexpr std::array kNames{"local", "ring", "attn2d", "all_gather"};
-  const std::string inner = kNames.at(static_cast<std::size_t>(context));
+  const char* const inner = kNames.at(static_cast<std::size_t>(context));
   if (!ulysses) return inner;
-  return context == Context::kNone ? "ulysses" : "ulysses+" + inner;
+  return context == Context::kNone ? "ulysses" : concat("ulysses+", inner);
 }
 
 Schedule schedule(const Plan& whole, const Sharding& sharding, int shard) {

@@ -36,7 +36,8 @@ struct Schedule {
   [[nodiscard]] FOVEA_INLINE Tile tile(int round) const {
     unsigned number = tile_number(round);
     const unsigned position = number / siblings;
-    const int batch = requests.exist() ? requests.owners[position] : position / row_tiles;
+    const int batch =
+        requests.exist() ? requests.owners[position] : static_cast<int>(position / row_tiles);
     const Request request =
         requests.exist() ? requests.at[batch] : Request{0, queries, batch * row_tiles, row_tiles};
     number -= request.first_tile * siblings;
