@@ -9,6 +9,7 @@ project(fovea VERSION ${fovea_version} LANGUAGES CXX
 
 option(FOVEA_CUDA "Build GPU kernels if an architecture is named or a GPU is present" ON)
 option(FOVEA_STRICT_KERNELS "Fail on a register spill or a serialised wgmma in a tuned kernel" OFF)
+set(FOVEA_SM80_FLAGS "" CACHE STRING "More nvcc options for the sm80 loop")
 option(FOVEA_PTX_ONLY "Keep only PTX, which tests an older GPU's code on a newer one" OFF)
 option(FOVEA_BUILD_PYTHON "Build the extension module fovea._core" OFF)
 option(FOVEA_BUILD_TESTS "Build the C++ tests, which need GoogleTest" OFF)

@@ -11,6 +11,8 @@ export FOVEA_CUDA ?= ON
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
+# Packages are installed without bytecode, and each of the tests' processes would compile PyTorch's.
+unexport PYTHONDONTWRITEBYTECODE
 PIP := $(BIN)/python -m pip install --disable-pip-version-check --no-compile
 
 # The version of a build requirement, as pyproject.toml gives it.
@@ -69,12 +71,16 @@ test-cpp: $(TOOLS)
 test-python: $(BUILD)/installed-test
 	$(BIN)/python -m pytest
 
-# The package test links a program against the installed kernels.
+# The package test links a program against the installed kernels. Nothing here runs them, so those
+# that are not checked for spills skip the optimiser, which takes most of their time.
 kernels: $(TOOLS) $(TOOLKIT)
-	$(CONFIGURE) -B $(BUILD)/kernels -DCMAKE_CUDA_ARCHITECTURES='80;89;90a;120' \
-		-DFOVEA_STRICT_KERNELS=ON
+	$(CONFIGURE) -B $(BUILD)/kernels -DCMAKE_CUDA_ARCHITECTURES=90a -DFOVEA_STRICT_KERNELS=ON \
+		-DFOVEA_SM80_FLAGS=--Ofast-compile=max
 	cmake --build $(BUILD)/kernels --target fovea
 	ctest --test-dir $(BUILD)/kernels --output-on-failure --no-tests=error -R '^Package\.'
+	$(CONFIGURE) -B $(BUILD)/other-gpus -DCMAKE_CUDA_ARCHITECTURES='80;89;120' \
+		-DCMAKE_CUDA_FLAGS=--Ofast-compile=max
+	cmake --build $(BUILD)/other-gpus --target fovea_cuda fovea_sm80
 
 aarch64: $(VENV)/tools
 	$(CONFIGURE) -B $(BUILD)/aarch64 -DFOVEA_CUDA=OFF -DFOVEA_BUILD_TESTS=OFF \

@@ -1,13 +1,13 @@
 set(formats bf16 fp16 fp8 fp8_fp16 int8 int8_fp16)
 list(TRANSFORM formats APPEND .cu)
 
-function(fovea_cuda_objects name codes)
+function(fovea_cuda_objects name options)
   add_library(${name} OBJECT ${ARGN})
   target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
   target_link_libraries(${name} PRIVATE CUDA::cudart_static)
   # No --use_fast_math: the softmax without exponentials computes with denormal numbers.
   set_property(TARGET ${name} PROPERTY CUDA_ARCHITECTURES OFF)
-  foreach(option IN LISTS codes ITEMS --expt-relaxed-constexpr -Xfatbin=-compress-all)
+  foreach(option IN LISTS options ITEMS --expt-relaxed-constexpr -Xfatbin=-compress-all)
     target_compile_options(${name} PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${option}>")
   endforeach()
   if(FOVEA_STRICT_KERNELS)
@@ -35,8 +35,11 @@ foreach(architecture IN LISTS binaries)
 endforeach()
 
 list(TRANSFORM formats PREPEND sm80/units/ OUTPUT_VARIABLE units)
+set(sm80_options ${codes} ${FOVEA_SM80_FLAGS})
+fovea_cuda_objects(fovea_sm80 "${sm80_options}" ${units} sm80/attend.cpp)
+set_property(TARGET fovea_sm80 PROPERTY CUDA_COMPILER_LAUNCHER "")  # It may spill.
+
 fovea_cuda_objects(fovea_cuda "${codes}"
-  ${units}
   describe.cpp
   division.cpp
   engine.cpp
@@ -56,7 +59,6 @@ fovea_cuda_objects(fovea_cuda "${codes}"
   route/slots.cu
   routed.cpp
   runtime.cpp
-  sm80/attend.cpp
   sparse.cpp)
 set(has_sm90 0)
 if(90 IN_LIST binaries)
