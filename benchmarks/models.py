@@ -24,6 +24,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 import fovea
+import fovea.integrations
 from fovea import Config, _timing
 from fovea._files import replacing
 from fovea.cli import chart, devices, display, paths

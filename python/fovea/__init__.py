@@ -1,5 +1,7 @@
 """Exact, 8-bit and sparse attention for video and image diffusion."""
 
+import typing as _typing
+
 # Before the extension, so that both use PyTorch's OpenMP runtime and its thread count.
 import torch as _torch  # noqa: F401
 
@@ -14,7 +16,22 @@ from fovea._route import route
 from fovea._sparse import BlockSparse, SkipSoftmax, Sol, Vsa
 from fovea._stages import PreparedKV, attend, merge, prepare
 from fovea.config import Config
-from fovea.integrations import accelerate
+
+if _typing.TYPE_CHECKING:
+    from fovea.integrations import accelerate
+else:
+
+    def __getattr__(name: str) -> object:
+        """`accelerate` brings in the tuner and every adapter, which `attention` does without."""
+        if name != "accelerate":
+            raise AttributeError(f"module 'fovea' has no attribute {name!r}")
+        from fovea.integrations import accelerate
+
+        return accelerate
+
+    def __dir__() -> list[str]:
+        return [*globals(), "accelerate"]
+
 
 __all__ = [
     "BlockSparse",

@@ -7,6 +7,7 @@ import pytest
 
 import fovea
 import fovea.compat
+import fovea.integrations
 import fovea.tuning
 
 PACKAGES = [fovea, fovea.compat, fovea.config, fovea.integrations, fovea.parallel, fovea.tuning]
