@@ -12,8 +12,6 @@ from support import Random, assert_matches, assert_same_bits
 
 def _block(mesh, backend, device, lengths, **options):
     """For each length, the gathered result of a block, compiled and eager; and the graphs made."""
-    from torch._dynamo.testing import CompileCounterWithBackend
-
     mesh, random = make_mesh(mesh), Random(torch.device(device))
     into, back = random.normal(128, 384, std=1 / 11), random.normal(128, 128, std=1 / 11)
 
@@ -24,11 +22,17 @@ def _block(mesh, backend, device, lengths, **options):
         out = fovea.parallel.attention(*sources, mesh, q_shards=shards, kv_shards=shards, **options)
         return mesh.gather(out.flatten(2) @ back, shards)
 
+    graphs = []
+
+    def keep(graph, inputs):
+        # A backend may raise to have the trace restarted, and that makes no graph.
+        graphs.append(torch._dynamo.lookup_backend(backend)(graph, inputs))
+        return graphs[-1]
+
     torch.compiler.reset()
-    counter = CompileCounterWithBackend(backend)
-    compiled = torch.compile(block, fullgraph=True, dynamic=True, backend=counter)
+    compiled = torch.compile(block, fullgraph=True, dynamic=True, backend=keep)
     inputs = [random.normal(1, tokens, 128) for tokens in lengths]
-    return [(compiled(x).cpu(), block(x).cpu()) for x in inputs], counter.frame_count
+    return [(compiled(x).cpu(), block(x).cpu()) for x in inputs], len(graphs)
 
 
 def check_block(mesh, backend, device="cpu", on=None, **options):
