@@ -78,6 +78,24 @@ def test_interrupted_run_keeps_its_results(cli, monkeypatch):
     assert saved()["workloads"][0]["results"][-1]["mode"] == "exact"
 
 
+@pytest.mark.usefixtures("_small")
+def test_backend_reaches_every_call(cli, monkeypatch, device):
+    backend = "cpu" if device.type == "cpu" else "sm80"
+    real, seen = fovea.attention, set()
+
+    def watched(**given):
+        seen.add((given["backend"], given["quant"], given["q"].device.type))
+        return real(**given)
+
+    monkeypatch.setattr(fovea, "attention", watched)
+    flags = ("-m", "exact,int8-pv16,vsa", "--mask", "--no-chart", "--backend", backend)
+    assert f"{backend} backend" in cli.ok("bench", "cpu-video", *flags).out
+    assert seen == {(backend, quant, device.type) for quant in (None, fovea.Sage(pv="16bit"))}
+    (entry,) = saved()["workloads"]
+    assert entry["backend"] == backend
+    assert by_mode(entry)["exact"]["error"] < by_mode(entry)["int8-pv16"]["error"] < 0.02
+
+
 def by_mode(entry):
     return {result["mode"]: result for result in entry["results"]}
 
@@ -157,6 +175,8 @@ def test_three_tiles_in_four_are_skipped_at_full_length(device):
 def test_bad_arguments(cli):
     cli.refuses("bench", "flux", "--input", "video", saying="flux has none")
     cli.refuses("bench", "--input", "cats", saying="gauss")
+    cli.refuses("bench", "--backend", "sm70", saying="sm80")
+    cli.refuses("bench", "--backend", "sm80", "--device", "cpu", saying="--backend is sm80, on cpu")
     cli.refuses("bench", "wan", saying="wan-720p")
     cli.refuses("bench", "-o", "no/such/folder.json", saying="cannot write")
     cli.refuses("bench", "-o", "chart.png", saying=".json")

@@ -7,13 +7,15 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Annotated
 
+import torch
 import typer
 
+import fovea
 from fovea import _timing
 from fovea._files import replacing
 from fovea._problem import Problem, shape_label
 from fovea.cli import bench_parallel, devices, display, modes, options, paths, workloads
-from fovea.cli.calls import Settings, applicable, settings_label, skipped_lines
+from fovea.cli.calls import Backend, Settings, applicable, settings_label, skipped_lines
 from fovea.cli.compare import Comparison, Result
 from fovea.cli.display import Json, figure, three_digits
 from fovea.cli.modes import Mode
@@ -36,6 +38,9 @@ def bench(
     *,
     mode: options.Modes = None,
     device: options.Device = "auto",
+    backend: Annotated[
+        Backend, typer.Option(help="Whose kernels to time. auto follows the device.")
+    ] = Backend.AUTO,
     inputs: Annotated[
         list[Input] | None,
         typer.Option(
@@ -70,8 +75,13 @@ def bench(
         raise ValueError("--mesh needs several ranks; run 'torchrun ... -m fovea bench'")
     if mask and sharded:
         raise ValueError("--mask times one device; leave it out under torchrun")
+    if backend != Backend.AUTO and sharded:
+        raise ValueError("--backend times one device; leave it out under torchrun")
+    if backend == Backend.CPU and device == "auto":
+        device = "cpu"
     chosen = modes.select(mode or _MODES)
     target = bench_parallel.choose_device(device) if sharded else devices.choose(device)
+    _check_backend(backend, target)
     plan = _modes_by_input(chosen, inputs or [Input.GAUSS])
     video = Input.VIDEO.value in plan
     needs_grid = video or any(mode.router == "vsa" for mode in chosen)
@@ -99,16 +109,17 @@ def bench(
         "workloads": [],
     }
     if not as_json:
-        display.say(devices.label(report["device"]))
+        forced = f", {backend.value} backend" * (backend != Backend.AUTO)
+        display.say(devices.label(report["device"]) + forced)
     for position, (name, kind) in enumerate(itertools.product(selected, plan), 1):
         title = f"{name}, {kind} ({position} of {len(selected) * len(plan)})"
-        entry: Json = {"name": name, "input": kind}
+        entry: Json = {"name": name, "input": kind, "backend": backend.value}
         report["workloads"].append(entry)
         gated = any(mode.router == "vsa" for mode in plan[kind])
         problem = selected[name].make(kind, target)
         settings = selected[name].settings(kind, target, gated=gated)
         try:
-            for measured in _measure(title, problem, settings, plan[kind], mask=mask):
+            for measured in _measure(title, problem, settings, plan[kind], backend, mask=mask):
                 entry |= measured
                 _save(report, output)
         finally:
@@ -134,6 +145,15 @@ def bench(
         raise RuntimeError(f"wrong against float64: {', '.join(failed)}")
 
 
+def _check_backend(backend: Backend, device: torch.device) -> None:
+    """Refuses before any input is made."""
+    probe = torch.empty(1, 128, 1, 128, dtype=torch.bfloat16, device=device)
+    try:
+        fovea.explain(probe, probe, probe, backend=backend.value)
+    except (ValueError, NotImplementedError) as error:
+        raise type(error)(f"--backend is {backend.value}, on {device}: {error}") from error
+
+
 def _modes_by_input(chosen: Sequence[Mode], inputs: Sequence[Input]) -> dict[str, list[Mode]]:
     """Skip-softmax has two inputs of its own, and is timed beside the exact call on both."""
     skipping = [mode for mode in chosen if mode.router == "skip"]
@@ -146,10 +166,16 @@ def _modes_by_input(chosen: Sequence[Mode], inputs: Sequence[Input]) -> dict[str
 
 
 def _measure(
-    title: str, problem: Problem, settings: Settings, chosen: Sequence[Mode], *, mask: bool
+    title: str,
+    problem: Problem,
+    settings: Settings,
+    chosen: Sequence[Mode],
+    backend: Backend,
+    *,
+    mask: bool,
 ) -> Iterator[Json]:
     """Yields a workload's entry each time that it gains a result."""
-    calls, skipped = applicable(problem, chosen, settings)
+    calls, skipped = applicable(problem, chosen, settings, backend)
     maskable = [call for call in calls if mask and call.sparse is None]
     with display.progress(1 + len(calls) + len(maskable)) as begin:
         begin(f"{title}: PyTorch")

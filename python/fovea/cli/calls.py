@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from enum import Enum
 from functools import cached_property
 from typing import Any
 
@@ -14,6 +15,13 @@ from fovea.cli.display import Json
 from fovea.cli.modes import Mode
 
 SKIP_FACTOR = 500.0
+
+
+class Backend(str, Enum):
+    AUTO = "auto"
+    CPU = "cpu"
+    SM90 = "sm90"
+    SM80 = "sm80"
 
 
 @dataclass(frozen=True)
@@ -54,6 +62,7 @@ class Call:
     problem: Problem
     mode: Mode
     settings: Settings
+    backend: Backend = Backend.AUTO
 
     @cached_property
     def sparse(self) -> Vsa | Sol | SkipSoftmax | None:
@@ -70,6 +79,8 @@ class Call:
     def arguments(self) -> dict[str, Any]:
         """Those of `fovea.attention`."""
         arguments = {**self.problem.arguments, "quant": self.mode.quant}
+        if self.backend != Backend.AUTO:  # Sharded attention takes no such argument.
+            arguments["backend"] = self.backend.value
         if self.sparse is not None:
             arguments |= {"sparse": self.sparse, "grid": self.problem.grid}
         if isinstance(self.sparse, Vsa):
@@ -121,13 +132,14 @@ class Call:
 
 
 def applicable(
-    problem: Problem, modes: Sequence[Mode], settings: Settings
+    problem: Problem, modes: Sequence[Mode], settings: Settings, backend: Backend = Backend.AUTO
 ) -> tuple[list[Call], list[Json]]:
     """The calls to make, and the modes to skip with their reasons. Runs no kernel."""
-    fovea.explain(**problem.arguments)  # Bad tensors are an error, and no reason to skip.
+    # Bad tensors or a wrong backend are an error, and no reason to skip.
+    fovea.explain(**problem.arguments, backend=backend.value)
     calls, skipped = [], []
     for mode in modes:
-        call = Call(problem, mode, settings)
+        call = Call(problem, mode, settings, backend)
         if reason := call.obstacle():
             skipped.append({"mode": mode.name, "reason": reason})
         else:
