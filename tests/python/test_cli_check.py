@@ -10,6 +10,7 @@ import torch
 import fovea
 from fovea.cli import devices, self_test
 from fovea.cli.self_test_cases import CASES, Case
+from fovea.cli.self_test_norm_rope import NORM_ROPE_CASES
 from test_cli_support import cli_fixture  # noqa: F401
 
 PLAIN, MASKED = Case("bf16", 64, "plain"), Case("bf16", 64, "dense mask")
@@ -74,7 +75,9 @@ def test_every_kernel_passes(cli, device, monkeypatch):
         assert report["unavailable"] == []
     # Two dtypes, three head sizes, seven calls and five kinds of arithmetic; and head size 512.
     tried = sum(each["cases"] for each in report["kernels"] + report["unavailable"])
-    assert tried == 2 * (3 * 7 * 5 + 1) * (len(instruction_sets) if device.type == "cpu" else 2)
+    targets = len(instruction_sets) if device.type == "cpu" else 2
+    assert tried == 2 * (3 * 7 * 5 + 1) * targets + len(NORM_ROPE_CASES)
+    assert {"norm_rope_interleaved", "norm_rope_split"} <= set(names)
 
 
 def test_text_report(cli, device, few_cases):
@@ -133,6 +136,22 @@ def test_ignored_argument_fails(cli, device, few_cases, monkeypatch, variant, ig
     report = cli("info", "--check", "--device", device, "--json").json()
     (failure,) = failed(report)[kernel_of(case, device)]["failures"]
     assert re.match("error|the output holds NaN", failure["reason"])
+
+
+@pytest.mark.parametrize(
+    ("ignored", "spoiled"),
+    [
+        ({"pairs": "interleaved"}, ["split"]),
+        ({"weight": None}, ["interleaved", "split"]),
+        ({"cos": None, "sin": None}, ["interleaved", "split"]),
+    ],
+)
+def test_wrong_norm_rope_fails(cli, device, monkeypatch, ignored, spoiled):
+    real = fovea.norm_rope
+    monkeypatch.setattr(self_test, "CASES", NORM_ROPE_CASES)
+    monkeypatch.setattr(fovea, "norm_rope", lambda **call: real(**call | ignored))
+    report = cli("info", "--check", "--device", device, "--json").json()
+    assert list(failed(report)) == [f"norm_rope_{pairs}" for pairs in spoiled]
 
 
 def test_exception_fails_its_case_and_shows_no_path(cli, device, few_cases, monkeypatch):

@@ -10,13 +10,18 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 import fovea
 from fovea._problem import accuracy
 from fovea.cli import display
 from fovea.cli.display import Json
-from fovea.cli.modes import Mode
-from fovea.cli.self_test_cases import CASES, Case, Sample
+from fovea.cli.modes import EXACT, Mode
+from fovea.cli.self_test_cases import CASES as ATTENTION_CASES
+from fovea.cli.self_test_cases import Case, Sample
+from fovea.cli.self_test_norm_rope import NORM_ROPE_CASES, NormRopeCase
+
+CASES: list[Case | NormRopeCase] = [*ATTENTION_CASES, *NORM_ROPE_CASES]
 
 _GPU_BACKENDS = ("sm90", "sm80")
 _CPU_KERNEL = "FOVEA_CPU_KERNEL"
@@ -28,7 +33,7 @@ _PATH = re.compile(r"""(?<=['"])~?/[^'"]*|(?<![\w.])[~.]*/\S+""")
 class _Trial:
     """One call. It passed if it has neither `failure` nor `unavailable`."""
 
-    case: Case
+    case: Case | NormRopeCase
     mode: Mode
     backend: str
     kernel: str
@@ -65,18 +70,30 @@ def run(device: torch.device) -> Json:
     }
 
 
-def _trials(case: Case, device: torch.device) -> Iterator[_Trial]:
+def _trials(case: Case | NormRopeCase, device: torch.device) -> Iterator[_Trial]:
+    if isinstance(case, NormRopeCase):
+        trial = _Trial(case, EXACT, device.type, kernel=f"norm_rope_{case.pairs}")
+        with _recording(trial):
+            _attempt_norm_rope(trial, case, device)
+        yield trial
+        return
     sample = case.make()
     for (backend, cpu_kernel), mode in itertools.product(_targets(device), case.modes()):
         trial = _Trial(case, mode, backend, kernel=f"{cpu_kernel or backend} ({mode.name})")
-        with _forcing(cpu_kernel):
-            try:
-                _attempt(trial, sample, device)
-            except NotImplementedError as refusal:
-                trial.unavailable = _brief(refusal) or "not implemented"
-            except Exception as error:
-                trial.failure = f"{type(error).__name__}: {_brief(error)}"
+        with _forcing(cpu_kernel), _recording(trial):
+            _attempt(trial, sample, device)
         yield trial
+
+
+@contextmanager
+def _recording(trial: _Trial) -> Iterator[None]:
+    """Makes an exception the trial's outcome."""
+    try:
+        yield
+    except NotImplementedError as refusal:
+        trial.unavailable = _brief(refusal) or "not implemented"
+    except Exception as error:
+        trial.failure = f"{type(error).__name__}: {_brief(error)}"
 
 
 def _attempt(trial: _Trial, sample: Sample, device: torch.device) -> None:
@@ -86,11 +103,23 @@ def _attempt(trial: _Trial, sample: Sample, device: torch.device) -> None:
     # Recycled memory could hold the last kernel's answer, and so hide rows that this one misses.
     out = torch.full_like(arguments["q"], math.nan)
     sample.attend(out, **arguments)
-    out = out.cpu()
+    _judge(trial, out.cpu(), sample.answer(device))
+
+
+def _attempt_norm_rope(trial: _Trial, case: NormRopeCase, device: torch.device) -> None:
+    arguments = case.arguments(device)
+    x = arguments["x"]
+    # A GPU's backends share this kernel, so it is listed under the one that serves the device.
+    trial.backend = fovea.explain(x, x, x).backend
+    out = fovea.norm_rope(**arguments, out=torch.full_like(x, math.nan))
+    _judge(trial, out.cpu(), case.answer())
+
+
+def _judge(trial: _Trial, out: Tensor, answer: Tensor) -> None:
     if not out.isfinite().all():
         trial.failure = "the output holds NaN or infinity"
         return
-    trial.error, _ = accuracy(out, sample.answer(device))
+    trial.error, _ = accuracy(out, answer)
     if not trial.error <= trial.mode.bound:
         trial.failure = f"error {trial.error:.4f}"
 

@@ -19,7 +19,7 @@ from fovea.cli import sparse_check
 from fovea.cli.calls import Call, Settings
 from fovea.cli.modes import EXACT, Mode, Router
 
-_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _HEAD_DIMS = (64, 128, 256)
 #: Only exact, dense attention goes this far.
 _WIDEST_HEAD = 512
@@ -74,7 +74,7 @@ class Case:
 
         def noise(tokens: int, heads: int) -> Tensor:
             shape = (_BATCH, tokens, heads, self.head_dim)
-            return torch.randn(shape, generator=generator).to(_DTYPES[self.dtype])
+            return torch.randn(shape, generator=generator).to(DTYPES[self.dtype])
 
         router = _VARIANTS[self.variant]
         queries, keys = [math.prod(_GRID)] * 2 if router in ("vsa", "sol") else (_QUERIES, _KEYS)
@@ -100,8 +100,8 @@ class Case:
         return Sample(call, lengths, paged=self.variant == "paged")
 
 
-CASES = [Case(*each) for each in itertools.product(_DTYPES, _HEAD_DIMS, _VARIANTS)]
-CASES += [Case(dtype, _WIDEST_HEAD, "plain") for dtype in _DTYPES]
+CASES = [Case(*each) for each in itertools.product(DTYPES, _HEAD_DIMS, _VARIANTS)]
+CASES += [Case(dtype, _WIDEST_HEAD, "plain") for dtype in DTYPES]
 
 
 def _is_low(keys: Tensor) -> Tensor:
@@ -113,9 +113,10 @@ def _attend_paged(
 ) -> None:
     """`fovea.attention`, with the keys and values in pages that run backwards."""
     padding = (0, 0, 0, 0, 0, -_KEYS % _PAGE)
-    k, v = (pad(x, padding).flatten(0, 1).unflatten(0, (-1, _PAGE)).flip(0) for x in (k, v))
-    table = torch.arange(len(k), dtype=torch.int32, device=q.device).flip(0).view(_BATCH, -1)
-    offsets = _QUERIES * torch.arange(_BATCH + 1, dtype=torch.int32, device=q.device)
+    k, v = (pad(x.cpu(), padding).flatten(0, 1).unflatten(0, (-1, _PAGE)).flip(0) for x in (k, v))
+    table = torch.arange(len(k), dtype=torch.int32).flip(0).view(_BATCH, -1)
+    offsets = _QUERIES * torch.arange(_BATCH + 1, dtype=torch.int32)
+    k, v, table, offsets = (x.to(q.device) for x in (k, v, table, offsets))
     options |= {"max_q_len": _QUERIES, "max_kv_len": _KEYS, "out": out.flatten(0, 1)}
     fovea.paged_attention(q.flatten(0, 1), k, v, table, kv_lengths, offsets, **options)
 
