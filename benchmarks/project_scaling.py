@@ -5,14 +5,18 @@ rate. Only a ring's transfers overlap the compute. Latency, packing and merging 
 """
 
 import argparse
+import json
 import math
 from dataclasses import dataclass
 from pathlib import Path
 
+from fovea.cli.display import Json
 from fovea.cli.workloads import WORKLOADS, Workload
 
-PERFORMANCE = Path(__file__).resolve().parent.parent / "docs" / "performance.md"
+FIGURES = Path(__file__).resolve().parent.parent / "docs" / "figures.json"
 GPUS_TO_A_NODE = 8
+#: The assumed GB/s from a GPU, within a node and between nodes.
+NODE_RATE, NETWORK_RATE = 300.0, 40.0
 #: The most that a ring sends of its 16-bit bytes when it passes keys and values in 8 bits.
 PREPARED = 0.55
 
@@ -42,20 +46,6 @@ MESHES = {
 }
 
 
-def measured_ms(workload: str, column: str) -> float:
-    """From the first table that has this row and a column that starts so."""
-    header: list[str] = []
-    for line in PERFORMANCE.read_text().splitlines():
-        cells = [cell.strip(" `") for cell in line.strip("|").split("|")]
-        if cells[0] == "Workload":
-            header = cells
-        elif cells[0] == workload:
-            for name, cell in zip(header, cells, strict=True):
-                if name.startswith(column):
-                    return float(cell.split()[0].replace(",", ""))
-    raise ValueError(f"{PERFORMANCE} has no time for {workload} under {column!r}")
-
-
 def project(
     work: Workload, mesh: Axes, alone: float, *, eight_bit: bool, node: float, network: float
 ) -> tuple[float, float]:
@@ -79,20 +69,20 @@ def project(
     return total, ulysses + ring + row + column
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--node", type=float, default=300, help="GB/s from a GPU within a node")
-    parser.add_argument("--network", type=float, default=40, help="GB/s from a GPU between nodes")
-    rates = vars(parser.parse_args())
-    print(
+def table(dense: Json, *, node: float = NODE_RATE, network: float = NETWORK_RATE) -> str:
+    """In Markdown, from the saved figures' dense section. It leaves out what has no times."""
+    lines = [
         "| Workload | GPUs | Mesh | MiB sent, exact | Exact, projected ms (speed-up) "
-        "| 8-bit, projected ms (speed-up) |\n|---|---|---|---|---|---|"
-    )
+        "| 8-bit, projected ms (speed-up) |",
+        "|---|---|---|---|---|---|",
+    ]
     for name, meshes in MESHES.items():
-        times = [measured_ms(name, column) for column in ("Exact", "8-bit")]
-        for mesh in meshes:
+        times = [dense.get(name, {}).get(mode, {}).get("ms") for mode in ("exact", "8bit")]
+        for mesh in meshes if all(times) else ():
             results = [
-                project(WORKLOADS[name], mesh, alone, eight_bit=bool(index), **rates)
+                project(
+                    WORKLOADS[name], mesh, alone, eight_bit=bool(index), node=node, network=network
+                )
                 for index, alone in enumerate(times)
             ]
             cells = [f"`{name}`", str(mesh.ulysses * mesh.context), f"`{mesh}`"]
@@ -100,7 +90,19 @@ def main() -> None:
             cells += [
                 f"{ms:.3g} ({t / ms:.1f}x)" for t, (ms, _) in zip(times, results, strict=True)
             ]
-            print(f"| {' | '.join(cells)} |")
+            lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--node", type=float, default=NODE_RATE, help="GB/s from a GPU within a node"
+    )
+    parser.add_argument(
+        "--network", type=float, default=NETWORK_RATE, help="GB/s from a GPU between nodes"
+    )
+    print(table(json.loads(FIGURES.read_text())["sections"]["dense"], **vars(parser.parse_args())))
 
 
 if __name__ == "__main__":

@@ -67,6 +67,7 @@ def test_wrong_result_fails(tmp_path):
         (["--mesh", "ring=2,ring=1"], "--mesh is"),
         (["--mesh", "2"], "--mesh is"),
         (["--mask"], "leave it out"),
+        (["--backend", "cpu"], "leave it out"),
         (["--device", "cuda:0"], "use auto, cpu or cuda"),
     ],
     ids=str,
@@ -102,9 +103,6 @@ def test_one_rank_of_ulysses_computes_its_heads():
 
 def test_projection_uses_the_bytes_really_sent():
     script = runpy.run_path(BENCHMARKS / "project_scaling.py")
-    assert (
-        0 < script["measured_ms"]("wan-720p", "8-bit") < script["measured_ms"]("wan-720p", "Exact")
-    )
     work = Workload(heads=2, queries=64, keys=64)
     q, k, v = Random(torch.device("cpu")).qkv(1, 64, 2, 128)
     for mesh, axes in [("u2r2", (2, 2)), ("u2a2x2", (2, 1, 2, 2))]:

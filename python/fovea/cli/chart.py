@@ -24,7 +24,10 @@ _INCHES_PER_BAR = 0.2
 
 
 def draw(report: Json, path: Path) -> None:
-    """One group of bars for each workload, labelled with throughput and speed-up."""
+    """One group of bars for each workload, labelled with throughput and speed-up.
+
+    A result that is neither PyTorch's nor fovea's brings its own `label` and `colour`.
+    """
     entries = report["workloads"]
     bars = sum(len(entry["results"]) + 0.8 for entry in entries)
     layout = ConstrainedLayoutEngine(w_pad=0.15, h_pad=0.12)
@@ -74,7 +77,7 @@ def draw(report: Json, path: Path) -> None:
 
 
 def _series(result: Json) -> str:
-    name = _BASELINES.get(result["mode"], f"fovea {result['mode']}")
+    name = result.get("label") or _BASELINES.get(result["mode"], f"fovea {result['mode']}")
     return name + ", masked" * bool(result["masked"])
 
 
@@ -84,13 +87,13 @@ def _bar(axes: Axes, row: float, result: Json, factor: float) -> Patch:
         row,
         value,
         height=0.86,
-        color=_COLOURS.get(result["mode"], _GREY),
+        color=result.get("colour") or _COLOURS.get(result["mode"], _GREY),
         alpha=0.55 if result["masked"] else 1,
     )
     text = three_digits(value)
     if not result["passed"]:
         text += "  wrong result"
-    elif result["mode"] not in _BASELINES:
+    elif result["speedup"] and result["mode"] not in _BASELINES:
         text += f"  ({result['speedup']:.2f}\N{MULTIPLICATION SIGN})"
     axes.bar_label(bar, [text], padding=4, size=8.5, color=INK if result["passed"] else "#CF222E")
     return bar.patches[0]

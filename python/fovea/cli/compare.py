@@ -47,9 +47,13 @@ class Comparison:
     def describe(self) -> Json:
         return {**self.problem.describe(), "checked_rows": len(self.rows)}
 
+    def rival(self, name: str, call: Callable[[], Tensor]) -> Result:
+        """Another library's dense attention."""
+        return self._measure(name, call, self.reference)
+
     def sdpa(self) -> Result:
         """PyTorch's attention, on the kernel that PyTorch picks."""
-        result = self._measure("sdpa", self.problem.sdpa(), self.reference)
+        result = self.rival("sdpa", self.problem.sdpa())
         result.speedup = 1.0
         return result
 
@@ -66,7 +70,7 @@ class Comparison:
         result.mode = "cudnn"
         return result
 
-    def measure(self, call: Call, baseline: Result, *, given_routes: bool = False) -> Result:
+    def measure(self, call: Call, baseline: Result | None, *, given_routes: bool = False) -> Result:
         """The error is against dense attention or, `given_routes`, against the mode's own sum."""
         reference, density = self.reference, None
         if call.sparse is not None:
@@ -79,7 +83,7 @@ class Comparison:
         attention = partial(fovea.attention, **call.arguments)
         result = self._measure(call.mode.name, attention, reference)
         result.router, result.density = call.mode.router, density
-        result.speedup = baseline.ms / result.ms
+        result.speedup = baseline.ms / result.ms if baseline else None
         result.kernel = plan.kernel
         if result.extra_bytes is None:
             result.extra_bytes = plan.workspace_bytes

@@ -1,0 +1,72 @@
+"""What is measured: the sections, their rows, and the sizes."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from fovea import _timing
+from fovea.cli.calls import Backend
+from fovea.cli.workloads import SKIPPABLE, WORKLOADS, Workload
+
+SECTIONS = ("dense", "recipes", "sparse", "skip", "sm80", "norm-rope", "host")
+
+DENSE = ("wan-720p", "wan-480p", "wan-short", "flux", "llm-causal", "head-64", "wan-cross")
+RECIPES = ("8bit", "int8-k4", "int8-k1", "fp8-k4", "int8-pv16")
+SPARSE = ("wan-720p", "wan-short")
+SPARSE_INPUTS = ("gauss", "video")
+SPARSE_MODES = ("vsa", "vsa-8bit", "sol", "sol-8bit")
+SKIP_INPUTS = ("gauss", SKIPPABLE)
+SKIP_MODES = ("exact", "skip", "skip-8bit")
+SM80 = ("fa2", "exact", "8bit", "vsa", "vsa-8bit")
+
+#: How many query rows are checked against float64.
+CHECKED_ROWS = 64
+_TINY_GRID = (4, 8, 16)
+
+
+@dataclass(frozen=True)
+class Scale:
+    """The real sizes and method, or those of a dry run."""
+
+    tiny: bool
+
+    @property
+    def method(self) -> _timing.Method:
+        return _timing.Method(0, 0, min_calls=1) if self.tiny else _timing.SUSTAINED
+
+    def fit(self, workload: Workload) -> Workload:
+        if not self.tiny:
+            return workload
+        tokens, grid = math.prod(_TINY_GRID), workload.grid and _TINY_GRID
+        return replace(workload, batch=1, heads=2, queries=tokens, keys=tokens, grid=grid)
+
+    def workload(self, name: str) -> Workload:
+        return self.fit(WORKLOADS[name])
+
+
+@dataclass(frozen=True)
+class Row:
+    """A table's row of attention calls on one input."""
+
+    section: str
+    name: str
+    workload: str
+    input: str
+    #: Names of modes and of rivals.
+    columns: Sequence[str]
+    backend: Backend = Backend.AUTO
+
+
+def attention_rows(sections: Sequence[str], rivals: Sequence[str]) -> list[Row]:
+    rows = [
+        Row("dense", name, name, "gauss", ("cudnn", "exact", "8bit", *rivals)) for name in DENSE
+    ]
+    rows += [Row("recipes", mode, "wan-480p", "gauss", (mode,)) for mode in RECIPES]
+    for name in SPARSE:
+        rows += [
+            Row("sparse", f"{name} gauss", name, "gauss", ("cudnn", *SPARSE_MODES)),
+            Row("sparse", f"{name} video", name, "video", SPARSE_MODES),
+        ]
+    rows += [Row("skip", kind, "wan-720p", kind, SKIP_MODES) for kind in SKIP_INPUTS]
+    rows += [Row("sm80", mode, "wan-480p", "gauss", (mode,), Backend.SM80) for mode in SM80]
+    return [row for row in rows if row.section in sections]
