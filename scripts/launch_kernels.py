@@ -1,0 +1,181 @@
+"""Launches a small case of every CUDA kernel, for compute-sanitizer to watch.
+
+Inputs are made on the host and results are copied back, so the GPU runs nothing but fovea, and
+initcheck sees any output that was left unwritten. `fovea info --check` checks the values.
+"""
+
+import argparse
+import functools
+import itertools
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import kernel_names
+import torch
+from torch import Tensor
+
+import fovea
+from fovea import _core
+from fovea.cli.self_test_cases import CASES, DTYPES, Case
+from fovea.cli.self_test_norm_rope import NORM_ROPE_CASES, NormRopeCase
+
+#: Gives the results of some calls on a device and a backend.
+Job = Callable[[torch.device, str], Iterator[Tensor]]
+
+_GRID = (3, 7, 9)
+_TOKENS = 189
+#: More than four for each of an H100's 132 thread blocks, from where causal tiles go in pairs.
+_MANY_TILES = 541
+
+
+def _checked_case(case: Case, device: torch.device, backend: str) -> Iterator[Tensor]:
+    """Between them, these reach every attention loop."""
+    sample = case.make()
+    for mode in case.modes():
+        arguments = sample.arguments(device)
+        arguments |= {"quant": mode.quant, "backend": backend}
+        out = torch.empty_like(arguments["q"])
+        try:
+            sample.attend(out, **arguments)
+        except NotImplementedError:  # Such as sparse attention at head size 256.
+            continue
+        yield out
+
+
+def _norm_rope(case: NormRopeCase, device: torch.device, _backend: str) -> Iterator[Tensor]:
+    yield fovea.norm_rope(**case.arguments(device))
+
+
+class Calls:
+    """The calls that reach the other kernels, and the loops' other ways of reading memory."""
+
+    def __init__(self, dtype: torch.dtype, head_dim: int, device: torch.device, **options: Any):
+        self.dtype, self.head_dim, self.device, self.options = dtype, head_dim, device, options
+        self.generator = torch.Generator().manual_seed(0)
+        self.q, self.k, self.v = (self.noise(2, _TOKENS, heads) for heads in (2, 1, 1))
+
+    def noise(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        values = torch.randn(*shape, self.head_dim, generator=self.generator)
+        return values.to(dtype or self.dtype).to(self.device)
+
+    def keep(self, *shape: int) -> Tensor:
+        return (torch.rand(shape, generator=self.generator) < 0.7).to(self.device)
+
+    def ints(self, *values: Any) -> Tensor:
+        return torch.tensor(values, dtype=torch.int32).to(self.device)
+
+    def dense(self) -> Iterator[Tensor]:
+        """Modifiers and a key mask; keys enough to be split; several tiles to a thread block."""
+        options: dict[str, Any] = {**self.options, "return_lse": True}
+        sinks, mask = torch.zeros(2).to(self.device), self.keep(2, 1, 1, _TOKENS)
+        yield from fovea.attention(
+            self.q, self.k, self.v, mask=mask, window=(70, 9), sinks=sinks, **options
+        )
+        long = self.noise(2, 2100, 1)
+        yield from fovea.attention(self.q[:, :9], long, long, softcap=5.0, **options)
+        many = self.noise(_MANY_TILES, 9, 1)
+        yield from fovea.attention(many, many, many, causal=True, **options)
+
+    def stages(self) -> Iterator[Tensor]:
+        """`merge` has a kernel for few parts, and one for many."""
+        prepared = fovea.prepare(self.k, self.v, kv_lengths=self.ints(0, 131), **self.options)
+        out, lse = fovea.attend(self.q, prepared)
+        for parts in (2, 9):
+            yield from fovea.merge([out] * parts, [lse] * parts, dtype=self.dtype)
+
+    def packed(self) -> Iterator[Tensor]:
+        """Requests of very different lengths leave much of the workspace unwritten."""
+        q, k, v = (x.flatten(0, 1) for x in (self.q, self.k, self.v))
+        offsets = self.ints(0, 1, 1, 300)
+        options: dict[str, Any] = {"max_q_len": 299, "max_kv_len": 299, "return_lse": True}
+        options |= self.options
+        yield from fovea.varlen_attention(q, k, v, offsets, offsets, causal=True, **options)
+        cache = self.noise(4, 128, 1, dtype=torch.float8_e4m3fn)
+        table, lengths = self.ints([3, -1, -1], [-1, -1, -1], [2, 0, 1]), self.ints(5, 0, 299)
+        yield from fovea.paged_attention(q, cache, cache, table, lengths, offsets, **options)
+
+    def sparse(self) -> Iterator[Tensor]:
+        """Each router and each form of pattern, with its routes."""
+        means = self.noise(2, 2, 1)
+        bsr = (self.ints(0, 1, 1), self.ints(1))
+        masked = {"mask": self.keep(2, 1, 1, _TOKENS), "kv_lengths": self.ints(_TOKENS, 70)}
+        calls: list[dict[str, Any]] = [
+            {"sparse": fovea.Vsa(0.5), "grid": _GRID},
+            {"sparse": fovea.Sol(1.0, "exact", token_order="hilbert"), "grid": _GRID, **masked},
+            {"sparse": fovea.SkipSoftmax(_TOKENS), "causal": True, **masked},
+            {"sparse": fovea.BlockSparse(self.keep(3, 3)), "causal": True, **masked},
+            {"sparse": fovea.BlockSparse.from_bits(self.ints([5], [0], [2]))},
+            {"sparse": fovea.BlockSparse.from_bsr(*bsr, 128, k_summary=means, v_summary=means)},
+        ]
+        for call in calls:
+            yield from fovea.attention(
+                self.q, self.k, self.v, return_lse=True, **call, **self.options
+            )
+            yield fovea.route(self.q, self.k, quant=self.options["quant"], **call)
+
+
+def _other_calls(dtype: str, head_dim: int, device: torch.device, backend: str) -> Iterator[Tensor]:
+    for quant in (None, fovea.Sage(pv="auto" if dtype == "bf16" else "16bit")):
+        calls = Calls(DTYPES[dtype], head_dim, device, quant=quant, backend=backend)
+        yield from itertools.chain(calls.dense(), calls.stages(), calls.packed(), calls.sparse())
+
+
+def jobs() -> dict[str, Job]:
+    found: dict[str, Job] = {str(case): functools.partial(_checked_case, case) for case in CASES}
+    found |= {str(case): functools.partial(_norm_rope, case) for case in NORM_ROPE_CASES}
+    # No kernel reads a head of 33 in place.
+    for dtype, head_dim in itertools.product(DTYPES, (33, 128)):
+        name = f"{dtype}, head size {head_dim}, other calls"
+        found[name] = functools.partial(_other_calls, dtype, head_dim)
+    return found
+
+
+def launch(chosen: dict[str, Job], device: torch.device) -> None:
+    x = torch.empty(1, 1, 1, 64, dtype=torch.bfloat16, device=device)
+    own = fovea.explain(x, x, x).backend
+    for name, job in chosen.items():
+        print(name, flush=True)  # The sanitizer's reports then follow their case.
+        for backend in ["sm90", "sm80"] if own == "sm90" else [own]:
+            if any(result.cpu().isnan().any() for result in job(device, backend)):
+                sys.exit(f"{name} gave NaN on {backend}")
+
+
+def _shard(text: str) -> slice:
+    index, _, count = text.partition("/")
+    if not (index.isdigit() and count.isdigit() and 1 <= int(index) <= int(count)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not I/N with I from 1 to N, such as 2/4")
+    return slice(int(index) - 1, None, int(count))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument("--shard", type=_shard, default="1/1", metavar="I/N", help="run one part")
+    parser.add_argument(
+        "--coverage",
+        action="store_true",
+        help="fail if a built kernel is never launched; use it without a sanitizer",
+    )
+    arguments = parser.parse_args()
+    if arguments.device == "cuda" and not torch.cuda.is_available():
+        parser.error("PyTorch sees no GPU")
+    if arguments.coverage and arguments.device == "cpu":
+        parser.error("--coverage counts CUDA kernels, so it needs --device cuda")
+    chosen = dict(list(jobs().items())[arguments.shard])
+    work = functools.partial(launch, chosen, torch.device(arguments.device))
+    if not arguments.coverage:
+        work()
+        print(f"Ran {len(chosen)} cases")
+        return
+    built = kernel_names.built(Path(_core.__file__))
+    missed = built - kernel_names.launched(work)
+    for name in sorted(missed):
+        print(f"Never launched: {name}")
+    print(f"Launched {len(built) - len(missed)} of {len(built)} kernels")
+    sys.exit(1 if missed or not built else 0)
+
+
+if __name__ == "__main__":
+    main()
