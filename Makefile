@@ -35,14 +35,17 @@ TOOLKIT := $(CUDA_HOME)/lib64
 endif
 TOOLS := $(VENV)/tools $(if $(ARCHITECTURES)$(shell command -v nvidia-smi),$(TOOLKIT))
 
-.PHONY: help demo install wheel test test-cpp test-python kernels aarch64 lint format clean FORCE
+.PHONY: help demo figures install wheel test test-cpp test-python soak sanitize kernels aarch64 lint format clean FORCE
 .NOTPARALLEL:
 
 help:
 	@echo "make demo     build, then compare fovea with PyTorch on a built-in input"
+	@echo "make figures  measure on this GPU, and rewrite the tables and charts in docs/"
 	@echo "make install  build, and put the fovea command in $(VENV)/bin"
 	@echo "make wheel    build one wheel for every GPU into dist/; needs no GPU"
 	@echo "make test     run the C++ and Python tests (or test-cpp, test-python)"
+	@echo "make soak     check 10,000 random calls, on the GPU if there is one"
+	@echo "make sanitize run every GPU kernel under compute-sanitizer"
 	@echo "make kernels  compile the GPU kernels and check them for spills; needs no GPU"
 	@echo "make aarch64  cross-compile the CPU library, and run its example under QEMU"
 	@echo "make lint     run clang-format, clang-tidy, ruff and mypy"
@@ -51,6 +54,9 @@ help:
 
 demo: install
 	$(BIN)/fovea demo
+
+figures: install
+	$(BIN)/python benchmarks/figures.py $(FIGURES_FLAGS)
 
 install: $(BUILD)/installed
 
@@ -70,6 +76,19 @@ test-cpp: $(TOOLS)
 
 test-python: $(BUILD)/installed-test
 	$(BIN)/python -m pytest
+
+soak: $(BUILD)/installed-test
+	$(PIP) --quiet pytest-xdist
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/python/test_soak.py --exhaustive \
+		-m 'exhaustive and $(if $(shell command -v nvidia-smi),,not) gpu' -n $(JOBS) --maxprocesses 8
+
+# With PyTorch's cache, a stray access would land in memory that is allocated and already written.
+sanitize: $(BUILD)/installed
+	$(BIN)/python scripts/launch_kernels.py --coverage
+	for tool in memcheck initcheck synccheck; do \
+		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
+			$(BIN)/python scripts/launch_kernels.py || exit; \
+	done
 
 # The package test links a program against the installed kernels. Nothing here runs them, so those
 # that are not checked for spills skip the optimiser, which takes most of their time.
