@@ -53,6 +53,13 @@ def check_keys(k: object, v: object, mask: object, kv_lengths: object) -> None:
         check_tensor("kv_lengths", kv_lengths, (torch.int32,))
 
 
+def check_layout(name: str, layout: object) -> None:
+    """For code that must know the layout before C++ has seen it."""
+    check_type(name, layout, str)
+    if layout not in ("NHD", "HND"):
+        raise ValueError(f"{name} is {layout!r}; use 'NHD' or 'HND'")
+
+
 def check_options(layout: object, causal: object, backend: object) -> None:
     check_type("layout", layout, str)
     check_type("causal", causal, bool)

@@ -6,10 +6,10 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from fovea._checks import check_tensor, check_type, to_int, to_number, wrong_type
+from fovea._checks import check_layout, check_tensor, check_type, to_int, to_number, wrong_type
 from fovea._packed import paged_attention
 from fovea._sparse import SkipSoftmax
-from fovea.compat._shared import check_layout, refuse, to_int32, to_limit
+from fovea.compat._shared import refuse, to_int32, to_limit
 
 Cache: TypeAlias = Tensor | tuple[Tensor, Tensor]
 

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fovea._checks import check_type, to_int, to_number
+from fovea._checks import check_layout, check_type, to_int, to_number
 from fovea.compat._flashinfer import LOG2_E, Cache, prefill, split_cache, to_sparse
 from fovea.compat._page_lists import Batch, host_list, read_lists
-from fovea.compat._shared import check_layout, refuse, to_limit
+from fovea.compat._shared import refuse, to_limit
 
 _LSE_FACTORS = {"log2": LOG2_E, "ln": 1.0}
 

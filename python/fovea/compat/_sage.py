@@ -5,16 +5,10 @@ from typing import Any
 from torch import Tensor
 
 from fovea._attention import attention
-from fovea._checks import MASKS, check_tensor, check_type
+from fovea._checks import MASKS, check_layout, check_tensor, check_type
 from fovea._options import Sage
 from fovea._packed import varlen_attention
-from fovea.compat._shared import (
-    check_layout,
-    refuse_dropout,
-    to_int32,
-    to_limit,
-    top_left_causal,
-)
+from fovea.compat._shared import refuse_dropout, to_int32, to_limit, top_left_causal
 
 # They choose among SageAttention's kernels, or ask for what is always on.
 _HINTS = ("qk_quant_gran", "pv_accum_dtype", "quantization_backend", "smooth_v", "enable_gqa")

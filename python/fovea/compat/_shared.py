@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fovea._attention import attention
-from fovea._checks import check_tensor, check_type, to_number
+from fovea._checks import check_tensor, to_number
 
 
 def refuse(instead: str, **arguments: object) -> None:
@@ -21,12 +21,6 @@ def refuse_dropout(dropout_p: object) -> None:
         raise NotImplementedError(
             f"dropout_p is {dropout_p}, but fovea is for inference and has no dropout; pass 0"
         )
-
-
-def check_layout(name: str, layout: object) -> None:
-    check_type(name, layout, str)
-    if layout not in ("HND", "NHD"):
-        raise ValueError(f"{name} is {layout!r}; use 'HND' or 'NHD'")
 
 
 def to_int32(name: str, indices: Tensor) -> Tensor:

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from fovea import _core, _launch, _ops
-from fovea._checks import check_tensor, check_type
+from fovea._checks import check_layout, check_tensor, check_type
 from fovea.parallel import _run
 from fovea.parallel._agreement import share_lengths
-from fovea.parallel._call import Call, check_layout, check_like
+from fovea.parallel._call import Call, check_like
 from fovea.parallel._context import ring_headers
 from fovea.parallel._mesh import Mesh
 from fovea.parallel._options import Options
@@ -120,7 +120,7 @@ class _Request:
         """Commits to Ulysses before Q is known, if V's share of heads cannot depend on Q's."""
         mesh, group = self.mesh, self.mesh._groups["ulysses"]
         check_tensor("v", v)
-        check_layout(layout)
+        check_layout("layout", layout)
         if v.dim() != 4 or v.shape[2 if layout == "NHD" else 1] < mesh.ulysses:
             return
         if mesh.ulysses == 1 and mesh.sequence_size > 1:

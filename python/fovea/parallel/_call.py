@@ -12,6 +12,7 @@ from fovea import _core
 from fovea._attention import plan_call
 from fovea._checks import (
     check_keys,
+    check_layout,
     check_options,
     check_tensor,
     check_type,
@@ -89,7 +90,7 @@ class Call:
             if x.dim() != 4:
                 raise ValueError(f"{name} has shape {list(x.shape)}; it needs four dimensions")
         check_options(self.layout, options.causal, options.backend)
-        check_layout(self.layout)
+        check_layout("layout", self.layout)
         check_type("scheme", self.scheme, str)
         check_type("return_lse", self.return_lse, bool)
         self.settings()
@@ -212,11 +213,6 @@ def stand_in(x: Tensor, tokens: int, heads: int | None = None) -> Tensor:
     """A tensor like the NHD `x` to plan with. It holds one element."""
     batch, _, own_heads, channels = x.shape
     return x.new_empty(()).expand(batch, tokens, own_heads if heads is None else heads, channels)
-
-
-def check_layout(layout: object) -> None:
-    if layout not in ("NHD", "HND"):
-        raise ValueError(f"layout is {layout!r}; use 'NHD' or 'HND'")
 
 
 def check_like(

@@ -7,7 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fovea._checks import FLOATS, check_dtype, check_keys, check_tensor, check_type, to_int
+from fovea._checks import (
+    FLOATS,
+    check_dtype,
+    check_keys,
+    check_layout,
+    check_tensor,
+    check_type,
+    to_int,
+)
 from fovea._problem import Problem
 
 _SIZES = ("batch", "queries", "keys", "heads", "kv_heads", "head_dim")
@@ -80,8 +88,7 @@ class Shape:
 
 def as_nhd(tensor: Tensor, layout: str) -> Tensor:
     """A view in the NHD layout. Applied to that view, it gives `layout` back."""
-    if layout not in ("NHD", "HND"):
-        raise ValueError(f"layout is {layout!r}; use 'NHD' or 'HND'")
+    check_layout("layout", layout)
     return tensor if layout == "NHD" else tensor.transpose(1, 2)
 
 
