@@ -27,7 +27,7 @@ import fovea
 import fovea.integrations
 from fovea import Config, _timing
 from fovea._files import replacing
-from fovea.cli import chart, devices, display, paths
+from fovea.cli import chart, devices, display, paths, reports
 from fovea.cli.display import Json, three_digits
 from fovea.integrations._gates import Gate
 
@@ -351,30 +351,23 @@ def main(argv: list[str] | None = None) -> int:
     paths.check_writable(args.output)
     paths.check_picture(picture)
     if args.redraw:
-        reports = [json.loads(path.read_text()) for path in args.redraw]
-        if len({devices.label(each["device"]) for each in reports}) > 1:
+        saved = [json.loads(path.read_text()) for path in args.redraw]
+        if len({devices.label(each["device"]) for each in saved}) > 1:
             sys.exit("the reports are from different devices; draw them apart")
-        results = [result for each in reports for result in each["results"]]
-        draw(reports[0] | {"results": results}, picture)
+        results = [result for each in saved for result in each["results"]]
+        draw(saved[0] | {"results": results}, picture)
         return 0
     device = devices.choose(args.device)
     if device.type == "cpu" and not (args.tiny or args.device == "cpu"):
         sys.exit("there is no GPU; use --tiny for a dry run, or insist with --device cpu")
-    report: Json = {
-        "format": "fovea-bench-models",
-        "version": 1,
-        "device": devices.describe(device),
-        "software": devices.software() | {"diffusers": diffusers.__version__},
-        "backend": args.backend,
-        "results": [],
-    }
+    report = reports.header("fovea-bench-models", device) | {"backend": args.backend, "results": []}
+    report["software"]["diffusers"] = diffusers.__version__
     for name in args.models:
         for result in measure(name, args, device):
             print(line(result), flush=True)
             report["results"].append(result)
             # After each result, so that a run that is cut short keeps what it has.
-            with replacing(args.output) as draft:
-                draft.write_text(display.to_json(report))
+            reports.save(report, args.output)
         # The last model must not count in the next one's memory.
         torch.compiler.reset()
         gc.collect()

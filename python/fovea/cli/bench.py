@@ -12,9 +12,8 @@ import typer
 
 import fovea
 from fovea import _timing
-from fovea._files import replacing
 from fovea._problem import Problem, shape_label
-from fovea.cli import bench_parallel, devices, display, modes, options, paths, workloads
+from fovea.cli import bench_parallel, devices, display, modes, options, paths, reports, workloads
 from fovea.cli.calls import Backend, Settings, applicable, settings_label, skipped_lines
 from fovea.cli.compare import Comparison, Result
 from fovea.cli.display import Json, figure, three_digits
@@ -99,11 +98,8 @@ def bench(
     if chart:
         paths.check_writable(picture)
     report: Json = {
-        "format": "fovea-bench",
-        "version": 1,
+        **reports.header("fovea-bench", target),
         "date": datetime.now(timezone.utc).isoformat(timespec="seconds"),
-        "device": devices.describe(target),
-        "software": devices.software(),
         "method": asdict(_timing.SUSTAINED),
         "complete": False,
         "workloads": [],
@@ -121,13 +117,13 @@ def bench(
         try:
             for measured in _measure(title, problem, settings, plan[kind], backend, mask=mask):
                 entry |= measured
-                _save(report, output)
+                reports.save(report, output)
         finally:
             if "results" in entry and not as_json:
                 _print(entry)
         del problem, settings
     report["complete"] = True
-    _save(report, output)
+    reports.save(report, output)
     if as_json:
         print(display.to_json(report))
     if chart:
@@ -218,11 +214,6 @@ def _add(entry: Json, result: Result, mode: Mode, *, mask_cost: float | None = N
     for each in results:
         each["over_exact"] = exact / each["ms"] if exact and each["router"] else None
     return entry
-
-
-def _save(report: Json, path: Path) -> None:
-    with replacing(path) as draft:
-        draft.write_text(display.to_json(report) + "\n")
 
 
 def _label(result: Json) -> str:

@@ -16,9 +16,8 @@ import torch.distributed as dist
 
 import fovea
 from fovea import _timing, parallel
-from fovea._files import replacing
 from fovea._problem import accuracy, shape_label
-from fovea.cli import devices, display, paths, sparse_check
+from fovea.cli import devices, display, paths, reports, sparse_check
 from fovea.cli.calls import Call, applicable, skipped_lines
 from fovea.cli.display import Json, figure, three_digits
 from fovea.cli.modes import Mode
@@ -71,13 +70,10 @@ def bench(
     if first:
         paths.check_writable(output)
     report: Json = {
-        "format": "fovea-bench-parallel",
-        "version": 1,
+        **reports.header("fovea-bench-parallel", device),
         "date": datetime.now(timezone.utc).isoformat(timespec="seconds"),
-        "device": devices.describe(device),
         "ranks": ranks,
         "backend": str(dist.get_backend()),
-        "software": devices.software(),
         "method": asdict(_timing.SUSTAINED),
         "complete": False,
         "workloads": [],
@@ -89,8 +85,7 @@ def bench(
         report["workloads"].append({"name": name, "input": kind, **entry})
         report["complete"] = len(report["workloads"]) == len(selected) * len(plan)
         if first:
-            with replacing(output) as draft:
-                draft.write_text(display.to_json(report) + "\n")
+            reports.save(report, output)
             if not as_json:
                 _print(report["workloads"][-1])
     if ours:

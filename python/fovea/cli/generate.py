@@ -14,7 +14,7 @@ import typer
 from torch import Tensor
 
 from fovea import Config, Sage, accelerate
-from fovea.cli import devices, display, options, paths, pixels
+from fovea.cli import devices, display, options, paths, pixels, reports
 from fovea.cli.display import Json
 from fovea.cli.pipeline import Pipeline, Request, libraries
 
@@ -94,10 +94,7 @@ def generate(
             )
         calls = handle.report()
         report: Json = {
-            "format": "fovea-generate",
-            "version": 1,
-            "device": devices.describe(target),
-            "software": devices.software(),
+            **reports.header("fovea-generate", target),
             "model": name,
             "config": settings.to_yaml(),
             "output": str(output),

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from fovea.cli import devices, display, options, self_test
+from fovea.cli import devices, display, options, reports, self_test
 from fovea.cli.display import Json, figure
 
 #: How many of a kernel's failed cases the text shows. The JSON has them all.
@@ -47,12 +47,7 @@ def _check(name: str, *, as_json: bool) -> None:
     # A GPU that has no kernel is what the report must show, so the CPU never stands in for it.
     device = devices.choose(name, needs_kernel=False)
     # The machine is described first, since a kernel's fault can leave the GPU unable to answer.
-    report: Json = {
-        "format": "fovea-check",
-        "version": 1,
-        "software": devices.software(),
-        "device": devices.describe(device),
-    }
+    report = reports.header("fovea-check", device)
     report |= self_test.run(device)
     if as_json:
         print(display.to_json(report))

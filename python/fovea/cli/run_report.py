@@ -7,7 +7,7 @@ import torch
 
 from fovea import _timing
 from fovea._problem import shape_label
-from fovea.cli import devices, display
+from fovea.cli import devices, display, reports
 from fovea.cli.calls import Settings, settings_label, skipped_lines
 from fovea.cli.display import Json, figure, three_digits
 from fovea.cli.layers import spell
@@ -22,11 +22,8 @@ def build(
 ) -> Json:
     names = dict.fromkeys(result["mode"] for layer in layers for result in layer["results"])
     return {
-        "format": "fovea-run",
-        "version": 1,
+        **reports.header("fovea-run", device),
         "input": about,
-        "device": devices.describe(device),
-        "software": devices.software(),
         "method": asdict(method),
         "settings": settings.describe(),
         "layers": layers,

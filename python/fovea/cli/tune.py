@@ -12,7 +12,7 @@ import typer
 
 from fovea import Sage, _timing, tuning
 from fovea._problem import shape_label
-from fovea.cli import devices, display, modes, options, tune_model, workloads
+from fovea.cli import devices, display, modes, options, reports, tune_model, workloads
 from fovea.cli.display import Json, figure, three_digits
 from fovea.cli.pipeline import Pipeline, Request
 from fovea.config._policy import SOL_CUTOFF
@@ -116,10 +116,7 @@ def tune(
     named = workloads.select(names, target, needs_grid=False) if names or not own else {}
     shapes = {name: _shape_of(workload) for name, workload in named.items()} | own
     report: Json = {
-        "format": "fovea-tune",
-        "version": 1,
-        "device": devices.describe(target),
-        "software": devices.software(),
+        **reports.header("fovea-tune", target),
         "method": asdict(_timing.BRIEF if quick else _timing.SUSTAINED),
         "cache": str(tuning.cache_folder()),
         "allow": allowed,

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from fovea import Config
-from fovea.cli import devices, display, layer_search, paths
+from fovea.cli import devices, display, layer_search, paths, reports
 from fovea.cli.display import Json, three_digits
 from fovea.cli.layer_search import EXACT, SETTINGS, Cell, Table
 from fovea.cli.layers import spell
@@ -52,10 +52,7 @@ def tune_model(load: Callable[[], Pipeline], goal: Goal, output: Path, *, as_jso
         table, chosen, checked = _search(pipeline, goal)
     layer_search.to_config(chosen, goal.cutoff).save(output)
     report: Json = {
-        "format": "fovea-tune-model",
-        "version": 1,
-        "device": devices.describe(pipeline.device),
-        "software": devices.software(),
+        **reports.header("fovea-tune-model", pipeline.device),
         "model": pipeline.name,
         "max_error": goal.max_error,
         "cutoff": goal.cutoff,

@@ -1,0 +1,24 @@
+"""What the commands' JSON reports share (see docs/cli.md)."""
+
+from pathlib import Path
+
+import torch
+
+from fovea._files import replacing
+from fovea.cli import devices, display
+from fovea.cli.display import Json
+
+
+def header(name: str, device: torch.device) -> Json:
+    """The keys that say what a report is, and where it was measured."""
+    return {
+        "format": name,
+        "version": 1,
+        "device": devices.describe(device),
+        "software": devices.software(),
+    }
+
+
+def save(report: Json, path: Path) -> None:
+    with replacing(path) as draft:
+        draft.write_text(display.to_json(report) + "\n")
