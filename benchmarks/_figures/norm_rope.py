@@ -14,6 +14,7 @@ from _figures.store import Measured, cell, rounded
 from fovea import _timing
 from fovea._problem import accuracy, error_bound
 from fovea.cli.display import Json
+from fovea.cli.self_test_norm_rope import reference
 
 _HEAD_DIM = 128
 _EPS = 1e-6
@@ -48,7 +49,8 @@ def _one(form: Form, scale: Scale, device: torch.device) -> dict[str, Json]:
     x, arguments = _inputs(form, tokens, heads, device)
     call = partial(fovea.norm_rope, x, **arguments)
     rows = torch.linspace(0, tokens - 1, CHECKED_ROWS).round().long().to(device)
-    error, _ = accuracy(call()[:, rows], _reference(x, rows, **arguments))
+    tables = {name: arguments[name][:, rows] for name in ("cos", "sin")}
+    error, _ = accuracy(call()[:, rows], reference(x[:, rows], **arguments | tables))
     ms, copy_ms = (1e3 * _timing.median_time(f, device, scale.method)[0] for f in (call, x.clone))
     bound = error_bound(exact=True)
     return {"norm_rope": cell(error, bound, ms=ms), "clone": rounded(ms=copy_ms)}
@@ -67,14 +69,3 @@ def _inputs(
     cos, sin = (table.transpose(1, 2) if form.split else table[..., ::2] for table in tables)
     pairs = "split" if form.split else "interleaved"
     return x, {"weight": weight, "eps": _EPS, "cos": cos, "sin": sin, "pairs": pairs}
-
-
-def _reference(
-    x: Tensor, rows: Tensor, *, weight: Tensor, eps: float, cos: Tensor, sin: Tensor, pairs: str
-) -> Tensor:
-    x, cos, sin = (tensor[:, rows].double() for tensor in (x, cos, sin))
-    groups = x.reshape(-1, len(weight))
-    y = (groups * (groups.square().mean(1, keepdim=True) + eps).rsqrt() * weight).view(x.shape)
-    axis, shape = (-2, (2, -1)) if pairs == "split" else (-1, (-1, 2))
-    a, b = y.unflatten(-1, shape).unbind(axis)
-    return torch.stack((a * cos - b * sin, a * sin + b * cos), axis).flatten(-2)

@@ -42,13 +42,19 @@ class NormRopeCase:
         return {**placed, "pairs": self.pairs, "eps": _EPS}
 
     def answer(self) -> Tensor:
-        given = self.arguments(torch.device("cpu"))
-        x, weight, cos, sin = (given[name].double() for name in ("x", "weight", "cos", "sin"))
-        rows = x.view(_BATCH, _TOKENS, -1, len(weight))
-        normed = (weight * rows / (rows.square().mean(-1, keepdim=True) + _EPS).sqrt()).view_as(x)
-        axis, shape = (-2, (2, -1)) if self.pairs == "split" else (-1, (-1, 2))
-        a, b = normed.unflatten(-1, shape).unbind(axis)
-        return torch.stack([a * cos - b * sin, a * sin + b * cos], axis).flatten(-2)
+        return reference(**self.arguments(torch.device("cpu")))
+
+
+def reference(
+    x: Tensor, *, weight: Tensor, eps: float, cos: Tensor, sin: Tensor, pairs: str
+) -> Tensor:
+    """`fovea.norm_rope` in float64, in the NHD layout."""
+    x, weight, cos, sin = (tensor.double() for tensor in (x, weight, cos, sin))
+    rows = x.reshape(-1, len(weight))
+    normed = (weight * rows / (rows.square().mean(-1, keepdim=True) + eps).sqrt()).view(x.shape)
+    axis, shape = (-2, (2, -1)) if pairs == "split" else (-1, (-1, 2))
+    a, b = normed.unflatten(-1, shape).unbind(axis)
+    return torch.stack([a * cos - b * sin, a * sin + b * cos], axis).flatten(-2)
 
 
 NORM_ROPE_CASES = [

@@ -1,4 +1,4 @@
-"""What a sparse call of `bench` should give, in float64, for the routes that it chose."""
+"""What a sparse call should give, in float64, for the routes that it chose."""
 
 import math
 

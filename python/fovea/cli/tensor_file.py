@@ -11,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from fovea._checks import FLOATS
 from fovea._files import replacing
 from fovea._problem import Problem
 from fovea.cli import paths, tokens
@@ -20,7 +21,6 @@ OUTPUT_FORMAT = "fovea-output"
 VERSION = "1"
 
 _T = TypeVar("_T")
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 
 def _prefix(layer: int) -> str:
@@ -28,7 +28,7 @@ def _prefix(layer: int) -> str:
 
 
 class TensorFile:
-    """A capture, or a bare file of q, k and v, which is its own layer 0. Reads one layer a time."""
+    """A capture, or a bare file of q, k and v, which is its own layer 0. Loads layer by layer."""
 
     def __init__(self, path: Path) -> None:
         paths.check_readable(path)
@@ -113,7 +113,7 @@ class TensorFile:
 
 
 def _check_input(tensor: Tensor, where: str) -> None:
-    if tensor.dtype not in _FLOATS:
+    if tensor.dtype not in FLOATS:
         raise TypeError(f"{where} is {tensor.dtype}; use bfloat16, float16 or float32")
     if tensor.dim() != 4 or tensor.numel() == 0:
         raise ValueError(
@@ -127,7 +127,7 @@ def _check_input(tensor: Tensor, where: str) -> None:
 def _check_mask(mask: Tensor, where: str) -> None:
     if mask.dtype == torch.bool:
         return
-    if mask.dtype not in _FLOATS:
+    if mask.dtype not in FLOATS:
         raise TypeError(f"{where} is {mask.dtype}; use bool, bfloat16, float16 or float32")
     if not (mask < math.inf).all():
         raise ValueError(f"{where} holds NaN or +infinity; use finite values or -infinity")
