@@ -22,7 +22,7 @@ Problem plan_pass(const Engine& engine, const Problem& whole) {
   const KvFormat& kv = whole.kv;
   // With 16-bit values, the copies of all heads would take two thirds of the inputs' size.
   if (!kv.quantized || kv.pv != PvFormat::k16Bit || kv.bytes <= kLargeBytes || kv.heads % 2 != 0 ||
-      is_sparse(whole) || whole.sequences.kind != Sequences::Kind::kNone) {
+      is_sparse(whole) || whole.sequences.ragged()) {
     return whole;
   }
   Problem half = whole;

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <string>
 #include <utility>
 
 namespace fovea::detail {
@@ -19,19 +18,13 @@ std::int64_t size_along(const Tensor& tensor, int axis) {
   return axis < 0 ? 1 : tensor.shape[axis];
 }
 
-void check_dtype(Name name, const Tensor& tensor, DType dtype) {
-  if (tensor.dtype != dtype)
-    fail<TypeError>(name, " has dtype ", tensor.dtype, "; expected ", dtype);
-}
-
 void check_indices(const BlockPattern& pattern, const Place& place) {
   if (pattern.indices.has_value() != (pattern.format == PatternFormat::kBsr)) {
     fail("indices is ", pattern.indices ? "given" : "missing",
          "; a pattern has indices if, and only if, its format is BSR");
   }
   if (!pattern.indices) return;
-  check_tensor({"indices"}, *pattern.indices, place);
-  check_dtype({"indices"}, *pattern.indices, DType::kInt32);
+  check_typed({"indices"}, *pattern.indices, DType::kInt32, place);
   if (pattern.indices->rank != 1) {
     fail("indices has shape ", shape_of(*pattern.indices), "; expected one dimension");
   }
@@ -63,8 +56,8 @@ void check_pattern(const BlockPattern& pattern, const Problem& problem, int bloc
   }
   const Name name = blocks_name(pattern);
   const Tensor& blocks = pattern.blocks;
-  check_tensor(name, blocks, place);
-  check_dtype(name, blocks, pattern.format == PatternFormat::kMask ? DType::kBool : DType::kInt32);
+  const DType dtype = pattern.format == PatternFormat::kMask ? DType::kBool : DType::kInt32;
+  check_typed(name, blocks, dtype, place);
   check_indices(pattern, place);
 
   const Shape& q = problem.q;
@@ -115,11 +108,8 @@ void check_summaries(const BlockPattern& pattern, const KvFormat& kv, int block_
 
 void check_as_planned(const std::optional<BlockPattern>& given,
                       const std::optional<BlockPattern>& planned) {
-  if (!given && !planned) return;
-  if (!given || !planned) {
-    fail("pattern is ", given ? "given" : "missing", " but the plan was made ",
-         given ? "without" : "with", " it; make a plan for these tensors");
-  }
+  check_presence({"pattern"}, given.has_value(), planned.has_value());
+  if (!given || !planned) return;
   if (given->format != planned->format) {
     fail("pattern has another format than the plan was made for; make a plan for these tensors");
   }

@@ -1,10 +1,10 @@
 // The ranges of the sparse modes' settings.
 #include <cmath>
-#include <limits>
 #include <variant>
 
 #include "core/messages.hpp"
 #include "core/sparse_plan.hpp"
+#include "core/tensors.hpp"
 #include "fovea/sparse.hpp"
 
 namespace fovea {
@@ -20,9 +20,7 @@ void check_settings(const Vsa& vsa) {
 }
 
 void check_settings(const Sol& sol) {
-  if (std::isnan(sol.tau) || std::abs(sol.tau) > std::numeric_limits<float>::max()) {
-    fail("tau is ", sol.tau, "; it must be finite as a float32");
-  }
+  finite_float({"tau"}, sol.tau);
   if (sol.thresh_type > SolThreshold::kExact) {
     fail("thresh_type is ", static_cast<int>(sol.thresh_type), "; expected diag or exact");
   }

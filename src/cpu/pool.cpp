@@ -37,13 +37,9 @@ class Mean {
   int count_ = 0;
 };
 
-const Biases& biases_of(const Packing& packing, std::int64_t batch, std::int64_t block) {
-  return object_at<Biases>(packing.args.prepared, packing.layout.biases_at(batch, block));
-}
-
 /// The `token` of `block` counts blocks.
 Row mean_of_block(const Packing& packing, const detail::View& view, Place block) {
-  const Biases& biases = biases_of(packing, block.batch, block.token);
+  const Biases& biases = packing.biases(block.batch, block.token);
   Mean mean(static_cast<int>(packing.format.head_dim));
   for (int i = 0; i < kBlock; ++i) {
     if (biases[i] == -kInfinity) continue;
@@ -106,7 +102,7 @@ void BlockMeans::write_variances(const Packing& packing, std::int64_t batch,
   std::array<double, kMaxChannels> squares{};
   double count = 0;
   for (std::int64_t block = 0; block < blocks_; ++block) {
-    if (present_keys(biases_of(packing, batch, block)) == 0) continue;
+    if (present_keys(packing.biases(batch, block)) == 0) continue;
     const float* key = keys(batch, head) + block * width_;
     for (int c = 0; c < width_; ++c) {
       sums[c] += key[c];

@@ -30,7 +30,7 @@ class Packer {
     const int length = checked_length(static_cast<int>(batch));
     float top = detail::kNoScore;
     for (std::int64_t block = 0; block < layout_.key_blocks; ++block) {
-      Biases& biases = biases_of(batch, block);
+      Biases& biases = packing_.biases(batch, block);
       read_key_mask(batch, block, length, biases);
       for (const float bias : biases) top = std::max(top, bias);
     }
@@ -81,12 +81,8 @@ class Packer {
     return object_at<HeadStats>(args_.prepared, layout_.stats_at(batch, head));
   }
 
-  [[nodiscard]] Biases& biases_of(std::int64_t batch, std::int64_t block) const {
-    return object_at<Biases>(args_.prepared, layout_.biases_at(batch, block));
-  }
-
   [[nodiscard]] float& bias_of(std::int64_t batch, std::int64_t slot) const {
-    return biases_of(batch, slot / kBlock)[slot % kBlock];
+    return packing_.biases(batch, slot / kBlock)[slot % kBlock];
   }
 
   /// The biases of `count` consecutive tokens.
@@ -116,7 +112,7 @@ class Packer {
   [[nodiscard]] std::int64_t proxy_size(std::int64_t batch, std::int64_t proxy) const {
     const detail::Sparsity& sparse = packing_.sparse;
     if (proxy >= layout_.proxies) return 0;
-    if (sparse.masked_proxies) return present_keys(biases_of(batch, proxy));
+    if (sparse.masked_proxies) return present_keys(packing_.biases(batch, proxy));
     return std::min<std::int64_t>(sparse.block_size, format_.tokens - proxy * sparse.block_size);
   }
 

@@ -26,6 +26,10 @@ struct Packing {
     return object_at<Sequence>(args.prepared, KvLayout::sequence_at(batch));
   }
 
+  [[nodiscard]] Biases& biases(std::int64_t batch, std::int64_t block) const {
+    return object_at<Biases>(args.prepared, layout.biases_at(batch, block));
+  }
+
   /// Prefetches for a pass over K or V that has come to `slot`.
   void prefetch_after(const detail::View& view, Place slot, const detail::KeyMap& map = {}) const {
     const std::int64_t end =
