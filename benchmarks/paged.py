@@ -1,6 +1,7 @@
 """Times paged, ragged, few-query and wide-head attention on a GPU. See docs/performance.md."""
 
 import itertools
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -99,6 +100,8 @@ def worst_error(requests: list[Problem], out: Tensor) -> float:
 
 
 def main() -> None:
+    if not torch.cuda.is_available():
+        sys.exit("this needs a GPU, and PyTorch sees none")
     print(torch.cuda.get_device_name(DEVICE))
     for name, (requests, call) in cases():
         error = worst_error(requests, call())
