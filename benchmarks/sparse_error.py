@@ -1,4 +1,4 @@
-"""Draws error against density for SOL and skip-softmax on a capture. See docs/cli.md."""
+"""Draws error against density for SOL and skip-softmax on a capture. See docs/sparse.md."""
 
 from pathlib import Path
 from typing import Annotated
