@@ -29,7 +29,8 @@ struct Params {
   }
 };
 
-using Queries = float[kRouterRows][kMaxSparseHeadDim];
+/// The rows are padded, so that neighbours lie in different banks of shared memory.
+using Queries = float[kRouterRows][kMaxSparseHeadDim + 4];
 
 FOVEA_INLINE float warp_sum(float value) {
 #pragma unroll
@@ -37,49 +38,67 @@ FOVEA_INLINE float warp_sum(float value) {
   return value;
 }
 
-/// A lane takes two keys, so that each read of the queries serves both. Padding scores -inf.
+/// Adds the product of 16 keys and 8 queries over 8 channels. It reads 11 bits of each number.
+FOVEA_INLINE void multiply(float (&sums)[4], float4 keys, float2 queries) {
+  const auto bits = [](float x) { return __float_as_uint(x); };
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32"
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(bits(keys.x)), "r"(bits(keys.y)), "r"(bits(keys.z)), "r"(bits(keys.w)),
+        "r"(bits(queries.x)), "r"(bits(queries.y)));
+}
+
+/// `x` rounded to 11 bits.
+FOVEA_INLINE float leading_part(float x) {
+  return __uint_as_float((__float_as_uint(x) + 0x1000) & 0xffffe000);
+}
+
+/// A warp takes 32 keys at a time, and a lane 8 channels of four of them. The 16-bit keys enter
+/// the products whole, and the queries in two parts. Padding scores -inf.
 template <class T>
 FOVEA_INLINE void score_blocks(const Params& p, const Queries& queries, const T* keys,
                                float* scores) {
+  constexpr int kQueryTiles = kRouterRows / 8;
   const int blocks = p.routes.key_blocks;
   const int padded = padded_score_row(blocks);
   const int channels = p.channels();
-  for (int first = static_cast<int>(threadIdx.x) / kWarp * 2 * kWarp + lane(); first < padded;
-       first += 2 * kThreads) {
-    const auto load = [&](int key, int channel) {
-      const int block = min(first + key * kWarp, blocks - 1);
-      return *reinterpret_cast<const Channels<8>*>(keys + block * channels + channel);
-    };
-    float sums[kRouterRows][2] = {};
-    Channels<8> next[2] = {load(0, 0), load(1, 0)};
-#pragma unroll 1
-    for (int channel = 0; channel < channels; channel += 8) {
-      float k[2][8];
+  const int own = lane() / 4;
+  for (int first = static_cast<int>(threadIdx.x) - lane(); first < padded; first += kThreads) {
+    float sums[kQueryTiles][2][4] = {};
+#pragma unroll 2
+    for (int start = 0; start < channels; start += 32) {
+      const int channel = start + lane() % 4 * 8;
+      Channels<8> k[4] = {};
 #pragma unroll
-      for (int key = 0; key < 2; ++key) {
-#pragma unroll
-        for (int c = 0; c < 8; ++c) k[key][c] = next[key].template get<T>(c);
-        next[key] = load(key, min(channel + 8, channels - 8));
+      for (int i = 0; i < 4; ++i) {
+        const T* key = keys + min(first + 8 * i + own, blocks - 1) * channels;
+        if (channel < channels) k[i] = *reinterpret_cast<const Channels<8>*>(key + channel);
       }
 #pragma unroll
-      for (int i = 0; i < 2 * kRouterRows; ++i) {
-        const int row = i / 2;
-        const int c = i % 2 * 4;
-        const float4 q = *reinterpret_cast<const float4*>(&queries[row][channel + c]);
+      for (int tile = 0; tile < kQueryTiles; ++tile) {
+        const auto* q = static_cast<const float*>(
+            __builtin_assume_aligned(&queries[8 * tile + own][channel], 16));
 #pragma unroll
-        for (int key = 0; key < 2; ++key) {
-          const float* x = k[key] + c;
-          float& sum = sums[row][key];
-          sum = fmaf(q.w, x[3], fmaf(q.z, x[2], fmaf(q.y, x[1], fmaf(q.x, x[0], sum))));
+        for (int c = 0; c < 8; c += 2) {
+          const float2 high{leading_part(q[c]), leading_part(q[c + 1])};
+#pragma unroll
+          for (int half = 0; half < 2; ++half) {
+            const float2 upper = unpack_pair<T>(k[2 * half].pairs[c / 2]);
+            const float2 lower = unpack_pair<T>(k[2 * half + 1].pairs[c / 2]);
+            const float4 four{upper.x, lower.x, upper.y, lower.y};
+            multiply(sums[tile][half], four, {q[c] - high.x, q[c + 1] - high.y});
+            multiply(sums[tile][half], four, high);
+          }
         }
       }
     }
 #pragma unroll
-    for (int i = 0; i < 2 * kRouterRows; ++i) {
-      const int block = first + i % 2 * kWarp;
+    for (int i = 0; i < 8 * kQueryTiles; ++i) {
+      const int row = i / 8 * 8 + lane() % 4 * 2 + i % 2;
+      const int block = first + i / 2 % 4 * 8 + own;
       // A NaN ranks first, so that it reaches the output.
-      scores[i / 2 * padded + block] =
-          block < blocks ? fminf(sums[i / 2][i % 2], INFINITY) : -INFINITY;
+      scores[row * padded + block] =
+          block < blocks ? fminf(sums[i / 8][i / 4 % 2][i % 4], INFINITY) : -INFINITY;
     }
   }
 }
