@@ -28,6 +28,8 @@ _GRID = (3, 7, 9)
 _TOKENS = 189
 #: More than four for each of an H100's 132 thread blocks, from where causal tiles go in pairs.
 _MANY_TILES = 541
+#: From 4,096, thread blocks work in teams. Eight such heads leave a last round to be shared.
+_TEAM_QUERIES = 4100
 
 
 def _checked_case(case: Case, device: torch.device, backend: str) -> Iterator[Tensor]:
@@ -67,7 +69,7 @@ class Calls:
         return torch.tensor(values, dtype=torch.int32).to(self.device)
 
     def dense(self) -> Iterator[Tensor]:
-        """Modifiers and a key mask; keys enough to be split; several tiles to a thread block."""
+        """Modifiers and a key mask; keys enough to be split; several rounds of tiles; teams."""
         options: dict[str, Any] = {**self.options, "return_lse": True}
         sinks, mask = torch.zeros(2).to(self.device), self.keep(2, 1, 1, _TOKENS)
         yield from fovea.attention(
@@ -77,6 +79,8 @@ class Calls:
         yield from fovea.attention(self.q[:, :9], long, long, softcap=5.0, **options)
         many = self.noise(_MANY_TILES, 9, 1)
         yield from fovea.attention(many, many, many, causal=True, **options)
+        teamed = self.noise(2, _TEAM_QUERIES, 4)
+        yield from fovea.attention(teamed, self.k, self.v, mask=mask, **options)
 
     def stages(self) -> Iterator[Tensor]:
         """`merge` has a kernel for few parts, and one for many."""

@@ -5,7 +5,6 @@ function(fovea_cuda_objects name options)
   add_library(${name} OBJECT ${ARGN})
   target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
   target_link_libraries(${name} PRIVATE CUDA::cudart_static)
-  # No --use_fast_math: the softmax without exponentials computes with denormal numbers.
   set_property(TARGET ${name} PROPERTY CUDA_ARCHITECTURES OFF)
   foreach(option IN LISTS options ITEMS --expt-relaxed-constexpr -Xfatbin=-compress-all)
     target_compile_options(${name} PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${option}>")

@@ -43,7 +43,7 @@ PreparedKv::PreparedKv(const KvFormat& format, void* buffer, int pooled_runs) {
   if (masked || format.has_lengths) keys.spans = carver.take<KeySpan>(format.batch);
   if (masked) {
     keys.bias = carver.take<float>(format.batch * keys.blocks * kBlock);
-    keys.flags = carver.take<std::uint8_t>(format.batch * keys.blocks);
+    keys.flags = carver.take<std::uint16_t>(format.batch * keys.blocks);
   }
   if (format.quantized) {
     quantized = carve_quantized(carver, format, pooled_runs);

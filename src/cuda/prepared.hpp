@@ -76,6 +76,8 @@ struct KeySpan {
 // drops them all.
 constexpr unsigned kDrops = 1;
 constexpr unsigned kBiased = 2;
+/// From this bit up, a block's flags count the dropped keys at its end.
+constexpr int kTrailingShift = 9;
 
 enum class KeyRole : std::uint8_t { kDropped, kPadding, kCounted };
 
@@ -86,8 +88,8 @@ struct Keys {
   KeySpan* spans = nullptr;
   /// [batch][blocks * kBlock] in log2 units, -inf for a dropped key; null without a key mask.
   float* bias = nullptr;
-  /// [batch][blocks] of kDrops and kBiased; null without a key mask.
-  std::uint8_t* flags = nullptr;
+  /// [batch][blocks]; null without a key mask.
+  std::uint16_t* flags = nullptr;
   /// [tokens]: the caller's token in each slot, or a negative number; null in the caller's order.
   /// All else here counts slots.
   int* order = nullptr;

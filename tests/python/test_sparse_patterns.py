@@ -1,5 +1,6 @@
 """BlockSparse: the caller's own pattern, as a mask, as BSR or as bits."""
 
+import contextlib
 import math
 
 import pytest
@@ -23,10 +24,10 @@ from support import Random, additive, assert_result, assert_same_bits
 FORMS = ["mask", "bsr", "bits"]
 
 
-def _expect_refusal_in_8_bits(request, quant):
-    if quant is not None:
-        reason = "8-bit BlockSparse takes no additive mask"
-        request.applymarker(pytest.mark.xfail(raises=NotImplementedError, reason=reason))
+def _refused_if_additive_in_8_bits(mask, quant):
+    if quant is None or mask is None or mask.dtype == torch.bool:
+        return contextlib.nullcontext()
+    return pytest.raises(NotImplementedError, match="additive")
 
 
 @pytest.mark.parametrize("head_dim", [64, 128])
@@ -148,19 +149,19 @@ def test_lengths(random, quant, causal):
 
 
 @pytest.mark.parametrize("kind", ["boolean", "additive", "bias", "with causal and lengths"])
-def test_key_mask(request, random, basic_quant, kind):
+def test_key_mask(random, basic_quant, kind):
     q, k, v = random.qkv(2, 200, 2, 128, keys=450)
     keep = random.keep(2, 450)
     keep[0, :130] = keep[1, 192:256] = False
     k[~keep], v[~keep] = 300, -1000
     mask, options = keep, {}
     if kind in ("additive", "bias"):
-        _expect_refusal_in_8_bits(request, basic_quant)
         mask = additive(keep) + (random.normal(2, 450, mean=-20) if kind == "bias" else 0)
     if kind == "with causal and lengths":
         options = {"causal": True, "kv_lengths": random.lengths(440, 230)}
     pattern = Pattern(random_pattern(random, q, k))
-    check(pattern, q, k, v, basic_quant, mask=mask[:, None, None], gauss=False, **options)
+    with _refused_if_additive_in_8_bits(mask, basic_quant):
+        check(pattern, q, k, v, basic_quant, mask=mask[:, None, None], gauss=False, **options)
 
 
 @pytest.mark.parametrize(
@@ -193,9 +194,7 @@ def test_many_summaries(device, random, basic_quant, key_blocks):
 
 
 @pytest.mark.parametrize("by", ["lengths", "boolean", "bias"])
-def test_masks_leave_summaries_and_their_weights_alone(request, device, random, basic_quant, by):
-    if by == "bias":
-        _expect_refusal_in_8_bits(request, basic_quant)
+def test_masks_leave_summaries_and_their_weights_alone(device, random, basic_quant, by):
     q, k, v = random.qkv(2, 200, 2, 64, keys=450)
     lengths = random.lengths(100, 333)
     keep = (torch.arange(450, device=device) < lengths[:, None])[:, None, None]
@@ -206,7 +205,8 @@ def test_masks_leave_summaries_and_their_weights_alone(request, device, random, 
     }[by]
     summaries = tuple(random.normal(2, 8, 2, 64, std=0.5) for _ in range(2))
     pattern = Pattern(random_pattern(random, q, k), summaries=summaries)
-    check(pattern, q, k, v, basic_quant, gauss=False, **options)
+    with _refused_if_additive_in_8_bits(options.get("mask"), basic_quant):
+        check(pattern, q, k, v, basic_quant, gauss=False, **options)
 
 
 @pytest.mark.parametrize("case", ["larger than V", "one key", "no keys"])
@@ -284,3 +284,13 @@ def test_fovea_check_names_a_malformed_row(device, random, monkeypatch, fault):
     with pytest.raises(ValueError, match=r"indices|indptr|BSR"):
         fovea.attention(q, k, v, sparse=fovea.BlockSparse.from_bsr(*_malformed_bsr(fault, device)))
     check(Pattern(random_pattern(random, q, k), form="bsr"), q, k, v, None)
+
+
+def test_blocks_that_end_in_dropped_keys(device, random, basic_quant):
+    """Block n keeps its first n keys, and the last one all of its 30."""
+    keys = 65 * 64 + 30
+    q, k, v = random.qkv(2, 70, 4, 64, keys=keys, kv_heads=2)
+    place = torch.arange(keys, device=device)
+    keep = place % 64 < place // 64
+    mask = torch.stack([keep, keep.roll(64)])[:, None, None]
+    check(Pattern(random_pattern(random, q, k)), q, k, v, basic_quant, mask=mask)

@@ -38,17 +38,18 @@ class EightBit {
     return p.operands.q.blocks + query_block(p, tile, part) * kBlock * D;
   }
 
-  /// The step's block `i`.
-  static FOVEA_INLINE QuantizedRows keys(const P& p, const Tile& tile, const KeyStep& step, int i) {
+  /// One of the step's blocks.
+  static FOVEA_INLINE QuantizedRows keys(const P& p, const Tile& tile, const KeyStep& step,
+                                         int block) {
     const QuantizedRows& k = source(p, step).k;
-    const std::int64_t row = key_block(p, kv_head(p, tile), step, i) * kBlock;
+    const std::int64_t row = key_block(p, kv_head(p, tile), step, block) * kBlock;
     return {.blocks = k.blocks + row * D, .scales = k.scales + row};
   }
 
   static FOVEA_INLINE const std::uint8_t* value_block(const P& p, const Tile& tile,
-                                                      const KeyStep& step, int i) {
-    const auto block = key_block(p, kv_head(p, tile) * kSlices + tile.slice, step, i);
-    return source(p, step).v + block * kValueBlockBytes;
+                                                      const KeyStep& step, int block) {
+    const auto index = key_block(p, kv_head(p, tile) * kSlices + tile.slice, step, block);
+    return source(p, step).v + index * kValueBlockBytes;
   }
 
   /// What turns the thread's products of a block into scores, if its keys share a scale.
@@ -131,9 +132,9 @@ class EightBit {
   }
 
   // A block past the last stands in as the last one: its keys are hidden, its rows not stored.
-  static FOVEA_INLINE std::int64_t key_block(const P& p, int head, const KeyStep& step, int i) {
+  static FOVEA_INLINE std::int64_t key_block(const P& p, int head, const KeyStep& step, int block) {
     const int blocks = of_proxies(step) ? p.walk.proxies.blocks : p.walk.keys.blocks;
-    return head * blocks + min(step.blocks[i], blocks - 1);
+    return head * blocks + min(block, blocks - 1);
   }
   static FOVEA_INLINE std::int64_t query_block(const P& p, const Tile& tile, int group) {
     const int blocks = ceil_div(p.schedule.queries, kBlock);

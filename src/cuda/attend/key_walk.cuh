@@ -1,4 +1,4 @@
-// Which key blocks a tile of queries visits. Only the loading warp runs a walk: it leaves each Step
+// Which key blocks a tile of queries visits. Only loading warps run a walk: they leave each Step
 // beside the keys in shared memory, so the softmax and the products are the same under every walk.
 #pragma once
 

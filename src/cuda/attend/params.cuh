@@ -121,12 +121,23 @@ void with_variant(const detail::Problem& problem, Launch launch) {
   });
 }
 
+/// Launches the schedule's teams. Those of two are clusters.
 template <class P>
-void launch_loop_kernel(void (*kernel)(P), int blocks, int threads, int shared_bytes,
-                        cudaStream_t stream, const P& params) {
+void launch_loop_kernel(void (*kernel)(P), int threads, int shared_bytes, cudaStream_t stream,
+                        const P& params) {
+  const auto members = static_cast<unsigned>(params.schedule.members);
+  if (params.schedule.teams == 0) return;
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
         "reserving shared memory");
-  launch(kernel, blocks, threads, shared_bytes, stream, params);
+  cudaLaunchAttribute cluster{.id = cudaLaunchAttributeClusterDimension};
+  cluster.val.clusterDim = {members, 1, 1};
+  const cudaLaunchConfig_t config{.gridDim = params.schedule.teams * members,
+                                  .blockDim = threads,
+                                  .dynamicSmemBytes = static_cast<std::size_t>(shared_bytes),
+                                  .stream = stream,
+                                  .attrs = &cluster,
+                                  .numAttrs = members > 1 ? 1U : 0U};
+  check(cudaLaunchKernelEx(&config, kernel, params), "launching a kernel");
 }
 
 }  // namespace fovea::cuda

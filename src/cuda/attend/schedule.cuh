@@ -17,12 +17,27 @@ struct Schedule {
   /// Causal tiles are dealt in pairs of a long and a short one, so that every thread block has as
   /// much work, and all stay on the same few heads.
   bool paired = false;
+  /// The thread blocks of a team, 1 or 2, share each of its tiles' rows.
+  int members = 1, teams = tiles;
+  /// From this tile on, `last_teams` teams share each: the last round has too few for all.
+  int first_shared = tiles, last_teams = 1;
 
   /// This thread block's tile in a round. Unpaired, odd rounds are dealt backwards.
   [[nodiscard]] FOVEA_INLINE unsigned tile_number(int round) const {
     const unsigned odd = round & 1;
-    if (paired) return (round - odd) * gridDim.x + 2 * blockIdx.x + odd;
-    return round * gridDim.x + (odd == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x);
+    const unsigned team = blockIdx.x >> (members - 1);
+    if (paired) return (round - odd) * teams + 2 * team + odd;
+    if (round * teams >= first_shared) return round * teams + team / last_teams;
+    return round * teams + (odd == 0 ? team : teams - 1 - team);
+  }
+
+  /// Cuts a round's tile down to this thread block's share, which may have no rows.
+  FOVEA_INLINE void keep_own_rows(int round, Tile& tile) const {
+    const unsigned shares = members * (round * teams >= first_shared ? last_teams : 1);
+    const auto size = static_cast<int>(ceil_div<unsigned>(tile.rows, shares * kBlock) * kBlock);
+    const int before = static_cast<int>(blockIdx.x % shares) * size;
+    tile.first_row += before;
+    tile.rows = min(tile.rows - before, size);
   }
 
   [[nodiscard]] FOVEA_INLINE bool has_tile(int round) const {

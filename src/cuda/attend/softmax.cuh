@@ -39,9 +39,10 @@ FOVEA_INLINE PerRow peak_of(const float (&scores)[Blocks * kPerBlock],
 }
 
 /// exp2 is fed `score * factor - reference` from one FMA, whose product is not rounded as the
-/// reference was. The two differ by enough to matter only where this holds.
+/// reference was. The two differ by enough to matter only in scores beyond this.
+constexpr float kHuge = 1024;
+
 FOVEA_INLINE bool is_huge(const PerRow& peak) {
-  constexpr float kHuge = 1024;
   return any_lane(fmaxf(fabsf(peak[0]), fabsf(peak[1])) > kHuge);
 }
 
@@ -89,37 +90,37 @@ struct RunningSum {
 /// Turns four INT8 products of one row into their weights' E4M3 bytes, without an exponential.
 ///
 /// Read as an integer, an E4M3 byte is nearly 8 * log2(value) + 56, so the byte is an affine
-/// function of the product. A non-negative integer is also a denormal float: one saturating FMA
-/// applies that function, clamps at zero and leaves the byte in bits 8 to 15.
-template <int HeadDim>
+/// function of the product. One FMA applies it, and one instruction rounds, clamps and packs two.
 class ByteWeights {
  public:
   /// Above this, the rounding of `kShift * factor` would show in the byte.
-  static constexpr float kMostFactor = 1.0F / 64;
+  static constexpr float kMostFactor = 1.0F / 256;
 
-  FOVEA_INLINE ByteWeights(float factor, float reference) : slope_(factor * (8 * 256)) {
-    const float intercept = fmaf(slope_, -kShift / 256.0F, fmaf(reference, -8, kByteOfOne + 0.5F));
-    intercept_ = intercept * 0x1p-141F;
-  }
+  FOVEA_INLINE ByteWeights(float factor, float reference)
+      : slope_(factor * 8), intercept_(fmaf(slope_, -kShift, fmaf(reference, -8, kByteOfOne))) {}
 
   FOVEA_INLINE std::uint32_t operator()(std::uint32_t a, std::uint32_t b, std::uint32_t c,
                                         std::uint32_t d) const {
-    return __byte_perm(__byte_perm(byte(a), byte(b), 0x51), __byte_perm(byte(c), byte(d), 0x51),
-                       0x5410);
+    std::uint32_t bytes = 0;
+    asm("{.reg .b32 high;"
+        " cvt.pack.sat.u8.s32.b32 high, %4, %3, 0;"
+        " cvt.pack.sat.u8.s32.b32 %0, %2, %1, high;}"
+        : "=r"(bytes)
+        : "r"(byte(a)), "r"(byte(b)), "r"(byte(c)), "r"(byte(d)));
+    return bytes;
   }
 
  private:
-  /// Makes every product non-negative.
-  static constexpr int kShift = HeadDim * 128 * 128;
+  /// Adding a product to this float's bits adds it to its value: 256 channels stay below 2^22.
+  static constexpr float kShift = 0x1.8p23F;
   /// Between powers of two, E4M3 values lie on a chord above the exponential, 4.06% on average.
   /// Lowering the byte by 8 * log2(1.0406) makes the weights right on average, so they can be mixed
   /// with true exponentials. It also gives byte 118 to 224, which is exactly its value.
   static constexpr float kByteOfOne = 55.541F;
 
-  [[nodiscard]] FOVEA_INLINE std::uint32_t byte(std::uint32_t product) const {
-    float result = __uint_as_float(product + kShift);
-    asm("fma.rn.sat.f32 %0, %0, %1, %2;" : "+f"(result) : "f"(slope_), "f"(intercept_));
-    return __float_as_uint(result);
+  [[nodiscard]] FOVEA_INLINE int byte(std::uint32_t product) const {
+    const float shifted = __uint_as_float(product + __float_as_uint(kShift));
+    return __float2int_rn(fmaf(shifted, slope_, intercept_));
   }
 
   float slope_, intercept_;

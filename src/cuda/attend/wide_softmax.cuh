@@ -8,19 +8,21 @@ namespace fovea::cuda {
 
 template <class T, int Channels, int Keys>
 class WideSoftmax : public RunningSum<Channels / 2> {
-  static constexpr WeightRange kRange{.fresh = 0, .most = 8};
-
  public:
+  static constexpr WeightRange kRange{.fresh = 0, .most = 8};
   using Weights = std::uint32_t[Keys / 4];
 
-  /// `less(i, reference)` is the thread's score `i`, less its row's reference.
-  template <class Less>
-  FOVEA_INLINE void weigh(Weights& weights, const PerRow& peak, unsigned flags, Less less) {
+  FOVEA_INLINE void make_room(const PerRow& peak, unsigned flags) {
     if ((flags & kOpensWindow) != 0) {
       this->restart(peak, kRange, {detail::kNoScore, detail::kNoScore});
     } else {
       this->admit(peak, kRange);
     }
+  }
+
+  /// `less(i, reference)` is the thread's score `i`, less its row's reference.
+  template <class Less>
+  FOVEA_INLINE void weigh(Weights& weights, Less less) {
 #pragma unroll
     for (int i = 0; i < Keys / 2; i += 2) {
       const int row = row_of(i);

@@ -31,7 +31,7 @@ FOVEA_INLINE Extent write_blocks(const Keys& keys, const detail::MaskView& mask,
   for (int block = static_cast<int>(threadIdx.x) / kWarp; block < keys.blocks;
        block += kThreads / kWarp) {
     unsigned flags = 0;
-    bool any_kept = false;
+    int kept_end = 0;
 #pragma unroll
     for (int half = 0; half < kBlock / kWarp; ++half) {
       const int token = block * kBlock + half * kWarp + lane();
@@ -41,12 +41,14 @@ FOVEA_INLINE Extent write_blocks(const Keys& keys, const detail::MaskView& mask,
       if (bias == -INFINITY) {
         flags |= kDrops;
       } else {
-        any_kept = true;
+        kept_end = half * kWarp + lane() + 1;
         if (bias != 0) flags |= kBiased;
         extent = {min(extent.begin, token), token + 1, max_or_nan(extent.top_bias, bias)};
       }
     }
-    flags = __reduce_or_sync(kAllLanes, flags) | (any_lane(any_kept) ? 0 : kBiased);
+    kept_end = __reduce_max_sync(kAllLanes, kept_end);
+    flags = __reduce_or_sync(kAllLanes, flags) | (kept_end > 0 ? 0 : kBiased) |
+            (kBlock - kept_end) << kTrailingShift;
     if (lane() == 0) keys.flags[std::int64_t{batch} * keys.blocks + block] = flags;
   }
   return extent;

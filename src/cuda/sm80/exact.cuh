@@ -95,7 +95,8 @@ class Exact {
 
   FOVEA_INLINE void weigh(Weights& weights, const Scores& scores, const PerRow (&factors)[kBlocks],
                           const PerRow& peak) {
-    sum_.weigh(weights, peak, 0, [&](int i, float reference) {
+    sum_.make_room(peak, 0);
+    sum_.weigh(weights, [&](int i, float reference) {
       return fmaf(scores[i], factors[0][row_of(i)], -reference);
     });
   }

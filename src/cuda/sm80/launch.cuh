@@ -13,9 +13,8 @@ void launch_loop(const Call& call, const Operands& operands) {
   constexpr Tiling kTiling = Format::kTiling;
   using Walk =
       std::conditional_t<kTiling.routed, RoutedWalk<kTiling.blocks>, RangeWalk<kTiling.blocks>>;
-  const auto params = loop_params(call, operands);
-  launch_loop_kernel(attend_kernel<Format, Walk, Modifier>, params.schedule.tiles, kThreads,
-                     sizeof(SharedMemory<Format>), call.stream, params);
+  launch_loop_kernel(attend_kernel<Format, Walk, Modifier>, kThreads, sizeof(SharedMemory<Format>),
+                     call.stream, loop_params(call, operands));
 }
 
 /// Launches the variant of `Formats::Of<tiling>` that a call needs.

@@ -15,20 +15,22 @@ class ByteSum : public RunningSum<Channels / 2> {
  public:
   using Weights = std::uint32_t[Keys / 8];
 
-  template <class Less>
-  FOVEA_INLINE void weigh(Weights& weights, const PerRow& peak, unsigned /*flags*/, Less less) {
+  FOVEA_INLINE void make_room(const PerRow& peak, unsigned /*flags*/) {
     constexpr float kTop = 8;
     this->admit(peak, {.fresh = 0, .most = 8});
-    PerRow own;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      own[row] = fmaxf(quad_max(peak[row]) - kTop, detail::kNoScore);
-      share_[row] = fast_exp2(own[row] - this->reference[row]);
+      own_[row] = fmaxf(quad_max(peak[row]) - kTop, detail::kNoScore);
+      share_[row] = fast_exp2(own_[row] - this->reference[row]);
     }
+  }
+
+  template <class Less>
+  FOVEA_INLINE void weigh(Weights& weights, Less less) {
 #pragma unroll
     for (int i = 0; i < Keys / 8; ++i) {
       const auto weight = [&](int offset) {
-        return fast_exp2(less(first_of_bytes(i) + offset, own[i % 2]));
+        return fast_exp2(less(first_of_bytes(i) + offset, own_[i % 2]));
       };
       weights[i] = pack_fp8(weight(0), weight(1), weight(4), weight(5));
     }
@@ -53,8 +55,8 @@ class ByteSum : public RunningSum<Channels / 2> {
   }
 
  private:
-  /// What a unit of this step's weights is worth in the sum.
-  PerRow share_;
+  /// This step's own reference, and what a unit of its weights is worth in the sum.
+  PerRow own_, share_;
 };
 
 /// An object is one block of queries; the static members work on a whole tile.
@@ -83,14 +85,14 @@ class Quantized : public EightBit<Kind, Pv, Tiles.head_dim, Tiles.blocks, Tiles.
 
   static FOVEA_INLINE void load_keys(const P& p, const Tile& tile, const Step<kBlocks>& step, int i,
                                      std::uint8_t* to, StepNotes& notes) {
-    const QuantizedRows keys = Base::keys(p, tile, step, i);
+    const QuantizedRows keys = Base::keys(p, tile, step, step.blocks[i]);
     copy_bytes<kKeyBlockBytes>(to, keys.blocks);
     copy_bytes<kBlock * sizeof(float)>(notes.scales + i * kBlock, keys.scales);
   }
 
   static FOVEA_INLINE void load_values(const P& p, const Tile& tile, const StepNotes& notes, int i,
                                        std::uint8_t* to) {
-    copy_bytes<kValueBlockBytes>(to, Base::value_block(p, tile, notes.step, i));
+    copy_bytes<kValueBlockBytes>(to, Base::value_block(p, tile, notes.step, notes.step.blocks[i]));
   }
 
   static FOVEA_INLINE void multiply(Scores (&scores)[Tiles.parts], const void* q, const void* k) {
@@ -133,7 +135,8 @@ class Quantized : public EightBit<Kind, Pv, Tiles.head_dim, Tiles.blocks, Tiles.
 
   FOVEA_INLINE void weigh(Weights& weights, const Scores& scores, const PerRow (&factors)[kBlocks],
                           const PerRow& peak) {
-    sum_.weigh(weights, peak, 0, [&](int i, float reference) {
+    sum_.make_room(peak, 0);
+    sum_.weigh(weights, [&](int i, float reference) {
       return fmaf(__uint_as_float(scores[i]), factors[i / kPerBlock][row_of(i)], -reference);
     });
   }

@@ -31,9 +31,9 @@ class Barrier {
   FOVEA_INLINE void arrive() { ptx::mbarrier_arrive(&state_); }
 
   /// One arrival for the whole warp, after all that its lanes did before.
-  FOVEA_INLINE void arrive_as_warp() {
+  FOVEA_INLINE void arrive_as_warp(bool wanted = true) {
     __syncwarp();
-    if (elected()) arrive();
+    if (elected() && wanted) arrive();
   }
 
   /// Arrives, and keeps the phase open until copies of this many bytes have landed.
@@ -42,12 +42,15 @@ class Barrier {
                                    bytes);
   }
 
-  FOVEA_INLINE void copy(void* to, const void* from, unsigned bytes) {
-    ptx::cp_async_bulk(ptx::space_cluster, ptx::space_global, to, from, bytes, &state_);
+  /// With a mask of a team's `members`, a copy lands in each of them, on its own barrier.
+  FOVEA_INLINE void copy(void* to, const void* from, unsigned bytes, auto... members) {
+    ptx::cp_async_bulk(ptx::space_cluster, ptx::space_global, to, from, bytes, &state_, members...);
   }
 
-  FOVEA_INLINE void copy_box(void* to, const CUtensorMap& map, const std::int32_t (&corner)[4]) {
-    ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, to, &map, corner, &state_);
+  FOVEA_INLINE void copy_box(void* to, const CUtensorMap& map, const std::int32_t (&corner)[4],
+                             auto... members) {
+    ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, to, &map, corner, &state_,
+                              members...);
   }
 
  private:

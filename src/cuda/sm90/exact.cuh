@@ -14,6 +14,7 @@ class Exact {
   static constexpr int kPanels = D / 64;
   static constexpr int kChannels = D < kMaxSlice ? D : kMaxSlice;
   static constexpr int kValuePanels = kChannels / 64;
+  static_assert(!Tiles.routed() || Tiles.blocks == 1, "a step's flags must be one block's");
   using Sum = WideSum<T, kChannels, kKeys>;
   static constexpr int kPanelBytes = Sum::kPanelBytes;
 
@@ -31,13 +32,17 @@ class Exact {
   using KeyStep = Step<Tiles.blocks>;
   using Scores = float[kKeys / 2];
   using Weights = Sum::Weights;
-  struct GroupMemory {};
+  struct GroupMemory {
+    /// The loop has no register to spare for it.
+    float scale;
+  };
 
   static constexpr Tiling kTiling = Tiles;
   static constexpr int kQueryBytes = kPanels * kBoxBytes;
   static constexpr int kKeyBytes = kPanels * kPanelBytes;
   static constexpr int kValueBytes = kValuePanels * kPanelBytes;
   static constexpr int kScaleBytes = 0;
+  static constexpr bool kEarlyValues = false;
   /// The caller's K and V may lie in pages. V may hold anything at a dropped key, and zero times
   /// NaN is NaN. Routes lead to a copy with zeros there.
   static constexpr bool kInPlace = !Tiles.routed();
@@ -76,13 +81,13 @@ class Exact {
   static FOVEA_INLINE void load_key_box(const P& p, const Tile& tile, detail::KeyPlace box,
                                         std::uint8_t* to, Barrier& done) {
     if (has_box(p))
-      load_box<kPanels>(p.operands.k, 0, tile, box, to + own_key(p) * kRowBytes, done);
+      load_box<kPanels>(p.operands.k, 0, corner_of(tile, box), to + own_key(p) * kRowBytes, done);
   }
 
   static FOVEA_INLINE void load_value_box(const P& p, const Tile& tile, detail::KeyPlace box,
                                           std::uint8_t* to, Barrier& done) {
     if (!has_box(p)) return;
-    load_box<kValuePanels>(p.operands.v, first_channel(tile), tile, box,
+    load_box<kValuePanels>(p.operands.v, first_channel(tile), corner_of(tile, box),
                            to + own_key(p) * kRowBytes, done);
   }
 
@@ -121,7 +126,10 @@ class Exact {
     asm volatile("bar.sync %0, %1;" ::"r"(4 + group), "n"(kGroupThreads) : "memory");
   }
 
-  FOVEA_INLINE Exact(const P& p, const Tile& /*tile*/, GroupMemory& /*memory*/) : p_(p) {}
+  FOVEA_INLINE Exact(const P& p, const Tile& /*tile*/, GroupMemory& memory)
+      : p_(p), memory_(memory) {
+    memory.scale = p.operands.scale.get();
+  }
 
   static FOVEA_INLINE int window(const P& /*p*/) { return Sum::kWindow; }
   FOVEA_INLINE void skip_step(unsigned /*flags*/) {}
@@ -145,11 +153,32 @@ class Exact {
     PerRow factors[Tiles.blocks];
   };
   [[nodiscard]] FOVEA_INLINE Preview preview(unsigned flags, const StepNotes& /*notes*/) const {
-    const float scale = p_.operands.scale.get();
+    const float scale = memory_.scale;
     Preview preview{.plain = (flags & kMaskFlags) == 0 && scale > 0};
 #pragma unroll
     for (PerRow& factor : preview.factors) factor = {scale, scale};
     return preview;
+  }
+
+  /// Floats that are not negative are ordered like their bits, and integers have a three-way
+  /// maximum. That bounds a row's peak from above, in half the instructions.
+  [[nodiscard]] FOVEA_INLINE bool fits(const Scores& scores, const Preview& preview,
+                                       unsigned flags) const {
+    if (!preview.plain || (flags & kOpensWindow) != 0) return false;
+    bool fits = true;
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const auto at = [&](int column) { return __float_as_int(scores[value_at(row, column)]); };
+      int most = 0;
+#pragma unroll
+      for (int column = 0; column < kKeys / 4; column += 2) {
+        most = __vimax3_s32(most, at(column), at(column + 1));
+      }
+      const float reference = sum_.reference[row];
+      fits &= fmaf(__int_as_float(most), preview.factors[0][row], -reference) <= Sum::kRange.most;
+      fits &= reference <= kHuge;
+    }
+    return !any_lane(!fits);
   }
 
   /// Applies the masks, and returns each row's peak.
@@ -159,9 +188,10 @@ class Exact {
     return modify<TokenOrder>(scores, preview.factors, preview.plain, notes, modifier);
   }
 
-  FOVEA_INLINE void weigh(Weights& weights, const Scores& scores, const Preview& preview,
-                          const PerRow& peak, unsigned flags) {
-    sum_.weigh(weights, peak, flags, [&](int i, float reference) {
+  FOVEA_INLINE void make_room(const PerRow& peak, unsigned flags) { sum_.make_room(peak, flags); }
+
+  FOVEA_INLINE void weigh(Weights& weights, const Scores& scores, const Preview& preview) {
+    sum_.weigh(weights, [&](int i, float reference) {
       return fmaf(scores[i], preview.factors[0][row_of(i)], -reference);
     });
   }
@@ -181,13 +211,19 @@ class Exact {
   static FOVEA_INLINE int own_key(const P& p) { return lane() * p.operands.box_keys; }
   static FOVEA_INLINE bool has_box(const P& p) { return p.operands.mapped && own_key(p) < kKeys; }
 
+  /// Where a box lies in its tensor map, after the channel.
+  using Corner = int3;
+  static FOVEA_INLINE Corner corner_of(const Tile& tile, detail::KeyPlace box) {
+    return {box.slot, tile.kv_head, box.page};
+  }
+
   template <int Panels>
-  static FOVEA_INLINE void load_box(const CUtensorMap& tensor, int channel, const Tile& tile,
-                                    detail::KeyPlace box, std::uint8_t* to, Barrier& done) {
+  static FOVEA_INLINE void load_box(const CUtensorMap& tensor, int channel, Corner corner,
+                                    std::uint8_t* to, Barrier& done, auto... members) {
 #pragma unroll
     for (int panel = 0; panel < Panels; ++panel) {
       done.copy_box(to + panel * kPanelBytes, tensor,
-                    {channel + panel * 64, box.slot, tile.kv_head, box.page});
+                    {channel + panel * 64, corner.x, corner.y, corner.z}, members...);
     }
   }
 
@@ -196,14 +232,19 @@ class Exact {
                                        const Tile& tile, const KeyStep& step, std::uint8_t* to,
                                        Barrier& done) {
     if (kInPlace && p.operands.mapped) return;
-#pragma unroll
-    for (int i = 0; i < Tiles.blocks; ++i) {
-      load_box<Panels>(tensor, channel, tile, {tile.batch, step.blocks[i] * kBlock},
-                       to + i * kBlock * kRowBytes, done);
-    }
+    Team<Tiles>::fetch(step.blocks, [&](int i, int block, auto... members) {
+      Corner corner = corner_of(tile, {tile.batch, block * kBlock});
+      if (Tiles.routed() && p.operands.trimmed_heads > 0 && !of_proxies<Tiles>(step)) {
+        const int trailing = step.flags >> kTrailingShift;
+        corner = {trailing, (block + 1) * kBlock - trailing,
+                  tile.batch * p.operands.trimmed_heads + tile.kv_head};
+      }
+      load_box<Panels>(tensor, channel, corner, to + i * kBlock * kRowBytes, done, members...);
+    });
   }
 
   const P& p_;
+  const GroupMemory& memory_;
   Sum sum_;
 };
 

@@ -19,6 +19,8 @@ struct Tiling {
   bool take_turns;
 
   [[nodiscard]] FOVEA_HOST_DEVICE constexpr bool routed() const { return groups == 1; }
+  /// Whether two thread blocks can share their loads.
+  [[nodiscard]] FOVEA_HOST_DEVICE constexpr bool can_team() const { return groups == 3; }
   /// Thread blocks to a multiprocessor.
   [[nodiscard]] FOVEA_HOST_DEVICE constexpr int residents() const { return routed() ? 2 : 1; }
 };

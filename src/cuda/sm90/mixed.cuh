@@ -19,17 +19,18 @@ class Mixed : public QuantizedScores<Kind, PvFormat::k16Bit, Tiles> {
   using Weights = Sum::Weights;
   struct GroupMemory {};
 
+  static constexpr bool kEarlyValues = false;
+
   static FOVEA_INLINE void load_values(const P& p, const Tile& tile, const Step<kBlocks>& step,
                                        std::uint8_t* to, Barrier& done) {
-#pragma unroll
-    for (int i = 0; i < kBlocks; ++i) {
-      const std::uint8_t* block = Base::value_block(p, tile, step, i);
+    Team<Tiles>::fetch(step.blocks, [&](int i, int block, auto... members) {
+      const std::uint8_t* from = Base::value_block(p, tile, step, block);
 #pragma unroll
       for (int panel = 0; panel < Base::kChannels / 64; ++panel) {
-        done.copy(to + panel * Sum::kPanelBytes + i * kBoxBytes, block + panel * kBoxBytes,
-                  kBoxBytes);
+        done.copy(to + panel * Sum::kPanelBytes + i * kBoxBytes, from + panel * kBoxBytes,
+                  kBoxBytes, members...);
       }
-    }
+    });
   }
 
   FOVEA_INLINE Mixed(const P& p, const Tile& tile, GroupMemory& /*memory*/) : Base(p, tile) {}
@@ -46,6 +47,12 @@ class Mixed : public QuantizedScores<Kind, PvFormat::k16Bit, Tiles> {
     return {{this->factors_of(notes, 0), this->factors_of(notes, 1)}};
   }
 
+  /// The products always need turning into floats.
+  static FOVEA_INLINE bool fits(const Scores& /*scores*/, const Preview& /*preview*/,
+                                unsigned /*flags*/) {
+    return false;
+  }
+
   /// Applies the masks, and returns each row's peak.
   template <class Modifier>
   FOVEA_INLINE PerRow mask(Scores& scores, Preview& preview, unsigned flags, const StepNotes& notes,
@@ -53,9 +60,10 @@ class Mixed : public QuantizedScores<Kind, PvFormat::k16Bit, Tiles> {
     return this->to_floats(scores, preview.factors, flags, notes, modifier);
   }
 
-  FOVEA_INLINE void weigh(Weights& weights, const Scores& scores, const Preview& preview,
-                          const PerRow& peak, unsigned flags) {
-    sum_.weigh(weights, peak, flags, [&](int i, float reference) {
+  FOVEA_INLINE void make_room(const PerRow& peak, unsigned flags) { sum_.make_room(peak, flags); }
+
+  FOVEA_INLINE void weigh(Weights& weights, const Scores& scores, const Preview& preview) {
+    sum_.weigh(weights, [&](int i, float reference) {
       return fmaf(__uint_as_float(scores[i]), preview.factors[i / kPerBlock][row_of(i)],
                   -reference);
     });

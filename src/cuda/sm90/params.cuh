@@ -5,6 +5,7 @@
 
 #include "cuda/attend/params.cuh"
 #include "cuda/sm90/kernels.hpp"
+#include "cuda/sm90/team.cuh"
 
 namespace fovea::cuda::sm90 {
 
@@ -15,6 +16,8 @@ struct ExactOperands {
   /// K and V are packed or paged. Their boxes then have `box_keys` tokens, and lie within a page.
   bool mapped;
   int box_keys;
+  /// If positive, `k` and `v` are `trimming_map`s with this many heads.
+  int trimmed_heads;
   Factor scale;
 };
 

@@ -9,7 +9,7 @@ namespace fovea::cuda::sm90 {
 template <QkFormat Kind, Tiling Tiles>
 class Quantized : public QuantizedScores<Kind, PvFormat::kFp8, Tiles> {
   using Base = QuantizedScores<Kind, PvFormat::kFp8, Tiles>;
-  using Base::D, Base::kBlocks, Base::kChannels, Base::kKeys, Base::kValueBlockBytes, Base::kValues,
+  using Base::kBlocks, Base::kChannels, Base::kKeys, Base::kValueBlockBytes, Base::kValues,
       Base::p_;
   /// log2 of 224 and of 448, the largest E4M3 number.
   static constexpr WeightRange kRange{.fresh = 7.807355F, .most = 8.807355F};
@@ -24,12 +24,16 @@ class Quantized : public QuantizedScores<Kind, PvFormat::kFp8, Tiles> {
   using Weights = std::uint32_t[kKeys / 8];
   using GroupMemory = Totals<kValues>;
 
+  /// Whether the loop waits for a step's values while its scores are multiplied, and not after its
+  /// softmax. The other formats would spill, or wait too long for their larger values.
+  static constexpr bool kEarlyValues = Kind == QkFormat::kInt8;
+
   static FOVEA_INLINE void load_values(const P& p, const Tile& tile, const Step<kBlocks>& step,
                                        std::uint8_t* to, Barrier& done) {
-#pragma unroll
-    for (int i = 0; i < kBlocks; ++i) {
-      done.copy(to + i * kValueBlockBytes, Base::value_block(p, tile, step, i), kValueBlockBytes);
-    }
+    Team<Tiles>::fetch(step.blocks, [&](int i, int block, auto... members) {
+      done.copy(to + i * kValueBlockBytes, Base::value_block(p, tile, step, block),
+                kValueBlockBytes, members...);
+    });
   }
 
   FOVEA_INLINE Quantized(const P& p, const Tile& tile, GroupMemory& totals)
@@ -51,48 +55,60 @@ class Quantized : public QuantizedScores<Kind, PvFormat::kFp8, Tiles> {
 
   /// What the softmax needs of the notes, read while the score product runs.
   struct Preview {
-    /// The step's weights come from ByteWeights, with these factors for each block.
+    /// This thread's weights can come from ByteWeights, with these factors for each block.
     bool as_bytes;
     PerRow factors[kBlocks];
   };
   [[nodiscard]] FOVEA_INLINE Preview preview(unsigned flags, const StepNotes& notes) const {
     Preview preview{};
     // Dropped keys are stored so that they need no mask.
-    bool exp2 = !p_.operands.shared_scales || (flags & (kBiased | kCut)) != 0;
+    preview.as_bytes =
+        Kind == QkFormat::kInt8 && p_.operands.shared_scales && (flags & (kBiased | kCut)) == 0;
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
       preview.factors[block] = this->factors_of(notes, block);
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
-        exp2 |= !(preview.factors[block][row] <= ByteWeights<D>::kMostFactor);
+        preview.as_bytes &= preview.factors[block][row] <= ByteWeights::kMostFactor;
       }
     }
-    preview.as_bytes = Kind == QkFormat::kInt8 && !any_lane(exp2);
     return preview;
+  }
+
+  [[nodiscard]] FOVEA_INLINE bool fits(const Scores& scores, const Preview& preview,
+                                       unsigned flags) const {
+    bool fits = preview.as_bytes && (flags & kOpensWindow) == 0;
+    const PerRow peak = peak_of_products(scores, preview.factors);
+#pragma unroll
+    for (int row = 0; row < 2; ++row) fits &= peak[row] - sum_.reference[row] <= kRange.most;
+    return Kind == QkFormat::kInt8 && !any_lane(!fits);
   }
 
   /// Applies the masks, and returns each row's peak.
   template <class Modifier>
   FOVEA_INLINE PerRow mask(Scores& scores, Preview& preview, unsigned flags, const StepNotes& notes,
                            const Modifier& modifier) const {
-    if (Modifier::kActive) preview.as_bytes = false;
+    preview.as_bytes =
+        Kind == QkFormat::kInt8 && !Modifier::kActive && !any_lane(!preview.as_bytes);
     return preview.as_bytes ? peak_of_products(scores, preview.factors)
                             : this->to_floats(scores, preview.factors, flags, notes, modifier);
   }
 
-  FOVEA_INLINE void weigh(Weights& weights, const Scores& scores, const Preview& preview,
-                          const PerRow& peak, unsigned flags) {
-    const auto& factors = preview.factors;
+  FOVEA_INLINE void make_room(const PerRow& peak, unsigned flags) {
     if ((flags & kOpensWindow) != 0) {
       sum_.restart(peak, kRange, totals_.reference());
     } else {
       sum_.admit(peak, kRange);
     }
+  }
+
+  FOVEA_INLINE void weigh(Weights& weights, const Scores& scores, const Preview& preview) {
+    const auto& factors = preview.factors;
     if (preview.as_bytes) {
 #pragma unroll
       for (int i = 0; i < kKeys / 8; ++i) {
         const std::uint32_t* s = scores + first_of_bytes(i);
-        const ByteWeights<D> bytes(factors[i / 8][i % 2], sum_.reference[i % 2]);
+        const ByteWeights bytes(factors[i / 8][i % 2], sum_.reference[i % 2]);
         weights[i] = bytes(s[0], s[1], s[4], s[5]);
       }
     } else {

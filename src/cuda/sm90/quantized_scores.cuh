@@ -37,12 +37,11 @@ class QuantizedScores : public EightBit<Kind, Pv, Tiles.head_dim, Tiles.blocks, 
 
   static FOVEA_INLINE void load_keys(const P& p, const Tile& tile, const KeyStep& step,
                                      std::uint8_t* to, StepNotes& notes, Barrier& done) {
-#pragma unroll
-    for (int i = 0; i < kBlocks; ++i) {
-      const QuantizedRows k = Base::keys(p, tile, step, i);
-      done.copy(to + i * kBlock * D, k.blocks, kBlock * D);
-      done.copy(notes.scales + i * kBlock, k.scales, kBlock * sizeof(float));
-    }
+    Team<Tiles>::fetch(step.blocks, [&](int i, int block, auto... members) {
+      const QuantizedRows k = Base::keys(p, tile, step, block);
+      done.copy(to + i * kBlock * D, k.blocks, kBlock * D, members...);
+      done.copy(notes.scales + i * kBlock, k.scales, kBlock * sizeof(float), members...);
+    });
   }
 
   static FOVEA_INLINE void start_scores(Scores& scores, const void* queries, const void* keys) {

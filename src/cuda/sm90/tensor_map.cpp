@@ -34,6 +34,29 @@ PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
   return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
 }
 
+/// Boxes of 64 channels by `box_rows` along the second axis.
+CUtensorMap encode_map(void* data, std::array<std::int64_t, 4> shape,
+                       std::array<std::int64_t, 3> byte_steps, int box_rows) {
+  static const auto encode = find_encoder();
+  CUtensorMap map{};
+  if (std::ranges::min(shape) == 0) return map;
+
+  std::array<cuuint64_t, 4> sizes{};
+  std::array<cuuint64_t, 3> strides{};
+  std::ranges::copy(shape, sizes.begin());
+  std::ranges::copy(byte_steps, strides.begin());
+  const std::array<cuuint32_t, 4> box{64, static_cast<cuuint32_t>(box_rows), 1, 1};
+  constexpr std::array<cuuint32_t, 4> kEveryElement{1, 1, 1, 1};
+  const CUresult status = encode(
+      &map, CU_TENSOR_MAP_DATA_TYPE_UINT16, sizes.size(), data, sizes.data(), strides.data(),
+      box.data(), kEveryElement.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+      CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS) {
+    throw Error("the NVIDIA driver refused a tensor map, with error " + std::to_string(status));
+  }
+  return map;
+}
+
 }  // namespace
 
 bool tma_can_read(const detail::View& view, const detail::Shape& shape) {
@@ -47,25 +70,16 @@ bool tma_can_read(const detail::View& view, const detail::Shape& shape) {
 }
 
 CUtensorMap tensor_map(const detail::View& view, const detail::Shape& shape, int box_tokens) {
-  static const auto encode = find_encoder();
-  CUtensorMap map{};
-  if (shape.tokens == 0 || shape.batch == 0) return map;
+  return encode_map(view.data, {shape.head_dim, shape.tokens, shape.heads, shape.batch},
+                    byte_strides(view, shape), box_tokens);
+}
 
-  std::array<cuuint64_t, 4> sizes{};
-  std::array<cuuint64_t, 3> strides{};
-  std::ranges::copy(std::array{shape.head_dim, shape.tokens, shape.heads, shape.batch},
-                    sizes.begin());
-  std::ranges::copy(byte_strides(view, shape), strides.begin());
-  const std::array<cuuint32_t, 4> box{64, static_cast<cuuint32_t>(box_tokens), 1, 1};
-  constexpr std::array<cuuint32_t, 4> kEveryElement{1, 1, 1, 1};
-  const CUresult status = encode(
-      &map, CU_TENSOR_MAP_DATA_TYPE_UINT16, sizes.size(), view.data, sizes.data(), strides.data(),
-      box.data(), kEveryElement.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-      CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (status != CUDA_SUCCESS) {
-    throw Error("the NVIDIA driver refused a tensor map, with error " + std::to_string(status));
-  }
-  return map;
+CUtensorMap trimming_map(const detail::View& view, const detail::Shape& shape) {
+  const std::int64_t token = view.token_stride * kElementBytes;
+  // Both middle axes step by a token. Rows that would lie before the tensor are never asked for.
+  return encode_map(static_cast<std::byte*>(view.data) - detail::kBlock * token,
+                    {shape.head_dim, detail::kBlock, shape.tokens + 1, shape.batch * shape.heads},
+                    {token, token, view.head_stride * kElementBytes}, detail::kBlock);
 }
 
 }  // namespace fovea::cuda::sm90

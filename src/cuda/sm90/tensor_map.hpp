@@ -16,4 +16,9 @@ bool tma_can_read(const detail::View& view, const detail::Shape& shape);
 CUtensorMap tensor_map(const detail::View& view, const detail::Shape& shape,
                        int box_tokens = detail::kBlock);
 
+/// Like `tensor_map`, but at (channel, 64 - n, end, batch * heads + head) a box holds the `n`
+/// tokens before `end`, and then zeros, which cost no traffic. Batch entries must follow their
+/// heads.
+CUtensorMap trimming_map(const detail::View& view, const detail::Shape& shape);
+
 }  // namespace fovea::cuda::sm90

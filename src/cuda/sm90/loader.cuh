@@ -1,0 +1,156 @@
+// The loading warps of the Hopper loop: one each for queries, keys and values. A lone warp issues
+// an instruction about every eight cycles, so one could not keep up with both keys and values.
+#pragma once
+
+#include "cuda/sm90/shared_memory.cuh"
+
+namespace fovea::cuda::sm90 {
+
+/// Hands each warpgroup its jobs and their queries, as one thread.
+template <class Format, KeyWalk Walk>
+FOVEA_INLINE void load_queries(const typename Format::P& p, SharedMemory<Format>& shared) {
+#pragma unroll 1
+  for (int round = 0;; ++round) {
+    Job job{.steps = Job::kNone};
+    if (p.schedule.has_tile(round)) {
+      job.tile = p.schedule.tile(round);
+      const Walk walk(p.walk, job.tile);
+      job.steps = walk.steps();
+      job.valid = walk.valid();
+      if (Format::kTiling.can_team()) p.schedule.keep_own_rows(round, job.tile);
+    }
+#pragma unroll 1
+    for (int group = 0; group < Format::kTiling.groups; ++group) {
+      Slot& slot = shared.query_slots[group];
+      slot.empty.wait((round & 1) ^ 1);
+      shared.jobs[group][round & 1] = job;
+      slot.full.arrive_expecting(job.steps > 0 ? Format::kQueryBytes : 0);
+      if (job.steps > 0) Format::load_queries(p, job.tile, group, shared.queries[group], slot.full);
+    }
+    if (job.steps == Job::kNone) return;
+  }
+}
+
+/// Zeroes the values of a step's dropped keys, as one warp.
+template <class Format>
+FOVEA_INLINE void clear_dropped(const Keys& keys, int batch, const typename Format::KeyStep& step,
+                                std::uint8_t* values) {
+#pragma unroll
+  for (int i = 0; i < Format::kTiling.blocks; ++i) {
+#pragma unroll 1
+    for (int key = static_cast<int>(thread_index() % kWarp); key < kBlock; key += kWarp) {
+      if (keys.role({.end = step.end}, batch, step.blocks[i] * kBlock + key) == KeyRole::kDropped) {
+        Format::clear_value(values, i * kBlock + key);
+      }
+    }
+  }
+  fence_async();
+}
+
+enum class Operand : std::uint8_t { kKeys, kValues };
+
+/// Fills the stages with one operand, as one warp.
+template <class Format, KeyWalk Walk, Operand Own>
+class Loader {
+ public:
+  FOVEA_INLINE Loader(const Format::P& p, SharedMemory<Format>& shared) : p_(p), shared_(shared) {}
+
+  FOVEA_INLINE void run() {
+#pragma unroll 1
+    for (int round = 0; p_.schedule.has_tile(round); ++round) {
+      const Tile tile = p_.schedule.tile(round);
+      Walk walk(p_.walk, tile);
+#pragma unroll 1
+      for (int index = 0; index < walk.steps(); ++index, at_.advance()) {
+        Step<kBlocks> step = walk.step(index);
+        step.flags |= position_flags(index, walk.steps(), Format::window(p_));
+        if constexpr (Own == Operand::kKeys) {
+          load_keys(tile, walk, step);
+        } else {
+          load_values(tile, step);
+        }
+      }
+    }
+    // Neither member may leave while its copies are on their way to the other.
+    if (Members::exists()) Members::sync();
+  }
+
+ private:
+  static constexpr int kBlocks = Walk::kBlocks;
+  using Members = Team<Format::kTiling>;
+
+  FOVEA_INLINE void await_team() {
+    if (Members::exists())
+      Members::meet(shared_.team_emptied[2 * at_.stage + static_cast<int>(Own)], at_.lap);
+  }
+
+  FOVEA_INLINE void load_keys(const Tile& tile, const Walk& walk, const Step<kBlocks>& step) {
+    constexpr int kBiasBytes = kBlock * sizeof(float);
+    const Keys& keys = p_.walk.keys;
+    const bool proxies = of_proxies<Format::kTiling>(step);
+    const bool biased = (step.flags & (kDrops | kBiased)) != 0 && !proxies;
+    auto& notes = shared_.notes[at_.stage];
+    Slot& slot = shared_.key_slots[at_.stage];
+    std::uint8_t* to = shared_.keys[at_.stage];
+    if constexpr (Format::kTiling.routed()) {
+      if (proxies) {
+        slot.empty.wait(at_.lap ^ 1);
+        walk.write_proxy_biases(step, notes.bias);
+        fence_async();
+        __syncwarp();
+      }
+    }
+    [[maybe_unused]] detail::KeyPlace box{};
+    if constexpr (Format::kInPlace) box = Format::own_box(p_, p_.operands.k_map, tile, step);
+    if (elected()) {
+      slot.empty.wait(at_.lap ^ 1);
+      notes.step = step;
+      slot.full.arrive_expecting(Format::kKeyBytes + Format::kScaleBytes +
+                                 (biased ? kBlocks * kBiasBytes : 0));
+      await_team();
+      Format::load_keys(p_, tile, step, to, notes, slot.full);
+#pragma unroll
+      for (int i = 0; i < kBlocks; ++i) {
+        const float* bias = keys.block_bias(tile.batch, min(step.blocks[i], keys.blocks - 1));
+        if (biased) slot.full.copy(notes.bias + i * kBlock, bias, kBiasBytes);
+      }
+    }
+    __syncwarp();
+    if constexpr (Format::kInPlace) Format::load_key_box(p_, tile, box, to, slot.full);
+  }
+
+  FOVEA_INLINE void load_values(const Tile& tile, const Step<kBlocks>& step) {
+    Slot& slot = shared_.value_slots[at_.stage];
+    std::uint8_t* to = shared_.values[at_.stage];
+    const auto start = [&](Barrier& landed) {
+      if (elected()) {
+        slot.empty.wait(at_.lap ^ 1);
+        landed.arrive_expecting(Format::kValueBytes);
+        await_team();
+        Format::load_values(p_, tile, step, to, landed);
+      }
+      __syncwarp();
+    };
+    if constexpr (Format::kInPlace) {
+      const detail::KeyPlace box = Format::own_box(p_, p_.operands.v_map, tile, step);
+      const bool clear = Format::loads_dropped(p_, step);
+      Barrier& landed = clear ? shared_.values_landed : slot.full;
+      start(landed);
+      Format::load_value_box(p_, tile, box, to, landed);
+      if (clear) {
+        landed.wait(clearings_++ & 1);
+        clear_dropped<Format>(p_.walk.keys, tile.batch, step, to);
+        slot.full.arrive_as_warp();
+      }
+    } else {
+      start(slot.full);
+    }
+  }
+
+  const Format::P& p_;
+  SharedMemory<Format>& shared_;
+  Cursor<Format::kTiling.stages> at_;
+  unsigned clearings_ = 0;
+};
+
+}  // namespace fovea::cuda::sm90
