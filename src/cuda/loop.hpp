@@ -60,7 +60,7 @@ inline int slices_of(const detail::Problem& problem) {
 }
 
 /// Whether each thread's keys of a block have one scale.
-inline bool has_shared_scales(const KvFormat& format) { return format.k_block == 16; }
+inline bool has_shared_scales(const KvFormat& format) { return format.k_block == kSharedScaleKeys; }
 
 /// The name of a family's kernel for a problem, and why it is the one.
 detail::KernelChoice describe(Backend backend, const detail::Problem& problem);

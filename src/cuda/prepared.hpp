@@ -59,6 +59,14 @@ FOVEA_HOST_DEVICE constexpr int key_row(int token) {
   return token % 16 / 2 * 8 + token / 16 * 2 + token % 2;
 }
 
+/// Keys to a scale at which a thread's keys of a block all have the same.
+constexpr int kSharedScaleKeys = 16;
+
+/// Where in its block a key's scale lies. Shared scales are interleaved, so the first four are all.
+FOVEA_HOST_DEVICE constexpr int scale_index(int token, int k_block) {
+  return k_block == kSharedScaleKeys ? token % 16 * 4 + token / 16 : token;
+}
+
 /// The keys of one batch entry, after its length and its key mask.
 struct KeySpan {
   static constexpr int kInvalid = -1;

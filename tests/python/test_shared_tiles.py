@@ -31,9 +31,11 @@ def test_bits_do_not_depend_on_the_last_round(random, basic_quant, queries):
         assert_same_bits(part, whole[:, :, :heads])
 
 
-def test_dropped_keys_reach_neither_member(random, quant):
+@pytest.mark.parametrize("share", [0.9, 0.995])
+def test_dropped_keys_reach_neither_member(random, quant, share):
+    """With few dropped, whole steps and others follow one another in each stage."""
     q, k, v = mild(*random.qkv(3, 4100, 3, 128, keys=1001))
-    keep, lengths = random.keep(3, 1, 1, 1001, share=0.9), random.lengths(1001, 0, 530)
+    keep, lengths = random.keep(3, 1, 1, 1001, share=share), random.lengths(1001, 0, 530)
     options = {"mask": keep, "kv_lengths": lengths}
     expected = check(q, k, v, quant, **options)
     dropped = ~keep[:, 0, 0] | (torch.arange(1001, device=q.device) >= lengths[:, None])

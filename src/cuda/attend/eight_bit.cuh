@@ -54,7 +54,7 @@ class EightBit {
 
   /// What turns the thread's products of a block into scores, if its keys share a scale.
   [[nodiscard]] FOVEA_INLINE PerRow factors_of(const StepNotes& notes, int block) const {
-    const float key_scale = notes.scales[block * kBlock + lane() % 4 * 16];
+    const float key_scale = notes.scales[block * kBlock + lane() % 4];
     return {key_scale * query_scale_[0], key_scale * query_scale_[1]};
   }
 

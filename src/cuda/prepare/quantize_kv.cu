@@ -48,7 +48,7 @@ FOVEA_INLINE void quantize_keys(const Params& p, const GridPosition& at, const K
   const float scale = Key::scale_for(shared, p.format);
   const std::int64_t first_row = (at.flat_head * p.keys.blocks + at.part) * kBlock;
   key.store(p.out.k.blocks + first_row * D, key_row(index), scale, p.format);
-  if (writer) p.out.k.scales[first_row + index] = scale;
+  if (writer) p.out.k.scales[first_row + scale_index(index, p.k_block)] = scale;
 }
 
 /// The value product takes the weights as they lie in registers, so a row of V holds its tokens in

@@ -41,11 +41,16 @@ class Exact {
   static constexpr int kQueryBytes = kPanels * kBoxBytes;
   static constexpr int kKeyBytes = kPanels * kPanelBytes;
   static constexpr int kValueBytes = kValuePanels * kPanelBytes;
-  static constexpr int kScaleBytes = 0;
+  static constexpr int kOnesBytes = 0;
   static constexpr bool kEarlyValues = false;
+  /// Whether a turn starts only after the maxima. Narrow products are too short to hide a whole
+  /// softmax for each warpgroup, one after the other.
+  static constexpr bool kLateTurn = D == 64;
   /// The caller's K and V may lie in pages. V may hold anything at a dropped key, and zero times
   /// NaN is NaN. Routes lead to a copy with zeros there.
   static constexpr bool kInPlace = !Tiles.routed();
+
+  static FOVEA_INLINE int scale_bytes(const P& /*p*/) { return 0; }
 
   static FOVEA_INLINE void load_queries(const P& p, const Tile& tile, int group, std::uint8_t* to,
                                         Barrier& done) {

@@ -32,6 +32,11 @@ class Turns {
   FOVEA_INLINE void take() const {
     if (Tiles.take_turns) asm volatile("bar.sync %0, 256;" ::"r"(1 + group_) : "memory");
   }
+  /// Keeps the work on `scores` after the wait.
+  FOVEA_INLINE void take(auto& scores) const {
+    take();
+    if (Tiles.take_turns) pin(scores);
+  }
   FOVEA_INLINE void pass() const {
     const int next = group_ == Tiles.groups - 1 ? 0 : group_ + 1;
     if (Tiles.take_turns) asm volatile("bar.arrive %0, 256;" ::"r"(1 + next) : "memory");
@@ -95,6 +100,7 @@ FOVEA_INLINE void compute(const typename Format::P& p, SharedMemory<Format>& sha
       await(scores);
       query_slot.empty.arrive_as_warp((flags & kLastStep) != 0);
 
+      if (!Format::kLateTurn) turns.take(scores);
       // Most steps need no mask, and fit under the reference as it is.
       bool skipped = false;
       if (!kUnmodified || !rows.fits(scores, preview, flags)) {
@@ -110,8 +116,7 @@ FOVEA_INLINE void compute(const typename Format::P& p, SharedMemory<Format>& sha
         if (!kUnmodified) keys.empty.arrive_as_warp();
         if (!Format::kEarlyValues) values.full.wait(at.lap);
       };
-      turns.take();
-      if (Format::kTiling.take_turns) pin(scores);
+      if (Format::kLateTurn) turns.take(scores);
       if (skipped) {
         move_to_values();
         rows.skip_step(flags);
@@ -160,8 +165,8 @@ __global__ void __launch_bounds__(kThreads<Format>, Format::kTiling.residents())
   } else {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kLoadingRegisters));
     const int role = warp % kGroupWarps;
-    if (role == 0) return Loader<Format, Walk, Operand::kKeys>(p, shared).run();
-    if (role == 2) return Loader<Format, Walk, Operand::kValues>(p, shared).run();
+    if (role == 0) return Loader<Format, Walk, Modifier, Operand::kKeys>(p, shared).run();
+    if (role == 2) return Loader<Format, Walk, Modifier, Operand::kValues>(p, shared).run();
     if (role == 1 && lane() == 0) load_queries<Format, Walk>(p, shared);
   }
 }

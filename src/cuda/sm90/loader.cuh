@@ -50,7 +50,7 @@ FOVEA_INLINE void clear_dropped(const Keys& keys, int batch, const typename Form
 enum class Operand : std::uint8_t { kKeys, kValues };
 
 /// Fills the stages with one operand, as one warp.
-template <class Format, KeyWalk Walk, Operand Own>
+template <class Format, KeyWalk Walk, class Modifier, Operand Own>
 class Loader {
  public:
   FOVEA_INLINE Loader(const Format::P& p, SharedMemory<Format>& shared) : p_(p), shared_(shared) {}
@@ -84,8 +84,12 @@ class Loader {
       Members::meet(shared_.team_emptied[2 * at_.stage + static_cast<int>(Own)], at_.lap);
   }
 
-  FOVEA_INLINE void load_keys(const Tile& tile, const Walk& walk, const Step<kBlocks>& step) {
+  FOVEA_INLINE void load_keys(const Tile& tile, const Walk& walk, Step<kBlocks> step) {
     constexpr int kBiasBytes = kBlock * sizeof(float);
+    // Beside rows of ones, a dropped key has no weight, and needs no mask of its own.
+    if (Format::kOnesBytes > 0 && !Modifier::kActive && (step.flags & (kBiased | kCut)) == 0) {
+      step.flags &= ~kDrops;
+    }
     const Keys& keys = p_.walk.keys;
     const bool proxies = of_proxies<Format::kTiling>(step);
     const bool biased = (step.flags & (kDrops | kBiased)) != 0 && !proxies;
@@ -105,8 +109,8 @@ class Loader {
     if (elected()) {
       slot.empty.wait(at_.lap ^ 1);
       notes.step = step;
-      slot.full.arrive_expecting(Format::kKeyBytes + Format::kScaleBytes +
-                                 (biased ? kBlocks * kBiasBytes : 0));
+      slot.full.arrive_expecting(Format::kKeyBytes +
+                                 kBlocks * (Format::scale_bytes(p_) + (biased ? kBiasBytes : 0)));
       await_team();
       Format::load_keys(p_, tile, step, to, notes, slot.full);
 #pragma unroll
@@ -122,12 +126,12 @@ class Loader {
   FOVEA_INLINE void load_values(const Tile& tile, const Step<kBlocks>& step) {
     Slot& slot = shared_.value_slots[at_.stage];
     std::uint8_t* to = shared_.values[at_.stage];
-    const auto start = [&](Barrier& landed) {
+    const auto start = [&](Barrier& landed, int bytes, auto... options) {
       if (elected()) {
         slot.empty.wait(at_.lap ^ 1);
-        landed.arrive_expecting(Format::kValueBytes);
+        landed.arrive_expecting(bytes);
         await_team();
-        Format::load_values(p_, tile, step, to, landed);
+        Format::load_values(p_, tile, step, to, landed, options...);
       }
       __syncwarp();
     };
@@ -135,15 +139,23 @@ class Loader {
       const detail::KeyPlace box = Format::own_box(p_, p_.operands.v_map, tile, step);
       const bool clear = Format::loads_dropped(p_, step);
       Barrier& landed = clear ? shared_.values_landed : slot.full;
-      start(landed);
+      start(landed, Format::kValueBytes);
       Format::load_value_box(p_, tile, box, to, landed);
       if (clear) {
         landed.wait(clearings_++ & 1);
         clear_dropped<Format>(p_.walk.keys, tile.batch, step, to);
         slot.full.arrive_as_warp();
       }
+    } else if constexpr (Format::kOnesBytes > 0) {
+      // Blocks that drop no key all end in the same ones, which a stage may still hold.
+      const unsigned stage = 1U << at_.stage;
+      const bool whole = (step.flags & kMaskFlags) == 0;
+      const bool has_ones = whole && (stages_with_ones_ & stage) != 0;
+      stages_with_ones_ = whole ? stages_with_ones_ | stage : stages_with_ones_ & ~stage;
+      start(slot.full, Format::kValueBytes - (has_ones ? kBlocks * Format::kOnesBytes : 0),
+            has_ones);
     } else {
-      start(slot.full);
+      start(slot.full, Format::kValueBytes);
     }
   }
 
@@ -151,6 +163,7 @@ class Loader {
   SharedMemory<Format>& shared_;
   Cursor<Format::kTiling.stages> at_;
   unsigned clearings_ = 0;
+  unsigned stages_with_ones_ = 0;
 };
 
 }  // namespace fovea::cuda::sm90

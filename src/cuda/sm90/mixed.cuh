@@ -19,8 +19,6 @@ class Mixed : public QuantizedScores<Kind, PvFormat::k16Bit, Tiles> {
   using Weights = Sum::Weights;
   struct GroupMemory {};
 
-  static constexpr bool kEarlyValues = false;
-
   static FOVEA_INLINE void load_values(const P& p, const Tile& tile, const Step<kBlocks>& step,
                                        std::uint8_t* to, Barrier& done) {
     Team<Tiles>::fetch(step.blocks, [&](int i, int block, auto... members) {

@@ -24,15 +24,12 @@ class Quantized : public QuantizedScores<Kind, PvFormat::kFp8, Tiles> {
   using Weights = std::uint32_t[kKeys / 8];
   using GroupMemory = Totals<kValues>;
 
-  /// Whether the loop waits for a step's values while its scores are multiplied, and not after its
-  /// softmax. The other formats would spill, or wait too long for their larger values.
-  static constexpr bool kEarlyValues = Kind == QkFormat::kInt8;
-
   static FOVEA_INLINE void load_values(const P& p, const Tile& tile, const Step<kBlocks>& step,
-                                       std::uint8_t* to, Barrier& done) {
+                                       std::uint8_t* to, Barrier& done, bool has_ones) {
+    const int bytes = kValueBlockBytes - (has_ones ? Base::kOnesBytes : 0);
     Team<Tiles>::fetch(step.blocks, [&](int i, int block, auto... members) {
-      done.copy(to + i * kValueBlockBytes, Base::value_block(p, tile, step, block),
-                kValueBlockBytes, members...);
+      done.copy(to + i * kValueBlockBytes, Base::value_block(p, tile, step, block), bytes,
+                members...);
     });
   }
 
@@ -77,11 +74,12 @@ class Quantized : public QuantizedScores<Kind, PvFormat::kFp8, Tiles> {
 
   [[nodiscard]] FOVEA_INLINE bool fits(const Scores& scores, const Preview& preview,
                                        unsigned flags) const {
+    if (Kind != QkFormat::kInt8 || !p_.operands.shared_scales) return false;
     bool fits = preview.as_bytes && (flags & kOpensWindow) == 0;
     const PerRow peak = peak_of_products(scores, preview.factors);
 #pragma unroll
     for (int row = 0; row < 2; ++row) fits &= peak[row] - sum_.reference[row] <= kRange.most;
-    return Kind == QkFormat::kInt8 && !any_lane(!fits);
+    return !any_lane(!fits);
   }
 
   /// Applies the masks, and returns each row's peak.

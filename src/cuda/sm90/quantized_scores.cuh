@@ -27,8 +27,18 @@ class QuantizedScores : public EightBit<Kind, Pv, Tiles.head_dim, Tiles.blocks, 
   static constexpr int kQueryBytes = kBlock * D;
   static constexpr int kKeyBytes = kKeys * D;
   static constexpr int kValueBytes = kBlocks * kValueBlockBytes;
-  static constexpr int kScaleBytes = kKeys * sizeof(float);
   static constexpr bool kInPlace = false;
+  /// A block of E4M3 values ends in its rows of ones.
+  static constexpr int kOnesBytes = Pv == PvFormat::kFp8 ? kWeightRows * kBlock : 0;
+  /// Whether the loop waits for a step's values while its scores are multiplied, and not after its
+  /// softmax. Larger values arrive too late for that.
+  static constexpr bool kEarlyValues = Kind == QkFormat::kInt8 && Pv == PvFormat::kFp8;
+  static constexpr bool kLateTurn = false;
+
+  /// Of one block of keys.
+  static FOVEA_INLINE int scale_bytes(const P& p) {
+    return (p.operands.shared_scales ? kBlock / kSharedScaleKeys : kBlock) * sizeof(float);
+  }
 
   static FOVEA_INLINE void load_queries(const P& p, const Tile& tile, int group, std::uint8_t* to,
                                         Barrier& done) {
@@ -40,7 +50,7 @@ class QuantizedScores : public EightBit<Kind, Pv, Tiles.head_dim, Tiles.blocks, 
     Team<Tiles>::fetch(step.blocks, [&](int i, int block, auto... members) {
       const QuantizedRows k = Base::keys(p, tile, step, block);
       done.copy(to + i * kBlock * D, k.blocks, kBlock * D, members...);
-      done.copy(notes.scales + i * kBlock, k.scales, kBlock * sizeof(float), members...);
+      done.copy(notes.scales + i * kBlock, k.scales, scale_bytes(p), members...);
     });
   }
 
