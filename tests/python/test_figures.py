@@ -16,6 +16,7 @@ import fovea
 from fovea import _timing
 from fovea._problem import Problem
 from fovea.cli.workloads import Workload
+from support import why_no_fp8
 
 ROOT = Path(__file__).parents[2]
 
@@ -69,6 +70,8 @@ def test_pages_show_the_saved_figures(script):
 
 
 def test_whole_run_repeats_nothing(run, monkeypatch, device):
+    if refusal := why_no_fp8(device):  # Three of the recipes would be refused.
+        pytest.skip(refusal)
     counts = Counter()
 
     def count(owner, name):

@@ -5,6 +5,7 @@ other calls, and FOVEA_SOAK_CASES=17 or 16-23 has `test_few_calls` replay those.
 """
 
 import faulthandler
+import functools
 import os
 import sys
 import threading
@@ -26,7 +27,7 @@ ROUND, STREAMS = 8, 4
 # About 2 ms, in which the host queues a whole round.
 GATE_CYCLES = 4_000_000
 HANG_SECONDS = 120
-# A shard's memory is read after each of these parts. The first is the warm-up.
+# A shard's memory is read after each of these parts.
 PARTS = 10
 
 
@@ -104,6 +105,14 @@ class Soak:
         return results
 
 
+@functools.cache
+def _load_kernels(device):
+    """CUDA loads each kernel, PyTorch's too, at its first use, which would read as growth."""
+    warm_up = Soak(device)
+    warm_up.run(range(CALLS, CALLS + CALLS // SHARDS))
+    warm_up.assert_right()
+
+
 @pytest.fixture
 def soak(device, returns_memory):
     return Soak(device)
@@ -119,8 +128,11 @@ def test_few_calls(soak, capfd):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_many_calls(soak, capfd, shard):
-    each, readings, began = CALLS // SHARDS // PARTS, [], time.monotonic()
+    each, readings = CALLS // SHARDS // PARTS, []
     with capfd.disabled():
+        if soak.streams:
+            _load_kernels(soak.device)
+        began = time.monotonic()
         for part in range(shard * PARTS, (shard + 1) * PARTS):
             soak.run(range(part * each, (part + 1) * each))
             readings.append(soak_memory.measure(soak.device))
