@@ -9,9 +9,10 @@ namespace fovea::detail {
 namespace {
 
 /// Prepared keys and values past this size are long enough for half the heads to fill a GPU.
-constexpr std::size_t kLargeBytes = std::size_t{256} << 20;
+constexpr std::size_t kLargeBytes = std::size_t{512} << 20;
 
 void skip_heads(View& view, std::int64_t heads) {
+  if (view.data == nullptr) return;
   view.data =
       static_cast<std::byte*>(view.data) + heads * view.head_stride * element_bytes(view.dtype);
 }
@@ -20,9 +21,9 @@ void skip_heads(View& view, std::int64_t heads) {
 
 Problem plan_pass(const Engine& engine, const Problem& whole) {
   const KvFormat& kv = whole.kv;
-  // With 16-bit values, the copies of all heads would take two thirds of the inputs' size.
-  if (!kv.quantized || kv.pv != PvFormat::k16Bit || kv.bytes <= kLargeBytes || kv.heads % 2 != 0 ||
-      is_sparse(whole) || whole.sequences.ragged()) {
+  // The 8-bit copies of all heads would raise the peak memory of a video model.
+  if (!kv.quantized || kv.bytes <= kLargeBytes || kv.heads % 2 != 0 ||
+      whole.sparse.kind == Sparsity::Kind::kPattern || whole.sequences.ragged()) {
     return whole;
   }
   Problem half = whole;
@@ -32,12 +33,14 @@ Problem plan_pass(const Engine& engine, const Problem& whole) {
   return half;
 }
 
-void advance(const Problem& pass, PrepareArgs& keys, AttendArgs& args) {
+void advance(const Problem& pass, PrepareArgs& keys, AttendArgs& args, SparseArgs& sparse) {
   const std::int64_t heads = pass.q.heads;
   skip_heads(keys.k, pass.kv.heads);
   skip_heads(keys.v, pass.kv.heads);
   skip_heads(args.q, heads);
   skip_heads(args.result.out, heads);
+  skip_heads(sparse.gate, heads);
+  skip_heads(sparse.fine_gate, heads);
   if (LseView& lse = args.result.lse; lse.data != nullptr) lse.data += heads * lse.head_stride;
   if (SinksView& sinks = args.sinks; sinks.data != nullptr) sinks.data += heads * sinks.stride;
   if (MaskView& mask = args.dense_mask; mask.data != nullptr) {

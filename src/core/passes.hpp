@@ -1,4 +1,4 @@
-// Running a dense call in passes over its heads, which use one workspace in turn.
+// Running a call in passes over its heads, which use one workspace in turn.
 #pragma once
 
 #include "core/engine.hpp"
@@ -9,6 +9,6 @@ namespace fovea::detail {
 Problem plan_pass(const Engine& engine, const Problem& whole);
 
 /// Moves a pass's arguments on to the heads of the next.
-void advance(const Problem& pass, PrepareArgs& keys, AttendArgs& args);
+void advance(const Problem& pass, PrepareArgs& keys, AttendArgs& args, SparseArgs& sparse);
 
 }  // namespace fovea::detail

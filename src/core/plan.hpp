@@ -34,7 +34,7 @@ struct PlanData {
 
   const Engine* engine = nullptr;
   Problem problem;
-  /// What `kernel` computes at a time. Only dense `attention` may take several passes.
+  /// What `kernel` computes at a time. Only `attention` may take several passes.
   Problem pass{};
   KernelChoice kernel;
   /// The workspace of dense `attention` starts with the prepared keys and values.

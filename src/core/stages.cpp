@@ -203,16 +203,20 @@ void attention(const Plan& plan, const Inputs& inputs, const Outputs& outputs, B
   } else {
     check_device_lengths(*data.engine, format, prepare_args.lengths, queue);
   }
+  SparseArgs sparse;
   if (is_sparse(data.problem)) {
-    const SparseArgs sparse = check_sparse(data, inputs, memory, queue);
-    data.engine->attend_sparse(data.problem, data.kernel, prepare_args, attend_args, sparse, queue);
-    return;
+    sparse = check_sparse(data, inputs, memory, queue);
+  } else {
+    attend_args.prepared = prepare_args.prepared = workspace.data;
   }
-  attend_args.prepared = prepare_args.prepared = workspace.data;
   for (std::int64_t head = 0; head < data.problem.q.heads; head += data.pass.q.heads) {
-    if (head > 0) advance(data.pass, prepare_args, attend_args);
-    data.engine->prepare(data.pass.kv, prepare_args, queue);
-    data.engine->attend(data.pass, data.kernel, attend_args, queue);
+    if (head > 0) advance(data.pass, prepare_args, attend_args, sparse);
+    if (is_sparse(data.problem)) {
+      data.engine->attend_sparse(data.pass, data.kernel, prepare_args, attend_args, sparse, queue);
+    } else {
+      data.engine->prepare(data.pass.kv, prepare_args, queue);
+      data.engine->attend(data.pass, data.kernel, attend_args, queue);
+    }
   }
 }
 

@@ -71,9 +71,9 @@ def test_mask_offsets_past_32_bits(device, random, basic_quant):
     check(*random.qkv(1, 65600, 1, 64), basic_quant, mask=mask, rows=rows)
 
 
-def _workspace(device, quant, tokens, heads):
+def _workspace(device, quant, tokens, heads, **options):
     x = torch.empty(1, tokens, heads, 128, dtype=torch.bfloat16, device=device)
-    return fovea.explain(x, x, x, quant=quant).workspace_bytes, 3 * x.nbytes
+    return fovea.explain(x, x, x, quant=quant, **options).workspace_bytes, 3 * x.nbytes
 
 
 def test_workspace_is_linear_in_the_length(device, any_quant):
@@ -84,13 +84,21 @@ def test_workspace_is_linear_in_the_length(device, any_quant):
 @pytest.mark.parametrize("mode", ["int8", "int8-k1", "int8-pv8", "int8-pv16", "fp8"])
 def test_8_bit_workspace_at_wan_720p(device, mode):
     workspace, inputs = _workspace(device, MODES[mode], 75600, 40)
-    assert workspace / inputs <= 0.6
+    assert workspace / inputs <= 0.4
+
+
+@pytest.mark.parametrize("sparse", [fovea.Vsa(0.9), fovea.Sol()], ids=repr)
+def test_sparse_8_bit_workspace_at_wan_720p(device, sparse):
+    workspace, inputs = _workspace(
+        device, fovea.Sage(), 75600, 40, sparse=sparse, grid=(21, 45, 80)
+    )
+    assert workspace / inputs <= 0.5
 
 
 @pytest.mark.parametrize("masked", [False, True])
 def test_two_passes_over_the_heads(random, masked):
     """Each half equals a call of its own, which is small enough for one pass."""
-    keys, quant = 360_000, MODES["int8-pv16"]
+    keys, quant = 720_000, MODES["int8-pv16"]
     q = random.normal(1, 3, 4, 128)
     # One long row of noise, seen through overlapping windows, is quick to draw.
     k, v = (
@@ -117,6 +125,23 @@ def test_two_passes_over_the_heads(random, masked):
         assert not in_passes
         assert_same_bits(out[:, :, heads], own)
         assert_same_bits(lse[:, heads], own_lse)
+
+
+@pytest.mark.parametrize("sparse", [fovea.Vsa(0.5), fovea.Sol(), fovea.SkipSoftmax(1.0)], ids=repr)
+def test_two_passes_of_a_sparse_call(random, returns_memory, sparse):
+    """Each entry of the batch takes a whole block, so a small output needs a large workspace."""
+    tensors = dict(
+        zip("qkv", (random.normal(1, 4, heads, 128) for heads in (4, 2, 2)), strict=True)
+    )
+    options = {"quant": fovea.Sage(), "sparse": sparse}
+    if isinstance(sparse, fovea.Vsa):
+        tensors |= {name: random.normal(1, 4, 4, 128) for name in ("gate", "fine_gate")}
+        options["grid"] = (1, 2, 2)
+    repeated = {name: x.expand(17_000, -1, -1, -1) for name, x in tensors.items()}
+    assert "two passes" in fovea.explain(**repeated, **options).reason
+    assert "two passes" not in fovea.explain(**tensors, **options).reason
+    out = fovea.attention(**repeated, **options)
+    assert_same_bits(out, fovea.attention(**tensors, **options).expand_as(out))
 
 
 @pytest.mark.gpu
