@@ -8,6 +8,7 @@ import argparse
 import gc
 import json
 import math
+import statistics
 import sys
 import time
 import warnings
@@ -291,38 +292,50 @@ def line(result: Json) -> str:
 
 
 def draw(report: Json, path: Path) -> None:
-    """A panel for each mode, and in it a group of bars for each model."""
+    """A panel for each mode, and in it a group of bars for each model. Stock is a line."""
     results = report["results"]
-    rows: dict[tuple[str, str], float] = {}
-    titles = list(dict.fromkeys(map(title, results)))
-    for gap, name in enumerate(titles):
-        for config in CONFIGS:
+    places: dict[tuple[str, str], float] = {}
+    for gap, name in enumerate(dict.fromkeys(map(title, results))):
+        for config in list(CONFIGS)[1:]:
             if any((title(each), each["config"]) == (name, config) for each in results):
-                rows[name, config] = len(rows) + 1.5 * gap
+                places[name, config] = len(places) + 1.2 * gap
     modes = [mode for mode in MODES if any(each["mode"] == mode for each in results)]
-    figure = Figure(figsize=(9, 1.5 + 0.2 * max(rows.values())), layout="constrained")
-    panels = figure.subplots(1, len(modes), sharex=True, sharey=True, squeeze=False)[0]
-    colours = dict(zip(CONFIGS, ("#A6ABB3", *chart.PALETTE), strict=False))
+    figure = Figure(figsize=(11, 1.5 + 1.4 * len(modes)), layout="constrained")
+    panels = figure.subplots(len(modes), 1, sharex=True, sharey=True, squeeze=False)[:, 0]
+    colours = dict(zip(list(CONFIGS)[1:], chart.PALETTE, strict=False))
+    legend = {}
     for mode, axes in zip(modes, panels, strict=True):
-        for each in (each for each in results if each["mode"] == mode):
-            row, config = rows[title(each), each["config"]], each["config"]
-            bar = axes.barh(row, each["speedup"], height=0.86, color=colours[config])
-            text = f"{each['speedup']:.2f}\N{MULTIPLICATION SIGN}"
-            if config == STOCK:
-                text = f"{three_digits(each['ms'])} ms"
-                axes.text(0, row - 0.7, f"{title(each)}, {mode}", size=9, weight="bold")
-            axes.bar_label(bar, [text if each["passed"] else "wrong result"], padding=4, size=8.5)
+        for each in results:
+            if each["mode"] == mode and (config := each["config"]) != STOCK:
+                bar = axes.bar(places[title(each), config], each["speedup"], color=colours[config])
+                text = f"{each['speedup']:.2f}" if each["passed"] else "wrong"
+                axes.bar_label(bar, [text], padding=2, size=9)
+                legend[config] = bar
+        legend[STOCK] = axes.axhline(1, color=chart.FAINT, linewidth=0.8, linestyle="--", zorder=0)
+        axes.set_ylabel(mode.capitalize(), weight="bold")
         axes.spines[:].set_visible(False)
-        axes.tick_params(left=False)
-    panels[0].set(xticks=[], xlim=(0, 1.3 * max(each["speedup"] for each in results)))
-    panels[0].set_ylim(max(rows.values()) + 0.7, -1.7)
-    panels[0].set_yticks(list(rows.values()), [config for _, config in rows], size=8.5)
+        axes.tick_params(bottom=False, labelsize=9)
+    groups = {name: [x for key, x in places.items() if key[0] == name] for name, _ in places}
+    labels = [name.replace(", ", "\n", 1) for name in groups]
+    panels[-1].set_xticks([statistics.mean(group) for group in groups.values()], labels)
+    panels[-1].set(yticks=[], ylim=(0, 1.15 * max(each["speedup"] for each in results)))
+    figure.legend(legend.values(), legend, loc="outside right center", frameon=False)
     heading = f"Speed-up over stock diffusers on {devices.label(report['device'])}"
     figure.suptitle(heading, size=13, weight="bold", color=chart.INK)
     note = "Random bfloat16 weights. One forward in the late phase, unless steps are given."
     figure.supxlabel(note, size=8.5, color=chart.FAINT)
     with replacing(path) as draft:
-        figure.savefig(draft, dpi=160, facecolor="white")
+        figure.savefig(draft, dpi=140, facecolor="white")
+
+
+def join(files: list[Path]) -> Json:
+    """A later result replaces an earlier one of the same model, mode and config."""
+    saved = [json.loads(path.read_text()) for path in files]
+    if len({devices.label(each["device"]) for each in saved}) > 1:
+        sys.exit("the reports are from different devices; draw them apart")
+    every = (result for each in saved for result in each["results"])
+    latest = {(title(result), result["mode"], result["config"]): result for result in every}
+    return {**saved[-1], "results": list(latest.values())}
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
@@ -351,11 +364,9 @@ def main(argv: list[str] | None = None) -> int:
     paths.check_writable(args.output)
     paths.check_picture(picture)
     if args.redraw:
-        saved = [json.loads(path.read_text()) for path in args.redraw]
-        if len({devices.label(each["device"]) for each in saved}) > 1:
-            sys.exit("the reports are from different devices; draw them apart")
-        results = [result for each in saved for result in each["results"]]
-        draw(saved[0] | {"results": results}, picture)
+        report = join(args.redraw)
+        reports.save(report, args.output)
+        draw(report, picture)
         return 0
     device = devices.choose(args.device)
     if device.type == "cpu" and not (args.tiny or args.device == "cpu"):

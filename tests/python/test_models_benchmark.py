@@ -30,6 +30,16 @@ def test_report_and_chart(tmp_path, kernels):
     assert (tmp_path / "a.png").stat().st_size > 10_000
 
 
+def test_a_later_report_replaces_a_result(tmp_path):
+    published = SCRIPT.parents[1] / "docs/speed-models.json"
+    report = json.loads(published.read_text())
+    first, second, *rest = report["results"]
+    second |= {"speedup": 0.5, "passed": False}
+    (tmp_path / "b.json").write_text(json.dumps(report | {"results": [second]}))
+    assert run(tmp_path, "--redraw", published, tmp_path / "b.json") == (0, [first, second, *rest])
+    assert (tmp_path / "a.png").stat().st_size > 10_000
+
+
 @pytest.mark.exhaustive
 def test_wrong_result_fails(tmp_path, monkeypatch):
     monkeypatch.setattr(Site, "__call__", lambda _, q, *rest: 9 * q)
