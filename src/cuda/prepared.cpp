@@ -28,7 +28,7 @@ QuantizedKv carve_quantized(Carver& carver, const KvFormat& format, int pooled_r
   kv.v = carver.quantized_values(shape, format.pv);
   kv.key_mean = carver.take<float>(heads * head_dim);
   kv.channels = carver.take<ValueChannel>(heads * head_dim);
-  kv.stored_sums = carver.take<unsigned long long>(heads * head_dim);
+  kv.tallies = carver.take<unsigned long long>(heads * head_dim);
   kv.summaries = carver.take<ChannelSummary>(heads * kv.runs * head_dim);
   return kv;
 }

@@ -62,9 +62,9 @@ FOVEA_HOST_DEVICE constexpr int key_row(int token) {
 /// Keys to a scale at which a thread's keys of a block all have the same.
 constexpr int kSharedScaleKeys = 16;
 
-/// Where in its block a key's scale lies. Shared scales are interleaved, so the first four are all.
-FOVEA_HOST_DEVICE constexpr int scale_index(int token, int k_block) {
-  return k_block == kSharedScaleKeys ? token % 16 * 4 + token / 16 : token;
+/// A key that has a block's `index`th scale. Shared scales take turns, so the first four are all.
+FOVEA_HOST_DEVICE constexpr int key_of_scale(int index, int k_block) {
+  return k_block == kSharedScaleKeys ? index % 4 * kSharedScaleKeys : index;
 }
 
 /// The keys of one batch entry, after its length and its key mask.
@@ -132,7 +132,8 @@ struct alignas(16) ValueChannel {
 struct QuantizedRows {
   /// [head][block][kBlock * head_dim], in core-matrix order.
   std::uint8_t* blocks = nullptr;
-  /// [head][block][kBlock], in token order. Q's include the softmax scale, in log2 units.
+  /// [head][block][kBlock], K's as `key_of_scale` says. Q's include the softmax scale, in log2
+  /// units.
   float* scales = nullptr;
 };
 
@@ -144,8 +145,8 @@ struct QuantizedKv {
   // These three are [head][head_dim].
   float* key_mean = nullptr;
   ValueChannel* channels = nullptr;
-  /// Sums of the stored V in units of 2^-9. They are integers, so their order does not matter.
-  unsigned long long* stored_sums = nullptr;
+  /// Zeros, in which quantising tallies the means of the stored V.
+  unsigned long long* tallies = nullptr;
   /// [head][run][head_dim]
   ChannelSummary* summaries = nullptr;
   int runs = 0, run_tokens = 0;

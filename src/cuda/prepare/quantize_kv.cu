@@ -4,14 +4,12 @@
 // block, with a value of zero. Beside E4M3 values its weight is zero too: it then raises no maximum
 // and adds to no sum, so the loop need not mask it.
 #include "cuda/prepare/key_bits.cuh"
+#include "cuda/prepare/stored_mean.cuh"
 #include "cuda/prepare/token.cuh"
 #include "cuda/stages.hpp"
 
 namespace fovea::cuda {
 namespace {
-
-/// Every E4M3 number is a multiple of 1 / kStoredUnits.
-constexpr float kStoredUnits = 512;
 
 struct Params {
   Source k, v;
@@ -39,17 +37,22 @@ FOVEA_INLINE void quantize_keys(const Params& p, const GridPosition& at, const K
   const float own = key.magnitude();
   if (writer) magnitudes[index] = counted || !present ? own : 0;
   __syncthreads();
-  float shared = 0;
-  for (int i = lane() % 4; i < p.k_block; i += 4) {
-    shared = max_or_nan(shared, magnitudes[(index & -p.k_block) + i]);
-  }
-  shared = over_quad(shared, [](float a, float b) { return max_or_nan(a, b); });
+  const auto scale_of = [&](int token) {
+    float most = 0;
+    for (int i = lane() % 4; i < p.k_block; i += 4) {
+      most = max_or_nan(most, magnitudes[(token & -p.k_block) + i]);
+    }
+    return Key::scale_for(over_quad(most, [](float a, float b) { return max_or_nan(a, b); }),
+                          p.format);
+  };
 
-  const float scale = Key::scale_for(shared, p.format);
   const std::int64_t first_row = (at.flat_head * p.keys.blocks + at.part) * kBlock;
-  key.store(p.out.k.blocks + first_row * D, key_row(index), scale, p.format);
-  if (writer) p.out.k.scales[first_row + scale_index(index, p.k_block)] = scale;
+  key.store(p.out.k.blocks + first_row * D, key_row(index), scale_of(index), p.format);
+  const float listed = scale_of(key_of_scale(index, p.k_block));
+  if (writer) p.out.k.scales[first_row + index] = listed;
 }
+
+constexpr int kUnits = kBlock / 16;
 
 /// The value product takes the weights as they lie in registers, so a row of V holds its tokens in
 /// that order: byte `i` of its 16-byte `unit` is this token.
@@ -76,12 +79,12 @@ FOVEA_INLINE float sum_fp8(std::uint32_t bytes) {
 }
 
 /// A thread takes two channels of one unit's tokens, which transposes V without any exchange.
+/// Leaves each unit's `sums` of what it stored for the counted keys.
 template <class T, int D>
-FOVEA_INLINE void quantize_values(const Params& p, const GridPosition& at, const KeyBits& bits) {
+FOVEA_INLINE void quantize_values(const Params& p, const GridPosition& at, const KeyBits& bits,
+                                  float (&sums)[kUnits][D]) {
   constexpr int kSlice = slice_channels(D);
-  constexpr int kUnits = kBlock / 16;
   constexpr std::uint32_t kOnes = 0x38383838;
-  __shared__ int sums[kUnits][D];
   const int unit = static_cast<int>(threadIdx.x) / (kTokenThreads / kUnits);
   const int pair = static_cast<int>(threadIdx.x) % (kTokenThreads / kUnits);
   const unsigned present = unit_bits(bits.present, unit);
@@ -112,20 +115,12 @@ FOVEA_INLINE void quantize_values(const Params& p, const GridPosition& at, const
           sum += sum_fp8(bytes & byte_mask(counted >> i));
           return bytes & byte_mask(present >> i);
         });
-        sums[unit][channel + c] = __float2int_rn(sum * kStoredUnits);
+        sums[unit][channel + c] = sum;
       }
       if (pair < kWeightRows) {
         store(kSlice + pair, [&](int i) { return kOnes & byte_mask(present >> i); });
       }
     }
-  }
-  if (!p.smooth_v) return;
-  __syncthreads();
-  if (threadIdx.x < D) {
-    long long sum = 0;
-#pragma unroll
-    for (const auto& of_unit : sums) sum += of_unit[threadIdx.x];
-    atomicAdd(p.out.stored_sums + at.flat_head * D + threadIdx.x, sum);
   }
 }
 
@@ -168,25 +163,31 @@ template <class T, int D, PvFormat Pv>
 __global__ void __launch_bounds__(kTokenThreads) quantize_kv_kernel(const Params p) {
   // Backwards, because what the first pass read last is still in the L2 cache.
   const GridPosition at(gridDim.x - 1 - blockIdx.x, p.keys.blocks, p.heads);
+  const KeySpan span = p.keys.span(at.batch);
   // No step reaches more than a block past a request's keys.
-  if (p.ragged && (at.part - 1) * kBlock >= p.keys.span(at.batch).end) return;
+  const int blocks = p.ragged ? min(ceil_div(span.end, kBlock) + 1, p.keys.blocks) : p.keys.blocks;
+  if (at.part >= blocks) return;
   const KeyBits bits(p.keys, at.batch, at.part);
-  quantize_keys<T, D>(p, at, bits);
   if constexpr (Pv == PvFormat::kFp8) {
-    quantize_values<T, D>(p, at, bits);
+    __shared__ float sums[kUnits][D];
+    quantize_values<T, D>(p, at, bits, sums);
+    __syncthreads();
+    const std::int64_t channel = at.flat_head * D + threadIdx.x;
+    const bool tallies = p.smooth_v && threadIdx.x < D;
+    StoredMean mean;
+    if (tallies) {
+      float sum = 0;
+#pragma unroll
+      for (const auto& of_unit : sums) sum += of_unit[threadIdx.x];
+      mean.add(p.out.tallies[channel], sum, span.counted);
+    }
+    // The keys come between, and hide the wait for the tally.
+    quantize_keys<T, D>(p, at, bits);
+    if (tallies) mean.correct_if_whole(p.out.channels[channel], blocks);
   } else {
+    quantize_keys<T, D>(p, at, bits);
     scale_values<T, D>(p, at, bits);
   }
-}
-
-/// Rounding a smoothed 16-bit V leaves an error whose mean is not zero, and which averaging over
-/// many keys therefore does not remove. This takes it out of the offset that is added back.
-__global__ void correct_offsets(Keys keys, QuantizedKv kv, int heads) {
-  const int counted = keys.span(static_cast<int>(blockIdx.x) / heads).counted;
-  const std::int64_t index = std::int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
-  const auto sum = static_cast<float>(static_cast<long long>(kv.stored_sums[index]));
-  const float stored_mean = sum / (kStoredUnits * static_cast<float>(max(counted, 1)));
-  kv.channels[index].offset -= stored_mean * kv.channels[index].scale;
 }
 
 }  // namespace
@@ -210,10 +211,6 @@ void quantize_kv(const KvFormat& format, const detail::PrepareArgs& from, const 
                                        : quantize_kv_kernel<T, D, PvFormat::k16Bit>,
            heads * keys.blocks, kTokenThreads, 0, stream, params);
   });
-  if (format.smooth_v && format.pv == PvFormat::kFp8) {
-    launch(correct_offsets, heads, padded_head_dim(format.head_dim), 0, stream, keys, to,
-           params.heads);
-  }
 }
 
 }  // namespace fovea::cuda

@@ -107,7 +107,7 @@ __global__ void __launch_bounds__(kCombiningWarps* kWarp)
                         .offset = mean,
                         .low = total.value_low,
                         .high = total.value_high};
-  kv.stored_sums[index] = 0;
+  kv.tallies[index] = 0;
 }
 
 }  // namespace
