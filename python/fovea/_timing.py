@@ -21,8 +21,9 @@ class Method:
     min_calls: int = 3
 
 
-#: Long enough for a GPU to fall to the clock that it can hold under load.
-SUSTAINED = Method(warm_up_seconds=1.0, min_seconds=0.5)
+#: Long enough for a GPU to fall to the clock that it can hold under load, and then to span one
+#: swing of its power controller about that clock.
+SUSTAINED = Method(warm_up_seconds=1.0, min_seconds=1.0)
 #: For files of many layers, where the error matters more than the last few percent of the time.
 BRIEF = Method(warm_up_seconds=0.1, min_seconds=0.1)
 

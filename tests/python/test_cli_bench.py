@@ -217,6 +217,6 @@ def test_method(monkeypatch, kind, seconds):
         median, calls = _timing.median_time(clock.call, torch.device(kind), _timing.SUSTAINED)
     assert median == pytest.approx(seconds)
     assert calls >= 3
-    assert 0.499 <= calls * seconds <= max(0.5 + 2 * seconds, 3 * seconds)
+    assert 0.999 <= calls * seconds <= max(1 + 2 * seconds, 3 * seconds)
     assert clock.now - calls * seconds > 0.999
     assert clock.waits < 20
