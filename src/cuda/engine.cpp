@@ -137,7 +137,6 @@ class GpuEngine final : public detail::Engine {
     if (kv.keys.spans != nullptr) route_keys(kv.keys, static_cast<int>(format.batch), args, stream);
     if (format.quantized) {
       summarize_kv(format, args, kv, stream);
-      combine_summaries(format, kv, stream);
       quantize_kv(format, args, kv.keys, kv.quantized, stream);
     } else if (!format.in_place) {
       const KeySpan* spans = args.sequences.ragged() ? kv.keys.spans : nullptr;

@@ -12,17 +12,24 @@ using detail::round_up;
 using detail::Shape;
 using detail::View;
 
+/// Enough runs to fill the GPU while they are summarised, few enough to add up quickly. A short
+/// call waits for the host and not for the GPU, so it takes one run, which saves it a launch.
+int run_tokens_for(int tokens) {
+  constexpr int kShort = 1024;
+  constexpr int kLeast = 512;
+  constexpr int kMostRuns = 32;
+  if (tokens <= kShort) return kShort;
+  return std::max(kLeast, round_up(ceil_div(tokens, kMostRuns), 2 * kBlock));
+}
+
 QuantizedKv carve_quantized(Carver& carver, const KvFormat& format, int pooled_runs) {
   const Shape shape = shape_of(format);
-  // Enough runs to fill the GPU while they are summarised, few enough to add up quickly.
-  constexpr int kLeastRunTokens = 256;
-  constexpr int kMostRuns = 64;
   const int tokens = static_cast<int>(shape.tokens);
   const int head_dim = padded_head_dim(shape.head_dim);
   const std::int64_t heads = shape.batch * shape.heads;
 
   QuantizedKv kv;
-  kv.run_tokens = std::max(kLeastRunTokens, round_up(ceil_div(tokens, kMostRuns), kBlock));
+  kv.run_tokens = run_tokens_for(tokens);
   kv.runs = pooled_runs > 0 ? pooled_runs : ceil_div(tokens, kv.run_tokens);
   kv.k = carver.quantized_rows(shape);
   kv.v = carver.quantized_values(shape, format.pv);

@@ -31,14 +31,14 @@ void copy_aligned(const detail::View& from, const detail::View& to, const detail
                   cudaStream_t stream, const detail::KeyMap& map = {},
                   const KeySpan* spans = nullptr);
 
-/// Summarises K and V in runs of tokens.
+/// Finds the mean of K, and the mean, range and scale of each channel of V.
 void summarize_kv(const KvFormat& format, const detail::PrepareArgs& args, const PreparedKv& kv,
                   cudaStream_t stream);
 
-/// From the summaries, finds the mean of K, and the mean, range and scale of each channel of V.
+/// The same, from summaries that `pool_kv` has written.
 void combine_summaries(const KvFormat& format, const PreparedKv& kv, cudaStream_t stream);
 
-/// Writes the 8-bit blocks of K and V, after `combine_summaries`.
+/// Writes the 8-bit blocks of K and V, after either of those.
 void quantize_kv(const KvFormat& format, const detail::PrepareArgs& from, const Keys& keys,
                  const QuantizedKv& to, cudaStream_t stream);
 

@@ -7,6 +7,8 @@ namespace fovea::cuda {
 namespace {
 
 constexpr int kThreads = 256;
+/// Channels to a thread block. Every padded head size is a multiple.
+constexpr int kStrip = 64;
 
 FOVEA_INLINE ChannelSummary no_keys() { return {0, 0, INFINITY, -INFINITY}; }
 
@@ -15,29 +17,64 @@ FOVEA_INLINE ChannelSummary combine(const ChannelSummary& a, const ChannelSummar
           max_or_nan(a.value_high, b.value_high)};
 }
 
-template <class T, int D>
-__global__ void __launch_bounds__(kThreads, 2)
-    summarize_runs(Source k, Source v, Keys keys, QuantizedKv kv, int heads) {
-  constexpr int kRows = kThreads / (D / 8);  // Tokens that the thread block reads at once.
-  constexpr int kDepth = 4;                  // Loads in flight from each of K and V.
-  const GridPosition at(blockIdx.x, kv.runs, heads);
-  const KeySpan span = keys.span(at.batch);
-  const int row = static_cast<int>(threadIdx.x) / (D / 8);
-  const int channel = static_cast<int>(threadIdx.x) % (D / 8) * 8;
-  const int end = min((at.part + 1) * kv.run_tokens, span.end);
+/// fp16 gets a power of two, which changes no digits and brings any bf16 channel below 2^15.
+FOVEA_INLINE float value_scale(float magnitude, PvFormat pv) {
+  constexpr unsigned kExponentBits = 0x7f800000;
+  if (pv == PvFormat::kFp8) return magnitude / detail::kFp8Max;
+  return __uint_as_float(__float_as_uint(magnitude) & kExponentBits) * 0x1p-14F;
+}
+
+struct Params {
+  Keys keys;
+  QuantizedKv kv;
+  KvFormat format;
+  int heads, head_dim;
+};
+
+/// Writes the `index`th channel's terms, from the summary of all its `counted` keys.
+FOVEA_INLINE void write_terms(const Params& p, std::int64_t index, ChannelSummary total,
+                              int counted) {
+  const KvFormat& format = p.format;
+  if (total.value_low > total.value_high) total = {};
+  const auto count = static_cast<float>(max(counted, 1));
+  // fp16 holds V exactly as it is. Smoothing would make it round, with a bias.
+  const float mean = format.smooth_v && format.pv == PvFormat::kFp8 ? total.value_sum / count : 0;
+  const float magnitude = max_or_nan(max_or_nan(total.value_high - mean, mean - total.value_low),
+                                     detail::kLeastMagnitude);
+  p.kv.key_mean[index] = format.smooth_k ? total.key_sum / count : 0;
+  p.kv.channels[index] = {.scale = value_scale(magnitude, format.pv),
+                          .offset = mean,
+                          .low = total.value_low,
+                          .high = total.value_high};
+  p.kv.tallies[index] = 0;
+}
+
+/// A thread block has a strip of one run. If that is the only run, it writes the strip's terms.
+template <class T>
+__global__ void __launch_bounds__(kThreads, 2) summarize_runs(Source k, Source v, const Params p) {
+  constexpr int kUnits = kStrip / 8;
+  constexpr int kRows = kThreads / kUnits;  // Tokens that the thread block reads at once.
+  constexpr int kDepth = 4;                 // Loads in flight from each of K and V.
+  const unsigned strips = p.head_dim / kStrip;
+  const GridPosition at(blockIdx.x / strips, p.kv.runs, p.heads);
+  const int first_channel = static_cast<int>(blockIdx.x % strips) * kStrip;
+  const KeySpan span = p.keys.span(at.batch);
+  const int row = static_cast<int>(threadIdx.x) / kUnits;
+  const int unit = static_cast<int>(threadIdx.x) % kUnits;
+  const int end = min((at.part + 1) * p.kv.run_tokens, span.end);
 
   ChannelSummary mine[8];
 #pragma unroll
   for (ChannelSummary& summary : mine) summary = no_keys();
-  for (int first = at.part * kv.run_tokens + row; first < end; first += kDepth * kRows) {
+  for (int first = at.part * p.kv.run_tokens + row; first < end; first += kDepth * kRows) {
     int tokens[kDepth];
 #pragma unroll
     for (int i = 0; i < kDepth; ++i) {
       const int token = first + i * kRows;
-      const bool counted = token < end && keys.role(span, at.batch, token) == KeyRole::kCounted;
+      const bool counted = token < end && p.keys.role(span, at.batch, token) == KeyRole::kCounted;
       tokens[i] = counted ? token : -1;
     }
-    const auto where = [&](int i) { return int2{tokens[i], channel}; };
+    const auto where = [&](int i) { return int2{tokens[i], first_channel + 8 * unit}; };
     Channels<8> key[kDepth];
     Channels<8> value[kDepth];
     k.load(key, at.batch, at.head, where);
@@ -53,40 +90,34 @@ __global__ void __launch_bounds__(kThreads, 2)
     }
   }
 
-  __shared__ ChannelSummary rows[kRows][8][D / 8];
+  __shared__ ChannelSummary rows[kRows][8][kUnits];
 #pragma unroll
-  for (int c = 0; c < 8; ++c) rows[row][c][channel / 8] = mine[c];
+  for (int c = 0; c < 8; ++c) rows[row][c][unit] = mine[c];
   __syncthreads();
-  if (threadIdx.x >= D) return;
-  const unsigned c = threadIdx.x / (D / 8);
-  const unsigned unit = threadIdx.x % (D / 8);
+  if (threadIdx.x >= kStrip) return;
+  // The first threads take a channel each: `row` now picks one of a unit's eight.
   ChannelSummary total = no_keys();
-#pragma unroll 4
-  for (int r = 0; r < kRows; ++r) total = combine(total, rows[r][c][unit]);
-  kv.summaries[(at.flat_head * kv.runs + at.part) * D + unit * 8 + c] = total;
-}
-
-/// fp16 gets a power of two, which changes no digits and brings any bf16 channel below 2^15.
-FOVEA_INLINE float value_scale(float magnitude, PvFormat pv) {
-  constexpr unsigned kExponentBits = 0x7f800000;
-  if (pv == PvFormat::kFp8) return magnitude / detail::kFp8Max;
-  return __uint_as_float(__float_as_uint(magnitude) & kExponentBits) * 0x1p-14F;
+#pragma unroll 8
+  for (const auto& of_row : rows) total = combine(total, of_row[row][unit]);
+  const std::int64_t index =
+      (at.flat_head * p.kv.runs + at.part) * p.head_dim + first_channel + 8 * unit + row;
+  if (p.kv.runs == 1) return write_terms(p, index, total, span.counted);
+  p.kv.summaries[index] = total;
 }
 
 constexpr int kCombiningWarps = 16;
 
 /// A thread block has 32 channels of a head, and its warps share out the runs.
-__global__ void __launch_bounds__(kCombiningWarps* kWarp)
-    combine_runs(Keys keys, QuantizedKv kv, int heads, int head_dim, KvFormat format) {
+__global__ void __launch_bounds__(kCombiningWarps* kWarp) combine_runs(const Params p) {
   __shared__ ChannelSummary parts[kCombiningWarps][kWarp];
   const std::int64_t index = std::int64_t{blockIdx.x} * kWarp + lane();
-  const std::int64_t head = blockIdx.x / (head_dim / kWarp);
-  const ChannelSummary* first = kv.summaries + index + head * (kv.runs - 1) * head_dim;
+  const std::int64_t head = blockIdx.x / (p.head_dim / kWarp);
+  const ChannelSummary* first = p.kv.summaries + index + head * (p.kv.runs - 1) * p.head_dim;
   const int warp = static_cast<int>(threadIdx.x) / kWarp;
   ChannelSummary total = no_keys();
-#pragma unroll 4
-  for (int run = warp; run < kv.runs; run += kCombiningWarps) {
-    total = combine(total, first[run * head_dim]);
+#pragma unroll 8
+  for (int run = warp; run < p.kv.runs; run += kCombiningWarps) {
+    total = combine(total, first[run * p.head_dim]);
   }
   parts[warp][lane()] = total;
   __syncthreads();
@@ -94,20 +125,15 @@ __global__ void __launch_bounds__(kCombiningWarps* kWarp)
 #pragma unroll
   for (int other = 1; other < kCombiningWarps; ++other)
     total = combine(total, parts[other][lane()]);
+  write_terms(p, index, total, p.keys.span(static_cast<int>(head / p.heads)).counted);
+}
 
-  const int counted = keys.span(static_cast<int>(head / heads)).counted;
-  if (total.value_low > total.value_high) total = {};
-  const auto count = static_cast<float>(max(counted, 1));
-  // fp16 holds V exactly as it is. Smoothing would make it round, with a bias.
-  const float mean = format.smooth_v && format.pv == PvFormat::kFp8 ? total.value_sum / count : 0;
-  const float magnitude = max_or_nan(max_or_nan(total.value_high - mean, mean - total.value_low),
-                                     detail::kLeastMagnitude);
-  kv.key_mean[index] = format.smooth_k ? total.key_sum / count : 0;
-  kv.channels[index] = {.scale = value_scale(magnitude, format.pv),
-                        .offset = mean,
-                        .low = total.value_low,
-                        .high = total.value_high};
-  kv.tallies[index] = 0;
+Params params_of(const KvFormat& format, const PreparedKv& kv) {
+  return {.keys = kv.keys,
+          .kv = kv.quantized,
+          .format = format,
+          .heads = static_cast<int>(format.heads),
+          .head_dim = padded_head_dim(format.head_dim)};
 }
 
 }  // namespace
@@ -115,18 +141,18 @@ __global__ void __launch_bounds__(kCombiningWarps* kWarp)
 void summarize_kv(const KvFormat& format, const detail::PrepareArgs& args, const PreparedKv& kv,
                   cudaStream_t stream) {
   const detail::Shape shape = shape_of(format);
-  const int heads = static_cast<int>(format.heads);
-  with_type_and_head_dim(format, [&]<class T, int D>() {
-    launch(summarize_runs<T, D>, format.batch * heads * kv.quantized.runs, kThreads, 0, stream,
-           Source(args.k, shape).through(args.k_map, format.dtype),
-           Source(args.v, shape).through(args.v_map, format.dtype), kv.keys, kv.quantized, heads);
-  });
+  const Params p = params_of(format, kv);
+  launch(format.dtype == DType::kFloat16 ? summarize_runs<__half> : summarize_runs<__nv_bfloat16>,
+         format.batch * p.heads * p.kv.runs * (p.head_dim / kStrip), kThreads, 0, stream,
+         Source(args.k, shape).through(args.k_map, format.dtype),
+         Source(args.v, shape).through(args.v_map, format.dtype), p);
+  if (p.kv.runs != 1) combine_summaries(format, kv, stream);
 }
 
 void combine_summaries(const KvFormat& format, const PreparedKv& kv, cudaStream_t stream) {
-  const int head_dim = padded_head_dim(format.head_dim);
-  launch(combine_runs, format.batch * format.heads * head_dim / kWarp, kCombiningWarps * kWarp, 0,
-         stream, kv.keys, kv.quantized, static_cast<int>(format.heads), head_dim, format);
+  const Params p = params_of(format, kv);
+  launch(combine_runs, format.batch * p.heads * p.head_dim / kWarp, kCombiningWarps * kWarp, 0,
+         stream, p);
 }
 
 }  // namespace fovea::cuda
