@@ -58,15 +58,14 @@ struct RunningSum {
 
   FOVEA_INLINE void clear() { *this = RunningSum(); }
 
-  /// Starts anew, at a reference of at least `least`. The next product must overwrite `out`.
-  FOVEA_INLINE void restart(const PerRow& peak, WeightRange range, const PerRow& least) {
-    // Room above the first step's peak saves most later raises. It is taken only as far as the
-    // row's earlier keys reached, so it costs no range that one running maximum would have had.
-    constexpr float kRoom = 2;
+  /// Starts anew, with `room(row, top)` above what the row's largest score `top` needs. The next
+  /// product must overwrite `out`.
+  template <class Room>
+  FOVEA_INLINE void restart(const PerRow& peak, WeightRange range, Room room) {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const float needed = quad_max(peak[row]) - range.fresh;
-      reference[row] = fmaxf(fmaxf(needed, fminf(least[row], needed + kRoom)), detail::kNoScore);
+      const float top = quad_max(peak[row]);
+      reference[row] = fmaxf(top - range.fresh + room(row, top), detail::kNoScore);
       weight[row] = 0;
     }
   }

@@ -14,7 +14,7 @@ class WideSoftmax : public RunningSum<Channels / 2> {
 
   FOVEA_INLINE void make_room(const PerRow& peak, unsigned flags) {
     if ((flags & kOpensWindow) != 0) {
-      this->restart(peak, kRange, {detail::kNoScore, detail::kNoScore});
+      this->restart(peak, kRange, [](int /*row*/, float /*top*/) { return 0.0F; });
     } else {
       this->admit(peak, kRange);
     }

@@ -74,9 +74,10 @@ class Quantized : public QuantizedScores<Kind, PvFormat::kFp8, Tiles> {
 
   [[nodiscard]] FOVEA_INLINE bool fits(const Scores& scores, const Preview& preview,
                                        unsigned flags) const {
-    if (Kind != QkFormat::kInt8 || !p_.operands.shared_scales) return false;
-    bool fits = preview.as_bytes && (flags & kOpensWindow) == 0;
+    if (Kind != QkFormat::kInt8) return false;
+    // No branch comes before the peak, so the compiler keeps it for `mask`.
     const PerRow peak = peak_of_products(scores, preview.factors);
+    bool fits = preview.as_bytes && (flags & kOpensWindow) == 0;
 #pragma unroll
     for (int row = 0; row < 2; ++row) fits &= peak[row] - sum_.reference[row] <= kRange.most;
     return !any_lane(!fits);
@@ -93,11 +94,16 @@ class Quantized : public QuantizedScores<Kind, PvFormat::kFp8, Tiles> {
   }
 
   FOVEA_INLINE void make_room(const PerRow& peak, unsigned flags) {
-    if ((flags & kOpensWindow) != 0) {
-      sum_.restart(peak, kRange, totals_.reference());
-    } else {
-      sum_.admit(peak, kRange);
-    }
+    if ((flags & kOpensWindow) == 0) return sum_.admit(peak, kRange);
+    // Room above a window's first peak saves most later raises, and costs the smallest weights as
+    // much range. So a row takes it only as far as its sum is known to exceed that peak. Whole
+    // powers of two leave the peak's weight exact.
+    constexpr float kMostRoom = 2;
+    const PerRow earlier = totals_.lse();
+    sum_.restart(peak, kRange, [&](int row, float top) {
+      const float excess = fmaxf(__log2f(quad_sum(fast_exp2(peak[row] - top))), earlier[row] - top);
+      return fminf(rintf(fmaxf(excess, 0)), kMostRoom);
+    });
   }
 
   FOVEA_INLINE void weigh(Weights& weights, const Scores& scores, const Preview& preview) {

@@ -13,9 +13,10 @@ class Totals {
  public:
   FOVEA_INLINE void clear() { set_rows({detail::kNoScore, detail::kNoScore, 0, 0}); }
 
-  [[nodiscard]] FOVEA_INLINE PerRow reference() const {
+  /// In log2 units.
+  [[nodiscard]] FOVEA_INLINE PerRow lse() const {
     const float4 rows = rows_[thread() / 4];
-    return {rows.x, rows.y};
+    return {rows.x + __log2f(rows.z), rows.y + __log2f(rows.w)};
   }
 
   template <int Registers>
