@@ -54,8 +54,9 @@ FOVEA_INLINE float leading_part(float x) {
 }
 
 /// A warp takes 32 keys at a time, and a lane 8 channels of four of them. The 16-bit keys enter
-/// the products whole, and the queries in two parts. Padding scores -inf.
-template <class T>
+/// the products whole, and so do `Narrow` queries, such as VSA's. Others enter in two parts.
+/// Padding scores -inf.
+template <class T, bool Narrow>
 FOVEA_INLINE void score_blocks(const Params& p, const Queries& queries, const T* keys,
                                float* scores) {
   constexpr int kQueryTiles = kRouterRows / 8;
@@ -80,13 +81,14 @@ FOVEA_INLINE void score_blocks(const Params& p, const Queries& queries, const T*
             __builtin_assume_aligned(&queries[8 * tile + own][channel], 16));
 #pragma unroll
         for (int c = 0; c < 8; c += 2) {
-          const float2 high{leading_part(q[c]), leading_part(q[c + 1])};
+          const float2 whole{q[c], q[c + 1]};
+          const float2 high = Narrow ? whole : float2{leading_part(whole.x), leading_part(whole.y)};
 #pragma unroll
           for (int half = 0; half < 2; ++half) {
             const float2 upper = unpack_pair<T>(k[2 * half].pairs[c / 2]);
             const float2 lower = unpack_pair<T>(k[2 * half + 1].pairs[c / 2]);
             const float4 four{upper.x, lower.x, upper.y, lower.y};
-            multiply(sums[tile][half], four, {q[c] - high.x, q[c + 1] - high.y});
+            if (!Narrow) multiply(sums[tile][half], four, {whole.x - high.x, whole.y - high.y});
             multiply(sums[tile][half], four, high);
           }
         }
@@ -184,7 +186,7 @@ FOVEA_INLINE void pick_above(const Params& p, const float* scores, const float* 
   });
 }
 
-template <class T>
+template <class T, bool Narrow>
 __global__ void __launch_bounds__(kThreads, 2) select_kernel(const __grid_constant__ Params p) {
   __shared__ alignas(16) Queries queries;
   const int padded = padded_score_row(p.routes.key_blocks);
@@ -206,7 +208,7 @@ __global__ void __launch_bounds__(kThreads, 2) select_kernel(const __grid_consta
     __syncthreads();
     const T* keys =
         static_cast<const T*>(p.k_means.data) + flat_head / p.heads_per_kv * p.k_means.head_stride;
-    score_blocks(p, queries, keys, scores);
+    score_blocks<T, Narrow>(p, queries, keys, scores);
     __syncthreads();
     for (int i = static_cast<int>(threadIdx.x) / kWarp; i < rows; i += kWarps) {
       const int row = flat_head * p.routes.query_blocks + first + i;
@@ -246,11 +248,13 @@ __global__ void __launch_bounds__(8 * kWarp) variance_kernel(const __grid_consta
 template <class T>
 void select(const Params& p, cudaStream_t stream) {
   const std::int64_t heads = std::int64_t{p.batch} * p.heads;
-  if (p.sparse.kind == Sparsity::Kind::kSol && p.sparse.threshold == SolThreshold::kDiag) {
+  const bool vsa = p.sparse.kind == Sparsity::Kind::kVsa;
+  if (!vsa && p.sparse.threshold == SolThreshold::kDiag) {
     launch(variance_kernel<T>, heads / p.heads_per_kv * p.q_means.token_stride / 8, 8 * kWarp, 0,
            stream, p);
   }
-  launch(select_kernel<T>, router_blocks(heads, p.routes), kThreads, 0, stream, p);
+  launch(vsa ? select_kernel<T, true> : select_kernel<T, false>, router_blocks(heads, p.routes),
+         kThreads, 0, stream, p);
 }
 
 }  // namespace
