@@ -55,6 +55,8 @@ PreparedKv::PreparedKv(const KvFormat& format, void* buffer, int pooled_runs) {
   if (format.quantized) {
     quantized = carve_quantized(carver, format, pooled_runs);
   } else if (!format.in_place) {
+    // Along routes, TMA is given a tensor that starts a block earlier, which must be mapped.
+    if (masked && pooled_runs > 0) carver.take<std::uint16_t>(kBlock * kMaxSparseHeadDim);
     k = carver.aligned_copy(shape_of(format), format.dtype);
     v = carver.aligned_copy(shape_of(format), format.dtype);
   }

@@ -76,7 +76,7 @@ CUtensorMap tensor_map(const detail::View& view, const detail::Shape& shape, int
 
 CUtensorMap trimming_map(const detail::View& view, const detail::Shape& shape) {
   const std::int64_t token = view.token_stride * kElementBytes;
-  // Both middle axes step by a token. Rows that would lie before the tensor are never asked for.
+  // Both middle axes step by a token.
   return encode_map(static_cast<std::byte*>(view.data) - detail::kBlock * token,
                     {shape.head_dim, detail::kBlock, shape.tokens + 1, shape.batch * shape.heads},
                     {token, token, view.head_stride * kElementBytes}, detail::kBlock);

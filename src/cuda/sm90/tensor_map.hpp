@@ -18,7 +18,8 @@ CUtensorMap tensor_map(const detail::View& view, const detail::Shape& shape,
 
 /// Like `tensor_map`, but at (channel, 64 - n, end, batch * heads + head) a box holds the `n`
 /// tokens before `end`, and then zeros, which cost no traffic. Batch entries must follow their
-/// heads.
+/// heads. The room of 64 tokens before `view` must be the call's own: none of it is copied, but TMA
+/// can fault if it is not mapped.
 CUtensorMap trimming_map(const detail::View& view, const detail::Shape& shape);
 
 }  // namespace fovea::cuda::sm90
