@@ -13,7 +13,7 @@ ROWS = torch.arange(0, 73728, 72)
 ERROR_BOUNDS = {
     "gauss": 0.045,
     "peaked": 0.045,
-    "video-flat": 0.020,
+    "video-flat": 0.010,
     "video": 0.012,
     "self-and-background": 0.036,
 }
@@ -28,7 +28,7 @@ def _assert_accurate(name, result, expected, record_property):
     }
     record_property(name, measured)
     assert measured["error"] <= ERROR_BOUNDS[name], measured
-    assert abs(measured["bias"]) <= 0.015, measured
+    assert abs(measured["bias"]) <= 0.006, measured
     assert abs(measured["mean LSE error"]) <= 0.01, measured
 
 
