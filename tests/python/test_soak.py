@@ -167,7 +167,7 @@ def test_refusal_fails_only_its_case(soak, monkeypatch):
 
 def test_leak_is_growth(device):
     leaked, readings = [], []
-    for _ in range(3):
+    for _ in range(PARTS):
         leaked.append(torch.ones(2 * MIB, device=device))
         readings.append(soak_memory.measure(device))
     with pytest.raises(AssertionError, match="grew"):
@@ -178,3 +178,8 @@ def test_one_step_is_no_growth_but_a_steady_rise_is():
     soak_memory.assert_no_growth([Memory(n * MIB, 0, n * MIB) for n in (0, 0, 50, 50)])
     with pytest.raises(AssertionError, match="GPU's used memory grew"):
         soak_memory.assert_no_growth([Memory(0, 0, n * MIB) for n in (0, 2, 4, 6)])
+
+
+def test_one_release_hides_no_leak():
+    with pytest.raises(AssertionError, match="RSS grew"):
+        soak_memory.assert_no_growth([Memory(n * MIB) for n in (100, 8, 16, 24)])
