@@ -155,6 +155,7 @@ struct QuantizedKv {
 /// The parts of a prepared buffer. With a null buffer only `bytes` means anything.
 struct PreparedKv {
   /// `pooled_runs` makes room for that many summaries from `pool_kv`, instead of `summarize_kv`'s.
+  /// Only a routed call has any, so it also makes the room that a `trimming_map` of K needs.
   PreparedKv(const KvFormat& format, void* buffer, int pooled_runs = 0);
 
   Keys keys;
