@@ -10,7 +10,8 @@ struct Avx2 {
   using Ints = std::int32_t __attribute__((vector_size(32)));
   using Mode = FlushToZero<Avx2>;
   static constexpr int kRows = 4;
-  static constexpr int kVectors = 3;
+  /// Three would need all 16 registers, and GCC then keeps some of the sums in memory.
+  static constexpr int kVectors = 2;
   static constexpr bool kLimitsPairs = true;
 
   static Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
