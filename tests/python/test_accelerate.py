@@ -321,6 +321,21 @@ def test_vsa_gates_are_loaded(gated, source, kernels, monkeypatch):
     assert error(out, forward(model, given)) < 2e-6
 
 
+@pytest.mark.parametrize("is_offloaded", [False, True])
+def test_second_transformer_gets_its_own_gates(is_offloaded, tmp_path):
+    for seed, name in enumerate(("transformer", "transformer_2")):
+        saved = transformer("wan", seed)
+        for block in saved.blocks:
+            block.to_gate_compress = torch.nn.Linear(256, 256)
+        saved.save_pretrained(tmp_path / name)
+    model = type(saved).from_pretrained(tmp_path, subfolder="transformer_2")
+    if is_offloaded:
+        pytest.importorskip("accelerate").cpu_offload(model, torch.device("cpu"))
+    fovea.accelerate(model, "fast")
+    loaded, own = model.blocks[0].attn1.to_gate_compress, saved.blocks[0].to_gate_compress
+    assert torch.equal(loaded.weight, own.weight)
+
+
 def test_vsa_without_gates_warns(gated, kernels):
     model = transformer("wan", 1)
     with pytest.warns(UserWarning, match="no VSA gates were found for transformer"):
@@ -371,11 +386,12 @@ def test_other_models(name, kernels):
         ("self", (0, 1)),
         ("cross", (0, 1)),
     }
-    with fovea.accelerate(model, Config("fast", kernel="fovea")):
+    with fovea.accelerate(model, Config("fast", kernel="fovea")) as handle:
         assert cosine(forward(model, given), stock.double()) > 0.999
+    assert f"dense: fovea has no adapter for a {type(model).__name__}" in str(handle.report())
     assert kinds(kernels) == {"int8": 2, "exact": 2}
     assert snapshot(model) == before
-    with pytest.raises(NotImplementedError, match="sparse is set"):
+    with pytest.raises(NotImplementedError, match=f"sparse is set.*{type(model).__name__}"):
         fovea.accelerate(model, Config(sparse=Sol()))
 
 

@@ -45,6 +45,8 @@ class Traits:
     has_gates: bool = False
     #: The model's config.json, for a skip-softmax calibration.
     checkpoint: Mapping[str, object] = field(default_factory=dict)
+    #: Its class's name.
+    kind: str = "model"
 
 
 class Policy:
@@ -76,6 +78,8 @@ class Policy:
         config, is_main = self.config, place.role == "self"
         quant, kernel = config.quant if is_main else None, config.kernel
         sparse, source, why = self._sparse if is_main else None, Override(), ""
+        if is_main and config.sparse == "auto" and not self._traits.adapted:
+            why = f"dense: fovea has no adapter for a {self._traits.kind}"
         for index, each, method in self._overrides:
             if not _matches(each, place, phase):
                 continue
@@ -117,8 +121,8 @@ class Policy:
             return None
         if not self._traits.adapted:
             raise NotImplementedError(
-                f"{key} is set, but sparse attention needs Wan, FLUX.1, FLUX.2 or LTX-2; "
-                "use exact or 8bit for this model"
+                f"{key} is set, but sparse attention needs the plain transformer of Wan, FLUX.1, "
+                f"FLUX.2 or LTX-2; use exact or 8bit for a {self._traits.kind}"
             )
         if isinstance(method, (Vsa, Sol)):
             return method

@@ -45,10 +45,12 @@ class Handle:
     def at_timestep(self, timestep: float) -> Iterator[None]:
         """Within it, the phase is that of `timestep`, from 1 to 0, and the device is not asked."""
         timestep = fraction("timestep", timestep)
+        if not any(each.is_installed for each in self._transformers):
+            raise RuntimeError("this handle was removed or replaced; use accelerate's latest")
         with ExitStack() as undo:
             for each in self._transformers:
-                undo.callback(setattr, each, "fixed_timestep", each.fixed_timestep)
-                each.fixed_timestep = timestep
+                undo.callback(setattr, each.thread, "timestep", each.thread.timestep)
+                each.thread.timestep = timestep
             yield
 
     def __enter__(self) -> "Handle":

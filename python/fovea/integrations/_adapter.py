@@ -42,6 +42,10 @@ class Adapter:
         raise NotImplementedError
 
 
+def diffusers_name(kind: type) -> str | None:
+    return kind.__name__ if kind.__module__.startswith("diffusers.") else None
+
+
 def even_shards(mesh: Mesh, tokens: int, stream: str) -> Lengths:
     if tokens < mesh.sequence_size:
         raise ValueError(

@@ -8,12 +8,15 @@ import copy
 import functools
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
+from diffusers.hooks._helpers import AttentionProcessorRegistry
+from diffusers.hooks.layer_skip import AttentionScoreSkipFunctionMode
 from diffusers.models.attention_dispatch import AttentionBackendName, _AttentionBackendRegistry
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 from fovea.integrations._processor import as_mask, refuse_to_be_made_anew
 from fovea.integrations._site import Site
@@ -25,6 +28,12 @@ _caller = threading.local()
 _NAME: Any = str.__new__(AttentionBackendName, "fovea")
 _NAME._name_, _NAME._value_ = "FOVEA", "fovea"
 AttentionBackendName._value2member_map_["fovea"] = _NAME
+
+
+def _is_perturbed() -> bool:
+    """Perturbed-attention guidance works by catching PyTorch's call."""
+    modes = _get_current_function_mode_stack()
+    return any(isinstance(mode, AttentionScoreSkipFunctionMode) for mode in modes)
 
 
 def _attend(
@@ -41,6 +50,7 @@ def _attend(
     """PyTorch's `scaled_dot_product_attention`."""
     if (
         dropout_p
+        or _is_perturbed()
         or not query.dim() == key.dim() == 4
         or key.shape != value.shape
         or query.shape[0] != key.shape[0]
@@ -113,7 +123,11 @@ def _subclass(stock: Any) -> type:
             return call(self, *args, **kwargs)
 
     method = dispatched if hasattr(stock, "_attention_backend") else caught
-    return type(stock.__name__, (stock,), {"__call__": method, "__init__": refuse_to_be_made_anew})
+    kind = type(stock.__name__, (stock,), {"__call__": method, "__init__": refuse_to_be_made_anew})
+    # Guiders look up a processor by its exact class, and know only a few.
+    with suppress(ValueError):
+        AttentionProcessorRegistry.register(kind, AttentionProcessorRegistry.get(stock))
+    return kind
 
 
 def redirect(stock: Any, site: Site) -> object:

@@ -50,7 +50,7 @@ def find(model: Any, component: str) -> Index:
                         index.setdefault((int(match[1]), match[2], match[3]), (path, key))
                     elif key == _FINGERPRINT and stored is None:
                         stored = file.get_tensor(key)
-        if stored is not None and _is_same(getattr(model, _FINGERPRINT), stored):
+        if stored is not None and _is_same(_fingerprint(model), stored):
             return index
         unverified = unverified or (folder if index else None)
     if unverified:
@@ -74,11 +74,20 @@ def _folders(source: str, component: str) -> Iterator[Path]:
                 yield Path(cached).parent
 
 
+def _fingerprint(model: Any) -> Tensor:
+    """Sequential offloading moves it into the map of one of the model's hooks."""
+    live: Tensor = getattr(model, _FINGERPRINT)
+    hook = getattr(model, "_hf_hook", None)
+    for each in getattr(hook, "hooks", [hook]):
+        if live.is_meta and getattr(each, "weights_map", None) is not None:
+            live = each.weights_map[_FINGERPRINT]
+    return live
+
+
 def _is_same(live: Tensor, stored: Tensor) -> bool:
-    if live.shape != stored.shape:
+    if live.is_meta or live.shape != stored.shape:
         return False
-    # Sequential offloading leaves nothing to compare.
-    return live.is_meta or torch.allclose(live.float().cpu(), stored.float(), rtol=0.01, atol=1e-6)
+    return torch.allclose(live.float().cpu(), stored.float(), rtol=0.01, atol=1e-6)
 
 
 def load(model: Any, index: Index) -> dict[tuple[nn.Module, str], Gate]:

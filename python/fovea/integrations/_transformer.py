@@ -3,9 +3,10 @@
 import inspect
 import math
 import re
+import threading
 import warnings
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +17,7 @@ from fovea.config import Config
 from fovea.config._policy import Place, Policy, Traits
 from fovea.config._sections import PHASES
 from fovea.integrations import _gates
-from fovea.integrations._adapter import Adapter, Inputs, Shards
+from fovea.integrations._adapter import Adapter, Inputs, Shards, diffusers_name
 from fovea.integrations._flux import Flux
 from fovea.integrations._guidance import GuidanceSplit
 from fovea.integrations._log import Log, current
@@ -24,6 +25,7 @@ from fovea.integrations._ltx2 import Ltx2
 from fovea.integrations._processor import Processor
 from fovea.integrations._sequence import EXCHANGED, SequenceSplit, check_same_input
 from fovea.integrations._site import Layout, Site
+from fovea.integrations._swap import Swap
 from fovea.integrations._tensor import split_weights
 from fovea.integrations._wan import Wan
 from fovea.parallel import Mesh
@@ -32,8 +34,19 @@ _ADAPTERS = {name: kind for kind in (Wan, Flux, Ltx2) for name in kind.models}
 _ATTRIBUTE = "_fovea_transformer"
 
 
-def _diffusers_name(kind: type) -> str | None:
-    return kind.__name__ if kind.__module__.startswith("diffusers.") else None
+class _Thread(threading.local):
+    #: If set, it stands in for each forward's own timestep.
+    timestep: float | None = None
+    #: How often the sites had been set when this thread's forward began.
+    assignments = 0
+
+
+def _refuse_to_be_copied(protocol: int) -> NoReturn:
+    """A copy would share the hooks, which set the original's sites and not its own."""
+    raise TypeError(
+        "an accelerated model cannot be copied or pickled; call the handle's remove first, "
+        "and accelerate each copy"
+    )
 
 
 class Transformer:
@@ -42,16 +55,18 @@ class Transformer:
     def __init__(self, name: str, model: nn.Module, config: Config, mesh: Mesh | None) -> None:
         self.name, self.model, self.mesh, self.log = name, model, mesh, Log(name)
         self.log.mesh, self.log.is_async = mesh, config.parallel.async_ulysses
-        known = (_ADAPTERS.get(_diffusers_name(kind) or "") for kind in type(model).__mro__)
+        known = (_ADAPTERS.get(diffusers_name(kind) or "") for kind in type(model).__mro__)
         self.adapter = next(filter(None, known), Adapter)()
         self.sites = self._find_sites()
+        self._swap = Swap(self.sites, self.adapter, mesh)
         self._check_not_split()
         methods = (config.sparse, *(each.sparse for each in config.overrides))
         wants_gates = any(method == "auto" or isinstance(method, Vsa) for method in methods)
         is_wan = isinstance(self.adapter, Wan)
         self._gate_index = _gates.find(model, name) if wants_gates and is_wan else {}
         checkpoint = getattr(model, "config", {})
-        traits = Traits(name, bool(self.adapter.models), bool(self._gate_index), checkpoint)
+        is_adapted, has_gates = bool(self.adapter.models), bool(self._gate_index)
+        traits = Traits(name, is_adapted, has_gates, checkpoint, type(model).__name__)
         self.policy = Policy(config, traits)
         self._uses_vsa = any(isinstance(method, Vsa) for method in self.policy.methods)
         self._check_supported()
@@ -61,8 +76,8 @@ class Transformer:
             for method in self.policy.methods
         )
         self.layout: Layout | None = None
-        #: If set, it stands in for each forward's own timestep.
-        self.fixed_timestep: float | None = None
+        self.thread = _Thread()
+        self._assigning, self._assignments = threading.Lock(), 0
         self._parameters = list(inspect.signature(type(model).forward).parameters)[1:]
         self._sequence: SequenceSplit | None = None
         self._shards: Shards = {}
@@ -71,6 +86,15 @@ class Transformer:
     @property
     def places(self) -> list[Place]:
         return [site.place for sites in self.sites.values() for site in sites]
+
+    @property
+    def is_installed(self) -> bool:
+        return vars(self.model).get(_ATTRIBUTE) is self
+
+    @property
+    def _is_scheduled(self) -> bool:
+        """Whether any site depends on what is read before a forward."""
+        return bool(self.policy.methods or self._sequence) or self.policy.cutoff is not None
 
     def _find_sites(self) -> dict[nn.Module, list[Site]]:
         """Layers are the blocks in their order, so FLUX's single blocks follow its double ones."""
@@ -122,7 +146,7 @@ class Transformer:
         if mesh.sequence_size == mesh.tp == 1:
             return
         for module, (site, *_) in self.sites.items():
-            if not (isinstance(module.processor, Processor) or self._replacement(module)):
+            if not (isinstance(module.processor, Processor) or self._swap.replacement(module)):
                 raise NotImplementedError(
                     f"{site.place.module} has a {type(module.processor).__name__}, which cannot be "
                     "split; only the mesh's cfg axis works with it"
@@ -141,11 +165,15 @@ class Transformer:
         if (earlier := self.model.__dict__.get(_ATTRIBUTE)) is not None:
             earlier.remove()
         undo.callback(self.remove)
-        for (owner, name), value in {**gates, (self.model, _ATTRIBUTE): self}.items():
+        marks = {
+            (self.model, _ATTRIBUTE): self,
+            (self.model, "__reduce_ex__"): _refuse_to_be_copied,
+        }
+        for (owner, name), value in {**gates, **marks}.items():
             setattr(owner, name, value)
             self._undo.callback(delattr, owner, name)
-        for module, sites in self.sites.items():
-            self._replace_processor(module, sites)
+        self._undo.callback(self._swap.take_out)
+        self._swap.put_in()
         if self.mesh is not None:
             self._spread(self.mesh)
         self._assign(None if self.policy.cutoff is None else "early", None)
@@ -166,25 +194,9 @@ class Transformer:
             guidance = GuidanceSplit(mesh, doubles_batch=self.adapter.doubles_batch)
             guidance.install(self.model, self._parameters, self._undo)
 
-    def _replacement(self, module: Any) -> type[Processor] | None:
-        """Only for an exact match: a variant, such as an IP-Adapter's, computes something else."""
-        return self.adapter.processors.get(_diffusers_name(type(module.processor)) or "")
-
-    def _replace_processor(self, module: Any, sites: list[Site]) -> None:
-        stock = module.processor
-        if kind := self._replacement(module):
-            processor: Any = kind(*sites)
-            if self.mesh is not None:
-                processor.share = (self.mesh.tp_rank, self.mesh.tp)
-        else:
-            from fovea.integrations._backend import redirect  # It imports diffusers.
-
-            processor = redirect(stock, sites[0])
-        module.set_processor(processor)
-        self._undo.callback(lambda: module.processor is processor and module.set_processor(stock))
-
     def _before(self, model: nn.Module, args: tuple[Any, ...], kwargs: Inputs) -> Any:
         self._check_not_split()
+        self._keep_processors()
         inputs = dict(zip(self._parameters, args, strict=False)) | kwargs
         phase = None if self.policy.cutoff is None else self.policy.phase(self._timestep(inputs))
         layout = self._layout(inputs)
@@ -193,11 +205,27 @@ class Transformer:
             self.log.batch = len(inputs["hidden_states"])
         own = None if self._sequence is None else self._sequence.split(inputs)
         shards = {} if self._sequence is None else self._sequence.shards
-        if (phase, layout, shards) != (self.log.phase, self.layout, self._shards):
-            self._shards = shards
-            self._assign(phase, layout)
+        with self._assigning:
+            if (phase, layout, shards) != (self.log.phase, self.layout, self._shards):
+                self._shards = shards
+                self._assign(phase, layout)
+            self.thread.assignments = self._assignments
         current.log = self.log
         return None if own is None else ((), own)
+
+    def _keep_processors(self) -> None:
+        """Treats processors that were set since `install` as if they had been there before it."""
+        with self._assigning:
+            if self._swap.is_intact():
+                return
+            if self.mesh is not None and self.mesh.sequence_size * self.mesh.tp > 1:
+                raise RuntimeError(
+                    f"{self.name} was given other attention processors, which would see only this "
+                    "rank's tokens or heads; call accelerate again"
+                )
+            self._swap.take_out()
+            self._swap.put_in()
+            self._assign(self.log.phase, self.layout)
 
     def _check_ranks_agree(self, mesh: Mesh, latents: Tensor) -> None:
         """Each of these can change after `install`, and would give a wrong result and no error."""
@@ -206,20 +234,21 @@ class Transformer:
                 f"{self.name} has a diffusers cache, whose state the ranks of a mesh do not "
                 "share; call disable_cache, or use one rank"
             )
-        if self._sequence and not all(isinstance(each.processor, Processor) for each in self.sites):
-            raise RuntimeError(
-                f"{self.name} was given other attention processors, which would see only this "
-                "rank's tokens; call accelerate again"
-            )
         for axis in ("sequence", "tp"):
             check_same_input(latents, mesh, axis)
 
-    def _after(self, *_: object) -> None:
+    def _after(self, model: nn.Module, args: object, out: object) -> None:
         current.log = None
+        # A lock over the whole forward would never be released after Ctrl-C, which skips this hook.
+        if out is not None and self._is_scheduled and self.thread.assignments != self._assignments:
+            raise RuntimeError(
+                f"another thread called {self.name} with another phase or size during this "
+                "forward, which changed its attention; run one forward at a time, as under a lock"
+            )
 
     def _timestep(self, inputs: Inputs) -> float:
-        if self.fixed_timestep is not None:
-            return self.fixed_timestep
+        if self.thread.timestep is not None:
+            return self.thread.timestep
         timestep = inputs.get("timestep")
         if not isinstance(timestep, Tensor) or timestep.dtype == torch.bool or not timestep.numel():
             raise ValueError(
@@ -245,16 +274,19 @@ class Transformer:
         return layout
 
     def _assign(self, phase: str | None, layout: Layout | None) -> None:
+        self._assignments += 1
         self.layout, self.log.phase, self.log.planned = layout, phase, {}
-        is_scheduled = bool(self.policy.methods or self._sequence) or self.policy.cutoff is not None
         for module, sites in self.sites.items():
             # Another processor may reorder or split the tokens.
             is_ours = not hasattr(module.processor, "fovea_site")
+            if self._uses_vsa and not is_ours and sites[0].place.role == "self":
+                kind = type(module.processor).__name__
+                warnings.warn(f"Vsa is not used where the processor is a {kind}", stacklevel=1)
             for site in sites:
                 tokens = layout.tokens if layout and is_ours else None
                 setting, note = self.policy.setting(site.place, phase, tokens)
                 own = layout if site.place.role == "self" else None
-                site.assign(setting, note, own, is_scheduled=is_scheduled)
+                site.assign(setting, note, own, is_scheduled=self._is_scheduled)
                 site.shards = self._sequence.of_role(site.place.role) if self._sequence else None
                 layers, notes = self.log.planned.setdefault(site.key, (set(), set()))
                 layers.add(site.place.layer or 0)

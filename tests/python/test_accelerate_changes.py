@@ -1,0 +1,183 @@
+"""What users and diffusers do to a model after `fovea.accelerate`."""
+
+import copy
+import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import fovea
+import models
+from fovea import Config, Sol
+from models import diffusers, forward, inputs, kernels_fixture, kinds, transformer  # noqa: F401
+from support import error
+
+EXACT, EIGHT_BIT = Config(kernel="fovea"), Config("8bit", kernel="fovea")
+PHASED = Config(sparse=Sol(), disabled_until_timestep=0.6, kernel="fovea")
+
+pytestmark = pytest.mark.usefixtures("kernels")
+
+
+def model_and_inputs(name):
+    return models.other(name) if name in models.OTHERS else (transformer(name), inputs(name))
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, pickle.dumps])
+def test_copy_is_refused_until_remove(duplicate):
+    model = transformer("wan")
+    with fovea.accelerate(model, PHASED), pytest.raises(TypeError, match="remove first"):
+        duplicate(model)
+    assert duplicate(model)
+
+
+def overlap(model, first, second):
+    """Runs all of `second` in another thread, between the two blocks of `first`."""
+    results, here = [], threading.current_thread()
+
+    def interrupt(*_):
+        if threading.current_thread() is here:
+            with ThreadPoolExecutor(1) as pool:
+                results.append(pool.submit(forward, model, second).result())
+
+    with model.blocks[1].register_forward_pre_hook(interrupt):
+        return forward(model, first), *results
+
+
+@pytest.mark.parametrize(
+    ("config", "other", "is_refused"),
+    [
+        (PHASED, {"timestep": 0.9}, True),
+        (PHASED, {"timestep": 0.1, "grid": (3, 11, 8)}, True),
+        (PHASED, {"timestep": 0.2}, False),
+        (EIGHT_BIT, {"timestep": 0.9, "grid": (3, 11, 8)}, False),
+    ],
+)
+def test_overlapping_forwards_are_right_or_refused(config, other, is_refused):
+    model = transformer("wan")
+    given = inputs("wan", 0.1, batch=1), inputs("wan", **other, batch=1)
+    fovea.accelerate(model, config)
+    expected = [forward(model, each) for each in given]
+    if is_refused:
+        with pytest.raises(RuntimeError, match="one forward at a time"):
+            overlap(model, *given)
+    else:
+        assert all(map(torch.equal, overlap(model, *given), expected))
+    assert torch.equal(forward(model, given[0]), expected[0])
+
+
+def test_at_timestep_is_for_this_thread_and_this_handle(kernels):
+    model = transformer("wan")
+    replaced, handle = fovea.accelerate(model, PHASED), fovea.accelerate(model, PHASED)
+    with handle.at_timestep(0.1), ThreadPoolExecutor(1) as pool:
+        pool.submit(forward, model, inputs("wan", 0.9, batch=1)).result()
+    assert kinds(kernels) == {"exact": 4}
+    with pytest.raises(RuntimeError, match="removed or replaced"), replaced.at_timestep(0.1):
+        pass
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("hook_comes_first", [False, True])
+def test_perturbed_attention_guidance(hook_comes_first, is_compiled, kernels):
+    skip = diffusers.LayerSkipConfig([0], skip_attention=False, skip_attention_scores=True)
+    (stock, given), (model, _) = models.other("pixart"), models.other("pixart")
+    plain = forward(stock, given)
+    diffusers.hooks.apply_layer_skip(stock, skip)
+    steps = [
+        lambda: fovea.accelerate(model, EXACT),
+        lambda: diffusers.hooks.apply_layer_skip(model, skip),
+    ]
+    for step in reversed(steps) if hook_comes_first else steps:
+        step()
+    if is_compiled:
+        for block in model.transformer_blocks:
+            block.attn1.compile(fullgraph=True, backend="eager")
+    out = forward(model, given)
+    assert error(out, forward(stock, given)) < 2e-6 < 1e-3 < error(out, plain)
+    assert kinds(kernels) == {"exact": 3}
+
+
+def test_ip_adapters_scale_outlasts_the_handle():
+    kind = diffusers.models.attention_processor.SD3IPAdapterJointAttnProcessor2_0
+    sizes = {"num_layers": 1, "num_attention_heads": 1, "caption_projection_dim": 64}
+    model = diffusers.SD3Transformer2DModel(16, **sizes, pos_embed_max_size=8)
+    stock = kind(64, 64, 64, 8, scale=1.0)
+    model.set_attn_processor(stock)
+    pipe = diffusers.StableDiffusion3Pipeline(model, *[None] * 8)
+    fovea.accelerate(pipe, "8bit")
+    pipe.set_ip_adapter_scale(0.2)
+    with fovea.accelerate(pipe, "exact"):
+        assert [each.scale for each in model.attn_processors.values()] == [0.2]
+    assert (list(model.attn_processors.values()), stock.scale) == ([stock], 0.2)
+
+
+@pytest.mark.parametrize("runs_while_fused", [False, True])
+def test_fusing_after_accelerate_and_unfusing_after_remove(runs_while_fused, kernels):
+    model, given = models.other("pixart")
+    stock = forward(model, given)
+    with fovea.accelerate(model, EIGHT_BIT):
+        model.fuse_qkv_projections()
+        if runs_while_fused:
+            assert error(forward(model, given), stock) < 1e-3
+            assert kinds(kernels) == {"int8": 2, "exact": 2}
+    model.unfuse_qkv_projections()
+    assert torch.equal(forward(model, given), stock)
+    assert not kernels
+
+
+@pytest.mark.parametrize("name", ["wan", *models.OTHERS])
+def test_processors_that_are_set_and_set_back(name, kernels):
+    model, given = model_and_inputs(name)
+    stock, originals = forward(model, given), model.attn_processors
+    with fovea.accelerate(model, EIGHT_BIT):
+        expected, ours = forward(model, given), model.attn_processors
+        for processors in (originals, ours):
+            kernels.clear()
+            model.set_attn_processor(dict(processors))
+            assert torch.equal(forward(model, given), expected)
+            assert kinds(kernels) == {"int8": 2, "exact": 2}
+    model.set_attn_processor(ours)
+    assert torch.equal(forward(model, given), stock)
+    assert not kernels
+
+
+@pytest.mark.parametrize("name", ["wan", *models.OTHERS])
+def test_another_backend_does_not_displace_fovea(name, kernels):
+    model, given = model_and_inputs(name)
+    with fovea.accelerate(model, EIGHT_BIT):
+        for change in (
+            lambda: model.set_attention_backend("native"),
+            model.reset_attention_backend,
+        ):
+            change()
+            forward(model, given)
+            assert kinds(kernels) == {"int8": 2, "exact": 2}
+    forward(model, given)
+    assert not kernels
+
+
+@pytest.mark.parametrize("name", ["wan", "pixart"])
+def test_another_models_processors_are_refused(name):
+    (model, given), (other, _) = model_and_inputs(name), model_and_inputs(name)
+    fovea.accelerate(model, EXACT)
+    fovea.accelerate(other, EIGHT_BIT)
+    model.set_attn_processor(other.attn_processors)
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="another accelerated model"):
+            forward(model, given)
+
+
+def test_vsa_says_when_a_processor_displaces_it(kernels):
+    model = transformer("wan")
+
+    class Variant(type(model.blocks[0].attn1.processor)):
+        pass
+
+    with pytest.warns(UserWarning, match="no VSA gates"):
+        fovea.accelerate(model, Config(sparse="vsa", kernel="fovea"))
+    model.blocks[0].attn1.set_processor(Variant())
+    with pytest.warns(UserWarning, match="Vsa is not used where the processor is a Variant"):
+        forward(model, inputs("wan", batch=1))
+    assert kinds(kernels) == {"vsa": 1, "exact": 3}
