@@ -32,6 +32,32 @@ def test_copy_is_refused_until_remove(duplicate):
     assert duplicate(model)
 
 
+@pytest.mark.parametrize("config", [EXACT, PHASED])
+def test_training_with_checkpoints_names_the_missing_backward(config):
+    model = transformer("wan").requires_grad_()
+    model.enable_gradient_checkpointing()
+    fovea.accelerate(model, config)
+    with torch.enable_grad():
+        loss = model(**inputs("wan", batch=1))[0].sum()
+    with pytest.raises(RuntimeError, match="no backward pass"):
+        loss.backward()
+
+
+def test_call_after_ctrl_c_has_its_own_phase(kernels):
+    model, early = transformer("wan"), inputs("wan", 0.9, batch=1)
+    fovea.accelerate(model, PHASED)
+    expected = forward(model, early)
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with model.blocks[1].register_forward_pre_hook(interrupt), pytest.raises(KeyboardInterrupt):
+        forward(model, inputs("wan", 0.1, batch=1))
+    assert "sol" in kinds(kernels)
+    assert torch.equal(forward(model, early), expected)
+    assert kinds(kernels) == {"exact": 4}
+
+
 def overlap(model, first, second):
     """Runs all of `second` in another thread, between the two blocks of `first`."""
     results, here = [], threading.current_thread()

@@ -129,7 +129,8 @@ def active_log(key: str) -> Log:
     if current.log is None and SPECS[key].is_scheduled:
         raise RuntimeError(
             "this config depends on the timestep or the tokens, which are read when the "
-            "transformer is called; use transformer(...), not its forward method or a block"
+            "transformer is called; use transformer(...), not its forward method or a block. "
+            "Gradient checkpointing calls blocks too, but fovea has no backward pass"
         )
     return current.log or _STRAY
 
