@@ -75,8 +75,8 @@ def to_recipe(quant: object) -> str | None:
     if not isinstance(quant, Sage):
         raise wrong_type("quant", quant, "None or a fovea.Sage")
     # `index` fixes a size that the compiler has made symbolic.
-    sizes = (quant.q_block, quant.k_block, quant.v_block)
-    q_block, k_block, v_block = (None if size is None else operator.index(size) for size in sizes)
+    q_block, v_block = operator.index(quant.q_block), operator.index(quant.v_block)
+    k_block = None if quant.k_block is None else operator.index(quant.k_block)
     return f"{quant.qk},{quant.pv},{q_block},{k_block},{v_block},{quant.smooth},{quant.rotate}"
 
 

@@ -1,5 +1,7 @@
 #include "cuda/runtime.hpp"
 
+#include <set>
+#include <utility>
 #include <vector>
 
 #include "fovea/errors.hpp"
@@ -48,6 +50,20 @@ const Gpu& gpu(int index) {
                      ", but this machine has " + std::to_string(gpus.size()) + " GPUs");
   }
   return gpus[index];
+}
+
+void reserve_shared_memory(const void* kernel, int bytes) {
+  thread_local std::set<std::pair<const void*, int>> reserved;
+  int device = 0;
+  check(cudaGetDevice(&device), "reading the current device");
+  if (reserved.contains({kernel, device})) return;
+  // cudaFuncSetAttribute would hold for the current context alone, and not after a device's reset.
+  cudaKernel_t handle = nullptr;
+  check(cudaGetKernel(&handle, kernel), "loading a kernel");
+  check(cudaKernelSetAttributeForDevice(handle, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes,
+                                        device),
+        "reserving shared memory");
+  reserved.emplace(kernel, device);
 }
 
 DeviceScope::DeviceScope(int index) {

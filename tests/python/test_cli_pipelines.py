@@ -226,3 +226,33 @@ def test_capture_feeds_run(cli, saved):
     assert "step 1 of 2" in cli.ok("capture", saved("wan2.2"), *VIDEO).out
     layers = cli.ok("run", "capture.safetensors", "--json", "--device", "cpu").json()["layers"]
     assert [(layer["grid"], layer["skipped"]) for layer in layers] == [([2, 3, 4], [])] * 2
+
+
+ON_GPU = ("--prompt", "a red fox", "--size", "144x128", "--frames", 13, "--steps", 2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("offload", [(), ("--offload",)])
+def test_video_on_a_gpu(cli, device, saved, kernels, offload):
+    Config("8bit", kernel="fovea").save("8bit.yaml")
+    options = ("--config", "8bit.yaml", "--device", device, *offload, "--compare", "--json")
+    report = cli.ok("generate", saved("wan"), *ON_GPU, *options).json()
+    assert set(kinds(kernels)) == {"int8", "exact"}
+    assert report["stock"]["psnr"] > 30
+    with av.open("output.mp4") as video:
+        assert len(list(video.decode(video=0))) == 13
+
+
+@pytest.mark.gpu
+def test_tune_and_capture_on_a_gpu(cli, device, saved):
+    given = (saved("wan2.2"), *ON_GPU, "--device", device)
+    cells = cli.ok("tune", *given, "--max-error", 0.05, "--json").json()["cells"]
+    assert len(cells) == 4
+    for cell in cells:
+        assert set(cell["trials"]) == set(layer_search.SETTINGS)
+        assert cell["checked_error"] <= 0.05
+        assert cell["ms"] > 0
+    cli.ok("generate", *given, "--config", "fovea.yaml")
+    cli.ok("capture", *given)
+    layers = cli.ok("run", "capture.safetensors", "--json", "--device", device).json()["layers"]
+    assert [layer["grid"] for layer in layers] == [[4, 8, 9]] * 2

@@ -127,8 +127,7 @@ void launch_loop_kernel(void (*kernel)(P), int threads, int shared_bytes, cudaSt
                         const P& params) {
   const auto members = static_cast<unsigned>(params.schedule.members);
   if (params.schedule.teams == 0) return;
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
-        "reserving shared memory");
+  reserve_shared_memory(reinterpret_cast<const void*>(kernel), shared_bytes);
   cudaLaunchAttribute cluster{.id = cudaLaunchAttributeClusterDimension};
   cluster.val.clusterDim = {members, 1, 1};
   const cudaLaunchConfig_t config{.gridDim = params.schedule.teams * members,
