@@ -77,10 +77,12 @@ test-cpp: $(TOOLS)
 test-python: $(BUILD)/installed-test
 	$(BIN)/python -m pytest
 
+# On a GPU the shards take turns, since each reads the whole card's used memory.
 soak: $(BUILD)/installed-test
 	$(PIP) --quiet pytest-xdist
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/python/test_soak.py --exhaustive \
-		-m 'exhaustive and $(if $(shell command -v nvidia-smi),,not) gpu' -n $(JOBS) --maxprocesses 8
+		$(if $(shell command -v nvidia-smi),-m 'exhaustive and gpu',\
+			-m 'exhaustive and not gpu' -n $(JOBS) --maxprocesses 8)
 
 # With PyTorch's cache, a stray access would land in memory that is allocated and already written.
 sanitize: $(BUILD)/installed
