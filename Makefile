@@ -78,11 +78,14 @@ test-python: $(BUILD)/installed-test
 	$(BIN)/python -m pytest
 
 # On a GPU the shards take turns, since each reads the whole card's used memory.
+SOAK := OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/python/test_soak.py --exhaustive
 soak: $(BUILD)/installed-test
+ifneq ($(shell command -v nvidia-smi),)
+	$(SOAK) -m 'exhaustive and gpu'
+else
 	$(PIP) --quiet pytest-xdist
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/python/test_soak.py --exhaustive \
-		$(if $(shell command -v nvidia-smi),-m 'exhaustive and gpu',\
-			-m 'exhaustive and not gpu' -n $(JOBS) --maxprocesses 8)
+	$(SOAK) -m 'exhaustive and not gpu' -n $(JOBS) --maxprocesses 8
+endif
 
 # With PyTorch's cache, a stray access would land in memory that is allocated and already written.
 sanitize: $(BUILD)/installed

@@ -20,7 +20,7 @@ struct Gpu {
 const Gpu& gpu(int index);
 
 /// Lets `kernel` take `bytes` of dynamic shared memory on the current device. `bytes` must be the
-/// same in every call, since only the first for each kernel and device reaches the driver.
+/// same in every call, since only a thread's first for each kernel and device reaches the driver.
 void reserve_shared_memory(const void* kernel, int bytes);
 
 /// Makes a device current for its own lifetime.
