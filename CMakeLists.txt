@@ -39,27 +39,27 @@ endif()
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 add_library(fovea STATIC
-  src/core/backends.cpp
-  src/core/device_checks.cpp
-  src/core/format.cpp
-  src/core/formula.cpp
-  src/core/gpu_table.cpp
-  src/core/memory.cpp
-  src/core/messages.cpp
-  src/core/modifiers.cpp
-  src/core/norm_rope.cpp
-  src/core/options.cpp
-  src/core/parallel_layout.cpp
-  src/core/parallel_mesh.cpp
-  src/core/parallel_scheme.cpp
-  src/core/passes.cpp
-  src/core/pattern.cpp
-  src/core/plan.cpp
-  src/core/requests.cpp
-  src/core/sparse_options.cpp
-  src/core/sparse_plan.cpp
+  src/core/check/device.cpp
+  src/core/check/memory.cpp
+  src/core/check/messages.cpp
+  src/core/check/tensors.cpp
+  src/core/parallel/layout.cpp
+  src/core/parallel/mesh.cpp
+  src/core/parallel/scheme.cpp
+  src/core/plan/backends.cpp
+  src/core/plan/format.cpp
+  src/core/plan/gpu_table.cpp
+  src/core/plan/modifiers.cpp
+  src/core/plan/options.cpp
+  src/core/plan/passes.cpp
+  src/core/plan/plan.cpp
+  src/core/plan/requests.cpp
+  src/core/sparse/formula.cpp
+  src/core/sparse/options.cpp
+  src/core/sparse/pattern.cpp
+  src/core/sparse/plan.cpp
   src/core/stages.cpp
-  src/core/tensors.cpp)
+  src/ops/norm_rope/check.cpp)
 add_library(fovea::fovea ALIAS fovea)
 target_compile_features(fovea PUBLIC cxx_std_20)
 target_include_directories(fovea
@@ -67,7 +67,7 @@ target_include_directories(fovea
          $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>
   PRIVATE src)
 target_link_libraries(fovea PRIVATE OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
-set_property(SOURCE src/core/backends.cpp PROPERTY COMPILE_DEFINITIONS
+set_property(SOURCE src/core/plan/backends.cpp PROPERTY COMPILE_DEFINITIONS
   FOVEA_VERSION="${PROJECT_VERSION}"
   FOVEA_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
 

@@ -4,7 +4,7 @@ cmake_policy(VERSION 3.25)
 set(FOVEA_OLDEST_ARCHITECTURE 80)
 # With Hopper's PTX, these serve every GPU from the oldest on.
 set(FOVEA_ALL_ARCHITECTURES 80 87 89 90 100 120)
-# Their binaries are not promised to run on any other GPU. See src/core/gpu_table.cpp.
+# Their binaries are not promised to run on any other GPU. See src/core/plan/gpu_table.cpp.
 set(FOVEA_JETSON_ARCHITECTURES 87 101)
 
 # Sets `out` to the architectures of this machine's GPUs.

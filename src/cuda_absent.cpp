@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "core/check/messages.hpp"
 #include "core/engine.hpp"
-#include "core/messages.hpp"
 
 namespace fovea::cuda {
 namespace {

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "core/sequences.hpp"
-#include "core/sparsity.hpp"
+#include "core/sparse/sparsity.hpp"
 #include "core/views.hpp"
 #include "fovea/errors.hpp"
 #include "fovea/kv_format.hpp"

@@ -5,17 +5,17 @@
 #include <cstddef>
 #include <vector>
 
-#include "core/backends.hpp"
-#include "core/device_checks.hpp"
-#include "core/format.hpp"
-#include "core/memory.hpp"
-#include "core/messages.hpp"
-#include "core/passes.hpp"
-#include "core/pattern.hpp"
-#include "core/plan.hpp"
-#include "core/requests.hpp"
-#include "core/sparse_plan.hpp"
-#include "core/tensors.hpp"
+#include "core/check/device.hpp"
+#include "core/check/memory.hpp"
+#include "core/check/messages.hpp"
+#include "core/check/tensors.hpp"
+#include "core/plan/backends.hpp"
+#include "core/plan/format.hpp"
+#include "core/plan/passes.hpp"
+#include "core/plan/plan.hpp"
+#include "core/plan/requests.hpp"
+#include "core/sparse/pattern.hpp"
+#include "core/sparse/plan.hpp"
 #include "fovea/attention.hpp"
 
 namespace fovea {

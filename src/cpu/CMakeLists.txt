@@ -1,23 +1,23 @@
 # An object library, so that the flags below reach these files alone.
 add_library(fovea_cpu OBJECT
-  attend.cpp
-  attend_sparse.cpp
-  block_mask.cpp
+  ../ops/norm_rope/cpu.cpp
+  attend/attend.cpp
+  attend/attend_sparse.cpp
+  attend/block_mask.cpp
+  attend/hopper_sum.cpp
+  attend/query_tile.cpp
+  attend/requests.cpp
   columns.cpp
-  dispatch.cpp
   engine.cpp
-  finish.cpp
-  hopper_sum.cpp
-  layout.cpp
-  norm_rope.cpp
-  pool.cpp
-  prepare.cpp
-  query_tile.cpp
-  requests.cpp
-  routers.cpp
-  rows.cpp
-  slots.cpp
-  kernels/portable.cpp)
+  finish/merge.cpp
+  kernels/dispatch.cpp
+  kernels/portable.cpp
+  prepare/layout.cpp
+  prepare/pool.cpp
+  prepare/prepare.cpp
+  prepare/slots.cpp
+  route/routers.cpp
+  rows.cpp)
 target_include_directories(fovea_cpu PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(fovea_cpu PRIVATE OpenMP::OpenMP_CXX)
 # Rounding by adding a large number, and the handling of NaN, need IEEE arithmetic as written.

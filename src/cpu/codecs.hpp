@@ -8,7 +8,7 @@
 #include <cstdint>
 #include <limits>
 
-#include "cpu/kernel.hpp"
+#include "cpu/kernels/kernel.hpp"
 
 namespace fovea::cpu {
 

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <cstring>
 
-#include "cpu/dispatch.hpp"
-#include "cpu/layout.hpp"
+#include "cpu/kernels/dispatch.hpp"
+#include "cpu/prepare/layout.hpp"
 #include "cpu/stages.hpp"
 
 namespace fovea::cpu {

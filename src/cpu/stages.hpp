@@ -6,7 +6,7 @@
 #include <span>
 
 #include "core/engine.hpp"
-#include "cpu/kernel.hpp"
+#include "cpu/kernels/kernel.hpp"
 
 namespace fovea::cpu {
 

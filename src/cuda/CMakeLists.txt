@@ -39,13 +39,13 @@ fovea_cuda_objects(fovea_sm80 "${sm80_options}" ${units} sm80/attend.cpp)
 set_property(TARGET fovea_sm80 PROPERTY CUDA_COMPILER_LAUNCHER "")  # It may spill.
 
 fovea_cuda_objects(fovea_cuda "${codes}"
+  ../ops/norm_rope/cuda.cu
   describe.cpp
   division.cpp
   engine.cpp
   finish/merge.cu
   prepare/copy.cu
   prepare/header.cu
-  prepare/norm_rope.cu
   prepare/pool.cu
   prepare/quantize_kv.cu
   prepare/quantize_q.cu

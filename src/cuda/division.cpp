@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "core/messages.hpp"
+#include "core/check/messages.hpp"
 #include "core/numerics.hpp"
 
 namespace fovea::cuda {

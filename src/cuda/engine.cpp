@@ -9,8 +9,8 @@
 #include <tuple>
 #include <vector>
 
-#include "core/gpu_table.hpp"
-#include "core/messages.hpp"
+#include "core/check/messages.hpp"
+#include "core/plan/gpu_table.hpp"
 #include "cuda/runtime.hpp"
 #include "cuda/sparse.hpp"
 #include "cuda/stages.hpp"

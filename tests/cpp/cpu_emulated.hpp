@@ -6,8 +6,8 @@
 #include <cstdint>
 
 #include "arrays.hpp"
-#include "core/plan.hpp"
-#include "core/tensors.hpp"
+#include "core/check/tensors.hpp"
+#include "core/plan/plan.hpp"
 #include "cpu/kernels/step.hpp"
 #include "cpu/stages.hpp"
 

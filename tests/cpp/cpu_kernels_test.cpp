@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "cpu/dispatch.hpp"
+#include "cpu/kernels/dispatch.hpp"
 #include "cpu_emulated.hpp"
 #include "reference.hpp"
 #include "refusal.hpp"

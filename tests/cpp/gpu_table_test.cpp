@@ -1,5 +1,5 @@
 // Every row of the table of GPUs, without the hardware.
-#include "core/gpu_table.hpp"
+#include "core/plan/gpu_table.hpp"
 
 #include <gtest/gtest.h>
 

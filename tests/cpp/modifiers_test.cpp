@@ -2,8 +2,8 @@
 // arithmetic.
 #include <gtest/gtest.h>
 
-#include "core/plan.hpp"
-#include "cpu/key_walk.hpp"
+#include "core/plan/plan.hpp"
+#include "cpu/attend/key_walk.hpp"
 #include "reference.hpp"
 #include "refusal.hpp"
 

@@ -5,7 +5,7 @@
 #include <set>
 
 #include "arrays.hpp"
-#include "core/memory.hpp"
+#include "core/check/memory.hpp"
 #include "refusal.hpp"
 
 namespace fovea::test {

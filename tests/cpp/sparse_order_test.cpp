@@ -8,7 +8,7 @@
 #include <numeric>
 #include <vector>
 
-#include "core/token_order.hpp"
+#include "core/sparse/token_order.hpp"
 
 namespace fovea::test {
 namespace {

@@ -5,7 +5,7 @@
 #include <functional>
 
 #include "arrays.hpp"
-#include "core/plan.hpp"
+#include "core/plan/plan.hpp"
 #include "refusal.hpp"
 
 namespace fovea::test {

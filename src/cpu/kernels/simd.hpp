@@ -13,7 +13,7 @@
 //   kLimitsPairs       see `Kernel::limits_pairs`
 #pragma once
 
-#include "cpu/kernel.hpp"
+#include "cpu/kernels/kernel.hpp"
 
 namespace fovea::cpu {
 

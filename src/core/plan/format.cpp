@@ -1,0 +1,121 @@
+#include "core/plan/format.hpp"
+
+#include <cstddef>
+#include <cstring>
+#include <limits>
+
+#include "core/check/messages.hpp"
+#include "core/check/tensors.hpp"
+#include "core/plan/backends.hpp"
+
+namespace fovea {
+namespace detail {
+namespace {
+
+template <class Value>
+void require(bool valid, const char* field, Value value) {
+  if (!valid) {
+    fail("prepared has a damaged header: its ", field, " is ", value,
+         "; pass an unchanged buffer from prepare");
+  }
+}
+
+/// Loading a bool that is neither 0 nor 1 is undefined, so flags are first looked at as bytes.
+void require_flag(const bool& flag, const char* field) {
+  unsigned char byte = 0;
+  std::memcpy(&byte, &flag, 1);
+  require(byte <= 1, field, int{byte});
+}
+
+void check_sizes(const KvFormat& format) {
+  require(format.bytes >= sizeof(KvFormat) &&
+              format.bytes <= std::uint64_t{std::numeric_limits<std::int64_t>::max()},
+          "bytes", format.bytes);
+  require(format.batch >= 0, "batch", format.batch);
+  require(format.tokens >= 0, "tokens", format.tokens);
+  require(format.heads >= 0, "heads", format.heads);
+  require(format.head_dim >= 1 && format.head_dim <= kMaxHeadDim, "head_dim", format.head_dim);
+  check_limits({"prepared"}, shape_of(format));
+}
+
+void check_recipe(const KvFormat& format) {
+  const int qk = static_cast<int>(format.qk);
+  const int pv = static_cast<int>(format.pv);
+  if (format.quantized) {
+    require(format.head_dim <= kMaxQuantizedHeadDim, "head_dim", format.head_dim);
+    require(format.qk <= QkFormat::kFp8, "qk", qk);
+    require(format.pv == PvFormat::kFp8 || format.pv == PvFormat::k16Bit, "pv", pv);
+    require(has_k_block(format.qk, format.k_block), "k_block", int{format.k_block});
+    require(format.smooth_k || !format.smooth_v, "smooth_v", format.smooth_v);
+    return;
+  }
+  constexpr KvFormat kExact{};
+  require(format.qk == kExact.qk, "qk", qk);
+  require(format.pv == kExact.pv, "pv", pv);
+  require(format.k_block == 0, "k_block", int{format.k_block});
+  require(!format.smooth_k, "smooth_k", format.smooth_k);
+  require(!format.smooth_v, "smooth_v", format.smooth_v);
+  require(!format.rotate, "rotate", format.rotate);
+}
+
+/// Checks all that needs no engine: every field but `packing` and the exact value of `bytes`.
+void check_format(const KvFormat& format) {
+  if (format.magic != KvFormat::kMagic) {
+    fail("prepared does not start with a fovea header; pass a buffer from prepare");
+  }
+  if (format.version < 1 || format.version > KvFormat::kVersion) {
+    fail("prepared has format version ", format.version, " but this build reads versions 1 to ",
+         KvFormat::kVersion, "; prepare the keys and values again");
+  }
+  require_flag(format.has_lengths, "has_lengths");
+  require_flag(format.in_place, "in_place");
+  require_flag(format.quantized, "quantized");
+  require_flag(format.smooth_k, "smooth_k");
+  require_flag(format.smooth_v, "smooth_v");
+  require_flag(format.rotate, "rotate");
+  // Such a format exists only inside a whole call, where the caller's K and V are at hand.
+  require(!format.in_place, "in_place", format.in_place);
+  for (const int byte : format.reserved) require(byte == 0, "reserved byte", byte);
+
+  require(format.backend != Backend::kAuto && format.backend <= Backend::kSm80, "backend",
+          format.backend);
+  require(is_float(format.dtype) &&
+              (format.dtype != DType::kFloat32 || format.backend == Backend::kCpu),
+          "dtype", format.dtype);
+  require(format.key_mask <= KeyMask::kAdditive, "key_mask", static_cast<int>(format.key_mask));
+  check_sizes(format);
+  check_recipe(format);
+}
+
+}  // namespace
+
+const Engine& engine_for(const KvFormat& format, Device device) {
+  check_format(format);
+  if (!runs_on(format.backend, device)) {
+    fail("prepared is in the format of backend ", format.backend, " but the tensors are on ",
+         device, "; prepare the keys and values on that kind of device");
+  }
+  const Engine& engine = engine_for(format.backend, device);
+  const KvFormat own = engine.complete(format);
+  if (own != format) {
+    fail("prepared has packing ", int{format.packing}, " and ", format.bytes,
+         " bytes, but backend ", format.backend, " here uses packing ", int{own.packing}, " and ",
+         own.bytes, " bytes; prepare the keys and values again on this machine");
+  }
+  return engine;
+}
+
+}  // namespace detail
+
+KvFormat read_kv_format(std::span<const std::byte> header) {
+  if (header.size() < sizeof(KvFormat)) {
+    detail::fail("prepared has ", header.size(), " bytes; its header alone needs ",
+                 sizeof(KvFormat));
+  }
+  KvFormat format;
+  std::memcpy(&format, header.data(), sizeof format);
+  detail::check_format(format);
+  return format;
+}
+
+}  // namespace fovea

@@ -1,0 +1,327 @@
+#include "core/plan/plan.hpp"
+
+#include <memory>
+#include <utility>
+#include <variant>
+
+#include "core/check/messages.hpp"
+#include "core/check/tensors.hpp"
+#include "core/plan/backends.hpp"
+#include "core/plan/format.hpp"
+#include "core/plan/modifiers.hpp"
+#include "core/plan/passes.hpp"
+#include "core/plan/requests.hpp"
+#include "core/sparse/plan.hpp"
+
+namespace fovea {
+namespace detail {
+namespace {
+
+Shape check_input(Name name, const Tensor& tensor, Layout layout, const Place& place) {
+  const Shape shape = check_activation(name, tensor, layout, place);
+  check_input_type(name, tensor);
+  return shape;
+}
+
+/// Checks K, V and their lengths, and starts their format.
+KvFormat check_keys(const Inputs& inputs, Layout layout, const Place& place) {
+  const Shape k = check_input({"k"}, inputs.k, layout, place);
+  check_input({"v"}, inputs.v, layout, place);
+  check_like_keys({"v"}, inputs.v, {"k"}, inputs.k);
+  if (inputs.kv_lengths) check_lengths(*inputs.kv_lengths, k.batch, place);
+  return {.batch = k.batch,
+          .tokens = k.tokens,
+          .heads = k.heads,
+          .head_dim = k.head_dim,
+          .dtype = inputs.k.dtype,
+          .has_lengths = inputs.kv_lengths.has_value()};
+}
+
+void check_value_size(const Inputs& inputs) {
+  const std::int64_t v = shape_of(inputs.v).back();
+  const std::int64_t k = shape_of(inputs.k).back();
+  if (v != k) {
+    fail<NotImplementedError>(value_name(inputs), " has head size ", v, " but ", key_name(inputs),
+                              " has ", k,
+                              "; the kernels need them equal, so pad the smaller with zeros");
+  }
+}
+
+void check_query(const Shape& q, DType dtype, Name keys, const KvFormat& kv, Layout layout) {
+  if (dtype != kv.dtype) {
+    fail<TypeError>("q has dtype ", dtype, " but ", keys, " has ", kv.dtype,
+                    "; q, k and v need the same dtype");
+  }
+  if (q.batch != kv.batch) {
+    fail("q has batch size ", q.batch, " but ", keys, " has ", kv.batch, "; they must be equal");
+  }
+  if (q.head_dim != kv.head_dim) {
+    fail("q has head size ", q.head_dim, " but ", keys, " has ", kv.head_dim,
+         "; they must be equal");
+  }
+  if (kv.heads == 0 ? q.heads != 0 : q.heads % kv.heads != 0) {
+    fail("q has ", q.heads, " heads and ", keys, " has ", kv.heads, " in layout ", layout,
+         "; the query heads must be a multiple of the key heads");
+  }
+}
+
+/// A mask with no elements has no address to read, and nothing to say.
+bool has_mask(const Inputs& inputs) { return inputs.mask && !is_empty(*inputs.mask); }
+
+KeyMask key_mask_of(const Inputs& inputs) {
+  if (!inputs.mask || is_empty(*inputs.mask) || !is_key_mask(*inputs.mask)) return KeyMask::kNone;
+  return inputs.mask->dtype == DType::kBool ? KeyMask::kBoolean : KeyMask::kAdditive;
+}
+
+void apply_recipe(const std::optional<Sage>& quant, KvFormat& format) {
+  if (!quant) return;
+  const Sage recipe = resolve(*quant);
+  if (format.head_dim > kMaxQuantizedHeadDim) {
+    fail<NotImplementedError>("quant is given with head size ", format.head_dim,
+                              "; there are 8-bit kernels for 1 to ", kMaxQuantizedHeadDim,
+                              ", and exact ones up to ", kMaxHeadDim);
+  }
+  format.quantized = true;
+  format.qk = recipe.qk;
+  format.pv = recipe.pv;
+  format.k_block = static_cast<std::uint8_t>(recipe.k_block.value_or(0));
+  format.smooth_k = format.smooth_v = recipe.smooth;
+  format.rotate = recipe.rotate;
+}
+
+void forget_address(std::optional<Tensor>& tensor) {
+  if (tensor) tensor->data = nullptr;
+}
+
+Inputs without_addresses(Inputs inputs) {
+  inputs.q.data = inputs.k.data = inputs.v.data = nullptr;
+  for (auto* tensor :
+       {&inputs.mask, &inputs.kv_lengths, &inputs.gate, &inputs.fine_gate, &inputs.sinks}) {
+    forget_address(*tensor);
+  }
+  if (inputs.requests) forget_addresses(*inputs.requests);
+  if (auto& pattern = inputs.pattern) {
+    pattern->blocks.data = nullptr;
+    for (auto* tensor : {&pattern->indices, &pattern->k_summary, &pattern->v_summary}) {
+      forget_address(*tensor);
+    }
+  }
+  return inputs;
+}
+
+void check_stage_is_dense(const char* stage, const Inputs& inputs, const Options& options) {
+  if (options.sparse || inputs.gate || inputs.fine_gate || inputs.pattern) {
+    fail<NotImplementedError>(options.sparse ? "sparse" : "a gate or a pattern", " is given but ",
+                              stage, " is a stage of dense attention; use attention");
+  }
+  if (inputs.requests) {
+    fail<NotImplementedError>("requests is given but ", stage,
+                              " takes no packed requests; use attention");
+  }
+}
+
+/// Chooses the kernel and lays out the workspace. `problem` lacks only `q_in_place`.
+Plan make_plan(const Engine& engine, const Problem& problem, const Inputs& inputs,
+               const Options& options, Call call) {
+  auto plan = std::make_shared<PlanData>(PlanData{.call = call,
+                                                  .inputs = without_addresses(inputs),
+                                                  .layout = options.layout,
+                                                  .requested = options.backend,
+                                                  .engine = &engine,
+                                                  .problem = problem,
+                                                  .kernel = {}});
+  const Shape q = query_tensor_shape(problem);
+  if (has_rows(q) && (call != Call::kRoute || problem.kv.tokens > 0)) {
+    plan->problem.q_in_place = inputs.q.dtype == problem.kv.dtype &&
+                               engine.reads_in_place(view_of(inputs.q, options.layout), q);
+    plan->pass = call == Call::kAttention ? plan_pass(engine, plan->problem) : plan->problem;
+    const bool sparse = is_sparse(problem);
+    plan->kernel = sparse ? engine.choose_sparse(plan->pass) : engine.choose(plan->pass);
+    Arena workspace(call == Call::kAttention && !sparse ? plan->pass.kv.bytes : 0);
+    plan->scratch_offset = workspace.take(plan->kernel.scratch_bytes);
+    plan->workspace_bytes = workspace.size();
+  } else {
+    plan->kernel.name = "none";
+    plan->kernel.reason = "The output is empty, so nothing runs.";
+  }
+  return Plan(std::move(plan));
+}
+
+Problem check_batch(const Inputs& inputs, Layout layout, const Place& place) {
+  const Shape q = check_input({"q"}, inputs.q, layout, place);
+  return {.kv = check_keys(inputs, layout, place), .q = q};
+}
+
+/// Whether the kernel can read K and V where they lie.
+bool reads_keys_in_place(const Engine& engine, const Problem& problem, const Inputs& inputs,
+                         Layout layout) {
+  const Shape shape = key_tensor_shape(problem);
+  if (problem.sequences.ragged() && problem.kv.tokens == 0) return false;
+  return !problem.kv.quantized && has_rows(problem.q) && inputs.k.dtype == problem.kv.dtype &&
+         problem.sparse.order.kind == Ordering::Kind::kNative &&
+         engine.reads_in_place(view_of(inputs.k, layout), shape) &&
+         engine.reads_in_place(view_of(inputs.v, layout), shape);
+}
+
+/// Plans `attention` or `route`, which both start from the caller's K.
+Plan plan_whole(const Inputs& inputs, const Options& options, Call call) {
+  const Layout layout = options.layout;
+  const Place place{inputs.q.device, {"q"}};
+  Problem problem = inputs.requests ? check_requests(inputs, *inputs.requests, options)
+                                    : check_batch(inputs, layout, place);
+  const Shape& q = problem.q;
+  KvFormat& kv = problem.kv;
+  check_query(q, inputs.requests ? kv.dtype : inputs.q.dtype, key_name(inputs), kv, layout);
+  check_value_size(inputs);
+  if (inputs.mask) check_mask(*inputs.mask, q, kv.tokens, place);
+  apply_recipe(options.quant, kv);
+  plan_modifiers(problem, inputs, options);
+  if (const Pages* pages = pages_of(inputs)) fold_scales(*pages, problem);
+  // Smoothing shifts a row's scores, which the softmax ignores but tanh does not.
+  if (problem.softcap != 0) kv.smooth_k = false;
+
+  kv.key_mask = key_mask_of(inputs);
+  // See `kPaddingBias`. The sparse modes have no dense mask to turn to, and refuse this.
+  if (kv.quantized && kv.key_mask == KeyMask::kAdditive && hides_by_position(problem) &&
+      !options.sparse) {
+    kv.key_mask = KeyMask::kNone;
+  }
+  problem.dense_mask = has_mask(inputs) && kv.key_mask == KeyMask::kNone;
+  // V's mean would take in values that such a mask hides, and round the visible ones coarsely.
+  if (problem.dense_mask) kv.smooth_v = false;
+  problem.sparse = plan_sparsity(problem, inputs, options);
+  problem.sparse.routes_only = call == Call::kRoute;
+
+  const Engine& engine = engine_for(options.backend, place.device);
+  kv.backend = engine.backend();
+  kv.in_place = reads_keys_in_place(engine, problem, inputs, layout);
+  kv = engine.complete(kv);
+  return make_plan(engine, problem, inputs, options, call);
+}
+
+}  // namespace
+
+Inputs route_inputs(Inputs inputs) {
+  inputs.v = inputs.k;
+  inputs.gate = inputs.fine_gate = std::nullopt;
+  if (inputs.pattern) inputs.pattern->k_summary = inputs.pattern->v_summary = std::nullopt;
+  return inputs;
+}
+
+KvFormat check_prepare_inputs(const Inputs& inputs, Layout layout) {
+  const Place place{inputs.k.device, {"k"}};
+  KvFormat format = check_keys(inputs, layout, place);
+  check_value_size(inputs);
+  if (inputs.mask) check_key_mask(*inputs.mask, shape_of(format), place);
+  format.key_mask = key_mask_of(inputs);
+  return format;
+}
+
+}  // namespace detail
+
+using namespace detail;
+
+Plan plan(const Inputs& inputs, const Options& options) {
+  return plan_whole(inputs, options, Call::kAttention);
+}
+
+Plan plan_route(const Inputs& inputs, const Options& options) {
+  if (!options.sparse) {
+    fail("sparse is missing; route needs Vsa, Sol, SkipSoftmax or BlockSparse");
+  }
+  if (inputs.requests || options.window != Window{}) {
+    fail<NotImplementedError>(inputs.requests ? "requests" : "window",
+                              " is given but route takes none; only attention does");
+  }
+  Options settings = options;
+  if (settings.quant) settings.quant = resolve(*settings.quant);
+  // The other modes choose their routes before anything is rounded.
+  if (!std::holds_alternative<SkipSoftmax>(*options.sparse)) settings.quant.reset();
+  return plan_whole(route_inputs(inputs), settings, Call::kRoute);
+}
+
+std::array<std::int64_t, 4> route_shape(const Plan& plan) {
+  const Problem& problem = plan.data().problem;
+  if (!is_sparse(problem)) fail("plan is for dense attention; only a sparse plan has routes");
+  return {problem.q.batch, problem.q.heads, problem.sparse.blocks(problem.q.tokens),
+          problem.sparse.blocks(problem.kv.tokens)};
+}
+
+KvFormat plan_prepare(const Inputs& inputs, const Options& options) {
+  check_stage_is_dense("prepare", inputs, options);
+  KvFormat format = check_prepare_inputs(inputs, options.layout);
+  apply_recipe(options.quant, format);
+  const Engine& engine = engine_for(options.backend, inputs.k.device);
+  format.backend = engine.backend();
+  return engine.complete(format);
+}
+
+Plan plan_attend(const KvFormat& format, const Inputs& inputs, const Options& options) {
+  check_stage_is_dense("attend", inputs, options);
+  const Place place{inputs.q.device, {"q"}};
+  const Shape q = check_input({"q"}, inputs.q, options.layout, place);
+  const Engine& engine = engine_for(format, place.device);
+  if (options.backend != Backend::kAuto && options.backend != format.backend) {
+    fail("backend is ", options.backend, " but prepared is in the format of backend ",
+         format.backend, "; use backend auto");
+  }
+  check_query(q, inputs.q.dtype, {"prepared"}, format, options.layout);
+  if (inputs.kv_lengths && !format.has_lengths) {
+    fail("kv_lengths is given but the keys were prepared without it; pass it to prepare");
+  }
+  if (inputs.mask) check_mask(*inputs.mask, q, format.tokens, place);
+  const bool dense_mask = has_mask(inputs);
+  Problem problem{.kv = format, .q = q, .dense_mask = dense_mask};
+  plan_modifiers(problem, inputs, options);
+  // See `kPaddingBias`.
+  if (format.quantized && format.key_mask == KeyMask::kAdditive &&
+      (hides_by_position(problem) || dense_mask)) {
+    const char* const given = dense_mask ? "mask is given" : "window is given";
+    fail<NotImplementedError>(
+        options.causal ? "causal is true" : given,
+        " but the 8-bit keys were prepared with an additive mask, so a query might see only keys ",
+        "that the scales leave out as padding; a boolean mask works in prepare");
+  }
+  if (dense_mask && format.smooth_v) {
+    fail("mask is given but the prepared values were smoothed over all keys; pass a ",
+         "[batch, 1, 1, keys] mask to prepare instead, or prepare with smooth turned off");
+  }
+  if (problem.softcap != 0 && format.smooth_k) {
+    fail("softcap is ", problem.softcap, " but the prepared keys were smoothed, which shifts the ",
+         "scores under the cap; prepare with smooth turned off");
+  }
+  return make_plan(engine, problem, inputs, options, Call::kAttend);
+}
+
+Backend Plan::backend() const { return data_->problem.kv.backend; }
+
+std::string Plan::kernel() const { return data_->kernel.name; }
+
+std::size_t Plan::workspace_bytes() const { return data_->workspace_bytes; }
+
+std::string Plan::reason() const {
+  const Problem& problem = data_->problem;
+  if (data_->kernel.name == "none") return data_->kernel.reason;
+  std::string text =
+      data_->requested == Backend::kAuto
+          ? concat("Tensors on ", data_->inputs.q.device, " use backend ", backend(), ". ")
+          : concat("Backend ", backend(), " was asked for. ");
+  text += data_->kernel.reason;
+  if (problem.sparse.kind == Sparsity::Kind::kVsa) text += " Vsa chooses the routes.";
+  if (problem.sparse.kind == Sparsity::Kind::kSol) text += " Sol chooses the routes.";
+  if (data_->pass.q.heads < problem.q.heads) {
+    text += " The heads take two passes, which halves the workspace.";
+  }
+  if (problem.kv.key_mask != KeyMask::kNone) {
+    text += " The mask varies only by key, so it is folded into the prepared keys.";
+  }
+  if (problem.kv.smooth_k && !problem.kv.smooth_v) {
+    text += " The mask is applied to each query's scores, so V is not smoothed.";
+  }
+  if (problem.kv.quantized && problem.softcap != 0) {
+    text += " The softcap needs the true scores, so K is not smoothed.";
+  }
+  return text;
+}
+
+}  // namespace fovea

@@ -1,0 +1,43 @@
+// From the caller's packed requests and pages to what the backends get.
+#pragma once
+
+#include <optional>
+
+#include "core/check/memory.hpp"
+#include "core/engine.hpp"
+#include "fovea/attention.hpp"
+
+namespace fovea::detail {
+
+constexpr std::int64_t kLeastPageSize = 16, kLargestPageSize = 1024;
+
+/// Null unless the call is paged.
+inline const Pages* pages_of(const Inputs& inputs) {
+  return inputs.requests && inputs.requests->pages ? &*inputs.requests->pages : nullptr;
+}
+
+inline Name key_name(const Inputs& inputs) {
+  return {pages_of(inputs) != nullptr ? "k_cache" : "k"};
+}
+inline Name value_name(const Inputs& inputs) {
+  return {pages_of(inputs) != nullptr ? "v_cache" : "v"};
+}
+
+/// Checks each tensor of a packed call, and starts its problem. Q's heads are not compared with
+/// K's.
+Problem check_requests(const Inputs& inputs, const Requests& requests, const Options& options);
+
+/// Takes the scales that the host holds into `problem`, whose own scale has been set.
+void fold_scales(const Pages& pages, Problem& problem);
+
+void forget_addresses(Requests& requests);
+void check_as_planned(const std::optional<Requests>& given, const std::optional<Requests>& planned);
+
+/// Checks the output and the LSE of a packed call.
+Result check_packed_result(const Outputs& outputs, const Inputs& inputs);
+
+/// Checks the addresses of `requests`, and adds their views to a call's arguments.
+void add_requests(const Requests& requests, const Sequences& sequences, const MemoryCheck& memory,
+                  PrepareArgs& keys, AttendArgs& args);
+
+}  // namespace fovea::detail

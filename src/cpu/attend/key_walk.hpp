@@ -1,0 +1,93 @@
+// Which key blocks a tile of queries visits.
+#pragma once
+
+#include <algorithm>
+#include <concepts>
+#include <cstdint>
+#include <span>
+
+#include "cpu/attend/query_tile.hpp"
+
+namespace fovea::cpu {
+
+/// Within each block of a walk, its biases, causality, a window and a dense mask decide which keys
+/// count.
+template <class W>
+concept KeyWalk = requires(const W walk, int step) {
+  { walk.steps() } -> std::same_as<int>;
+  { walk.block(step) } -> std::same_as<int>;
+  { walk.biases(step) } -> std::same_as<const Biases&>;
+};
+
+/// The blocks from the first key that the tile can see to the last: dense, causal and windowed
+/// attention.
+class RangeWalk {
+ public:
+  /// It starts at a multiple of `alignment` keys.
+  explicit RangeWalk(const TileJob& job, int alignment = kBlock)
+      : biases_(job.biases()),
+        first_(clamped(job, job.horizon()) / alignment * alignment / kBlock),
+        steps_(detail::ceil_div(clamped(job, job.diagonal() + job.count), kBlock) - first_) {}
+
+  [[nodiscard]] int steps() const { return steps_; }
+  [[nodiscard]] int block(int step) const { return first_ + step; }
+  [[nodiscard]] const Biases& biases(int step) const { return biases_[first_ + step]; }
+
+ private:
+  static int clamped(const TileJob& job, std::int64_t key) {
+    return static_cast<int>(std::clamp<std::int64_t>(key, 0, job.length()));
+  }
+
+  const Biases* biases_;
+  int first_, steps_;
+};
+
+/// The blocks of a route, which has a flag for each `Sparsity::block_size` keys.
+class RouteWalk {
+ public:
+  /// `list` has room for every block of keys.
+  RouteWalk(const TileJob& job, std::span<const std::uint8_t> route, int* list)
+      : biases_(job.biases()), list_(list) {
+    const int group = job.problem.sparse.block_size / kBlock;
+    for (int first = 0; const std::uint8_t exact : route) {
+      const auto end =
+          static_cast<int>(std::min<std::int64_t>(first + group, job.layout.key_blocks));
+      for (int block = first; exact != 0 && block < end; ++block) list[steps_++] = block;
+      first = end;
+    }
+  }
+
+  [[nodiscard]] int steps() const { return steps_; }
+  [[nodiscard]] int block(int step) const { return list_[step]; }
+  [[nodiscard]] const Biases& biases(int step) const { return biases_[list_[step]]; }
+
+ private:
+  const Biases* biases_;
+  const int* list_;
+  int steps_ = 0;
+};
+
+/// The blocks of proxies, with those dropped whose keys the route visits.
+class ProxyWalk {
+ public:
+  /// `biases` has room for every block of proxies.
+  ProxyWalk(const TileJob& job, std::span<const std::uint8_t> route, Biases* biases)
+      : biases_(biases),
+        first_(static_cast<int>(job.layout.key_blocks)),
+        steps_(static_cast<int>(job.layout.blocks) - first_) {
+    std::copy_n(job.biases() + first_, steps_, biases);
+    for (int proxy = 0; proxy < job.layout.proxies; ++proxy) {
+      if (route[proxy] != 0) biases[proxy / kBlock][proxy % kBlock] = -kInfinity;
+    }
+  }
+
+  [[nodiscard]] int steps() const { return steps_; }
+  [[nodiscard]] int block(int step) const { return first_ + step; }
+  [[nodiscard]] const Biases& biases(int step) const { return biases_[step]; }
+
+ private:
+  const Biases* biases_;
+  int first_, steps_;
+};
+
+}  // namespace fovea::cpu

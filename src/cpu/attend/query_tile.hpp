@@ -1,0 +1,78 @@
+// The two ends of a tile's life: its queries come in, and its results go out.
+#pragma once
+
+#include "cpu/prepare/layout.hpp"
+#include "cpu/prepare/slots.hpp"
+
+namespace fovea::cpu {
+
+/// The queries in up to `kTileQueries` consecutive slots of one head, and the prepared head that
+/// they attend to.
+struct TileJob {
+  const detail::Problem& problem;
+  const detail::AttendArgs& args;
+  const KvLayout& layout;
+  Slots slots;
+  /// Its `token` is a slot.
+  Place first;
+  int count;
+  std::int64_t kv_head;
+  /// The batch entry's queries: the first one's token in Q, and how many there are.
+  std::int64_t origin, queries;
+
+  [[nodiscard]] Place query(int index) const {
+    return {first.batch, origin + slots.token(first.token + index), first.head};
+  }
+  [[nodiscard]] int head_dim() const { return static_cast<int>(problem.q.head_dim); }
+  /// Lanes to keep defined: kernels work on whole vectors.
+  [[nodiscard]] int lanes() const { return detail::round_up(count, kPanel); }
+  [[nodiscard]] const HeadStats& stats() const {
+    return object_at<HeadStats>(args.prepared, layout.stats_at(first.batch, kv_head));
+  }
+  /// Prefetches for a pass over the tile's rows of `view` that has come to `index`.
+  void prefetch_after(const detail::View& view, int index) const {
+    for (int i = index == 0 ? 1 : index + kRowsAhead; i <= index + kRowsAhead && i < count; ++i) {
+      prefetch_row(view, query(i), head_dim());
+    }
+  }
+  /// Of every block of the batch entry.
+  [[nodiscard]] const Biases* biases() const {
+    return &object_at<Biases>(args.prepared, layout.biases_at(first.batch, 0));
+  }
+  [[nodiscard]] std::int64_t length() const {
+    return object_at<Sequence>(args.prepared, KvLayout::sequence_at(first.batch)).length;
+  }
+  [[nodiscard]] bool has_valid_length() const {
+    return length() >= 0 && length() <= problem.kv.tokens;
+  }
+  /// The key that the tile's first query is aligned with.
+  [[nodiscard]] std::int64_t position() const { return first.token + length() - queries; }
+  /// Query i of the tile sees the keys from `horizon() + i` to `diagonal() + i`.
+  [[nodiscard]] std::int64_t horizon() const {
+    const std::int64_t left = problem.window.left;
+    return left == Window::kUnlimited ? -detail::kMaxTokens : position() - left;
+  }
+  [[nodiscard]] std::int64_t diagonal() const {
+    const std::int64_t right = problem.causal ? 0 : problem.window.right;
+    return right == Window::kUnlimited ? detail::kMaxTokens : position() + right;
+  }
+};
+
+/// VSA's blend of a tile's result with its coarse term. Null `data` leaves a gate out.
+struct Gates {
+  detail::View gate, fine_gate;
+  const float* coarse = nullptr;
+};
+
+/// Per query, what smoothing the keys took out of the LSE.
+using LseOffsets = std::array<float, kTileQueries>;
+
+/// Loads the queries in the form that `kernel` multiplies, and clears the running softmax.
+LseOffsets open_tile(const TileJob& job, const Kernel& kernel, Tile& tile);
+/// Normalises, and writes the output and the LSE.
+void close_tile(const TileJob& job, const LseOffsets& offsets, const Tile& tile,
+                const Gates& gates = {});
+/// Writes NaN in place of the results.
+void reject_tile(const TileJob& job);
+
+}  // namespace fovea::cpu

@@ -1,0 +1,129 @@
+#include "cpu/prepare/pool.hpp"
+
+#include <algorithm>
+#include <array>
+
+#include "cpu/stages.hpp"
+
+namespace fovea::cpu {
+namespace {
+
+using Kind = detail::Sparsity::Kind;
+
+class Mean {
+ public:
+  explicit Mean(int channels) : channels_(channels) {}
+
+  void add(const detail::View& view, Place place) {
+    Row row;
+    load_input(view, place, channels_, row.data());
+#pragma omp simd
+    for (int c = 0; c < channels_; ++c) sums_[c] += row[c];
+    ++count_;
+  }
+
+  [[nodiscard]] Row rounded(DType dtype) const {
+    const auto count = static_cast<float>(std::max(count_, 1));
+    Row mean{};
+    with_codec(dtype, [&]<class Codec>(Codec) {
+      for (int c = 0; c < channels_; ++c) mean[c] = Codec::decode(Codec::encode(sums_[c] / count));
+    });
+    return mean;
+  }
+
+ private:
+  Row sums_{};
+  int channels_;
+  int count_ = 0;
+};
+
+/// The `token` of `block` counts blocks.
+Row mean_of_block(const Packing& packing, const detail::View& view, Place block) {
+  const Biases& biases = packing.biases(block.batch, block.token);
+  Mean mean(static_cast<int>(packing.format.head_dim));
+  for (int i = 0; i < kBlock; ++i) {
+    if (biases[i] == -kInfinity) continue;
+    const std::int64_t slot = block.token * kBlock + i;
+    packing.prefetch_after(view, {block.batch, slot, block.head});
+    mean.add(view, {block.batch, packing.slots.token(slot), block.head});
+  }
+  return mean.rounded(view.dtype);
+}
+
+}  // namespace
+
+BlockMeans::BlockMeans(const detail::Problem& problem, void* buffer)
+    : data_(static_cast<float*>(buffer)),
+      batch_(problem.kv.batch),
+      heads_(problem.sparse.kind == Kind::kVsa || problem.sparse.kind == Kind::kSol
+                 ? problem.kv.heads
+                 : 0),
+      blocks_(problem.sparse.blocks(problem.kv.tokens)),
+      width_(detail::round_up(static_cast<int>(problem.kv.head_dim), kPanel)),
+      has_values_(!problem.sparse.routes_only && (problem.sparse.coarse || problem.sparse.proxies)),
+      head_stride_(((has_values_ ? 2 : 1) * blocks_ + 1) * width_) {}
+
+std::size_t BlockMeans::bytes() const { return batch_ * heads_ * head_stride_ * sizeof(float); }
+
+detail::View BlockMeans::view(float* first) const {
+  return {.data = first,
+          .dtype = DType::kFloat32,
+          .batch_stride = heads_ * head_stride_,
+          .token_stride = width_,
+          .head_stride = head_stride_};
+}
+
+void BlockMeans::compute(const Packing& packing) const {
+  const std::int64_t heads = batch_ * heads_;
+#pragma omp parallel if (heads * blocks_ * kBlock * width_ >= kLeastSharedWork)
+  {
+#pragma omp for
+    for (std::int64_t i = 0; i < heads * blocks_; ++i) {
+      const Place block{
+          .batch = i / heads_ / blocks_, .token = i / heads_ % blocks_, .head = i % heads_};
+      const auto write = [&](const detail::View& view, float* means) {
+        std::copy_n(mean_of_block(packing, view, block).begin(), width_,
+                    means + block.token * width_);
+      };
+      write(packing.args.k, keys(block.batch, block.head));
+      if (has_values_) write(packing.args.v, values(block.batch, block.head));
+    }
+    if (packing.sparse.kind == Kind::kSol) {
+#pragma omp for
+      for (std::int64_t i = 0; i < heads; ++i) write_variances(packing, i / heads_, i % heads_);
+    }
+  }
+}
+
+void BlockMeans::write_variances(const Packing& packing, std::int64_t batch,
+                                 std::int64_t head) const {
+  // In double, a large mean does not cancel the variance.
+  std::array<double, kMaxChannels> sums{};
+  std::array<double, kMaxChannels> squares{};
+  double count = 0;
+  for (std::int64_t block = 0; block < blocks_; ++block) {
+    if (present_keys(packing.biases(batch, block)) == 0) continue;
+    const float* key = keys(batch, head) + block * width_;
+    for (int c = 0; c < width_; ++c) {
+      sums[c] += key[c];
+      squares[c] += double{key[c]} * key[c];
+    }
+    ++count;
+  }
+  count = std::max(count, 1.0);
+  for (int c = 0; c < width_; ++c) {
+    const double mean = sums[c] / count;
+    variances(batch, head)[c] = static_cast<float>(std::max(squares[c] / count - mean * mean, 0.0));
+  }
+}
+
+Row mean_query(const TileJob& job, DType dtype) {
+  Mean mean(job.head_dim());
+  for (int i = 0; i < job.count; ++i) {
+    job.prefetch_after(job.args.q, i);
+    mean.add(job.args.q, job.query(i));
+  }
+  return mean.rounded(dtype);
+}
+
+}  // namespace fovea::cpu

@@ -1,0 +1,49 @@
+// The block means that VSA and SOL route by, and that SOL's proxies are made of.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "cpu/attend/query_tile.hpp"
+#include "cpu/prepare/prepare.hpp"
+
+namespace fovea::cpu {
+
+/// Per head, the mean key of each block, the mean value if the call needs it, and each channel's
+/// variance over the mean keys. They are rounded to the inputs' type, but stored as floats.
+class BlockMeans {
+ public:
+  /// A mode without means takes no bytes.
+  explicit BlockMeans(const detail::Problem& problem, void* buffer = nullptr);
+  [[nodiscard]] std::size_t bytes() const;
+  /// After `pack_masks`. A block with no present key has zero means.
+  void compute(const Packing& packing) const;
+
+  /// Floats from one mean to the next: a multiple of `kPanel`, padded with zeros.
+  [[nodiscard]] int width() const { return width_; }
+  [[nodiscard]] float* keys(std::int64_t batch, std::int64_t head) const {
+    return data_ + (batch * heads_ + head) * head_stride_;
+  }
+  [[nodiscard]] float* variances(std::int64_t batch, std::int64_t head) const {
+    return keys(batch, head) + blocks_ * width_;
+  }
+  [[nodiscard]] float* values(std::int64_t batch, std::int64_t head) const {
+    return variances(batch, head) + width_;
+  }
+  /// `keys(0, 0)` or `values(0, 0)` as a tensor with a token for each block.
+  [[nodiscard]] detail::View view(float* first) const;
+
+ private:
+  void write_variances(const Packing& packing, std::int64_t batch, std::int64_t head) const;
+
+  float* data_;
+  std::int64_t batch_, heads_, blocks_;
+  int width_;
+  bool has_values_;
+  std::int64_t head_stride_;
+};
+
+/// The mean of a tile's queries, padded with zeros, and rounded to `dtype`.
+Row mean_query(const TileJob& job, DType dtype);
+
+}  // namespace fovea::cpu

@@ -1,0 +1,49 @@
+// Packs K and V into blocks, in three passes: masks, then each head's statistics, then the blocks.
+#pragma once
+
+#include "cpu/prepare/layout.hpp"
+#include "cpu/prepare/slots.hpp"
+
+namespace fovea::cpu {
+
+/// Where a key below its request's length lies in the caller's K or V.
+inline Place locate(const detail::KeyMap& map, Place key) {
+  const auto [page, slot] = map.place(static_cast<int>(key.batch), static_cast<int>(key.token));
+  return {page, slot, key.head};
+}
+
+struct Packing {
+  const KvFormat& format;
+  const detail::PrepareArgs& args;
+  const KvLayout& layout;
+  detail::Sparsity sparse{};
+  Slots slots{};
+  /// The proxies' keys and values. Only `pack_blocks` reads them.
+  detail::View k_summary{}, v_summary{};
+
+  /// After `pack_masks`.
+  [[nodiscard]] const Sequence& sequence(std::int64_t batch) const {
+    return object_at<Sequence>(args.prepared, KvLayout::sequence_at(batch));
+  }
+
+  [[nodiscard]] Biases& biases(std::int64_t batch, std::int64_t block) const {
+    return object_at<Biases>(args.prepared, layout.biases_at(batch, block));
+  }
+
+  /// Prefetches for a pass over K or V that has come to `slot`.
+  void prefetch_after(const detail::View& view, Place slot, const detail::KeyMap& map = {}) const {
+    const std::int64_t end =
+        slots.is_native() ? sequence(slot.batch).length : layout.key_blocks * kBlock;
+    if (slot.token + kRowsAhead >= end) return;
+    slot.token = slots.token(slot.token + kRowsAhead);
+    if (slot.token == Slots::kPadding) return;
+    prefetch_row(view, locate(map, slot), static_cast<int>(format.head_dim));
+  }
+};
+
+/// Writes each entry's `Sequence` and `Biases`, and clears the rest of what precedes the blocks.
+void pack_masks(const Packing& packing);
+/// Writes the statistics and the blocks, after `pack_masks`.
+void pack_blocks(const Packing& packing);
+
+}  // namespace fovea::cpu

@@ -1,0 +1,36 @@
+// Which token lies in each slot of a sparse mode's order.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/sparse/token_order.hpp"
+
+namespace fovea::cpu {
+
+class Slots {
+ public:
+  static constexpr int kPadding = detail::Ordering::kPadding;
+
+  /// The native order.
+  Slots() = default;
+  /// Fills a table of `table_bytes`, which must outlive the object.
+  Slots(const detail::Ordering& order, std::int64_t tokens, std::int32_t* table);
+  static std::size_t table_bytes(const detail::Ordering& order, std::int64_t tokens);
+
+  [[nodiscard]] bool is_native() const { return table_ == nullptr; }
+  /// Unless the order is native, `kPadding` for an empty slot, up to the end of the last block.
+  [[nodiscard]] std::int64_t token(std::int64_t slot) const {
+    return is_native() ? slot : table_[slot];
+  }
+  /// The tokens among `count` slots of one block. Padding comes last.
+  [[nodiscard]] int filled(std::int64_t first, int count) const {
+    while (count > 0 && token(first + count - 1) == kPadding) --count;
+    return count;
+  }
+
+ private:
+  const std::int32_t* table_ = nullptr;
+};
+
+}  // namespace fovea::cpu

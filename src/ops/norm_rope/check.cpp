@@ -1,0 +1,85 @@
+#include "fovea/norm_rope.hpp"
+
+#include "core/check/memory.hpp"
+#include "core/check/tensors.hpp"
+#include "core/plan/backends.hpp"
+
+namespace fovea {
+
+using namespace detail;
+
+namespace {
+
+/// A weight for all heads has a head stride, and one for each head alone has none.
+View weight_view(const Tensor& weight, const Shape& shape, const Place& place) {
+  check_tensor({"weight"}, weight, place);
+  check_float({"weight"}, weight);
+  const std::int64_t size = weight.rank == 1 ? weight.shape[0] : -1;
+  if (size != shape.head_dim && size != shape.heads * shape.head_dim) {
+    fail("weight has shape ", shape_of(weight), "; expected [", shape.head_dim,
+         "] to normalise each head, or [", shape.heads * shape.head_dim, "] for all together");
+  }
+  return {.data = weight.data,
+          .dtype = weight.dtype,
+          .head_stride = size == shape.head_dim ? 0 : shape.head_dim * weight.strides[0],
+          .channel_stride = weight.strides[0]};
+}
+
+View table_view(Name name, const Tensor& table, const Tensor& x, Layout layout,
+                const Place& place) {
+  check_tensor(name, table, place);
+  check_float(name, table);
+  Tensor whole = x;
+  whole.shape.back() /= 2;
+  bool fits = table.rank > 0 && shape_of(table).back() == whole.shape.back();
+  for (int axis = 0; axis < whole.rank; ++axis) {
+    const int own = axis + table.rank - whole.rank;
+    fits = fits && (own < 0 || table.shape[own] == 1 || table.shape[own] == whole.shape[axis]);
+    whole.strides[axis] = stride_of(table, own);
+  }
+  if (!fits) {
+    fail(name, " has shape ", shape_of(table), "; it must broadcast to ", shape_of(whole),
+         ", with one angle for each pair of channels");
+  }
+  whole.data = table.data;
+  whole.dtype = table.dtype;
+  return view_of(whole, layout);
+}
+
+}  // namespace
+
+void norm_rope(const Tensor& x, const NormRope& how, const Tensor& out, Layout layout,
+               Stream stream) {
+  const Place place{x.device, {"x"}};
+  const Shape shape = check_activation(place.owner, x, layout, place);
+  check_output({"out"}, out, x, layout, place);
+  if (shape.head_dim % 2 != 0) fail("x has head size ", shape.head_dim, "; it must be even");
+  if (how.eps < 0) fail("eps is ", how.eps, "; it must be at least 0");
+  if (how.cos.has_value() != how.sin.has_value()) {
+    fail(how.cos ? "sin" : "cos", " is missing; give both cos and sin, or neither");
+  }
+  NormRopeArgs args{.shape = shape,
+                    .x = view_of(x, layout),
+                    .out = view_of(out, layout),
+                    .eps = finite_float({"eps"}, how.eps),
+                    .split_pairs = how.pairs == RopePairs::kSplit};
+  if (how.weight) {
+    args.weight = weight_view(*how.weight, shape, place);
+    args.across_heads = how.weight->shape[0] != shape.head_dim;
+  }
+  if (how.cos && how.sin) {
+    args.cos = table_view({"cos"}, *how.cos, x, layout, place);
+    args.sin = table_view({"sin"}, *how.sin, x, layout, place);
+  }
+
+  MemoryCheck memory;
+  memory.writes({"out"}, out);
+  memory.reads({"x"}, x);
+  memory.reads({"weight"}, how.weight);
+  memory.reads({"cos"}, how.cos);
+  memory.reads({"sin"}, how.sin);
+  const Engine& engine = engine_for(Backend::kAuto, place.device);
+  if (!is_empty(x)) engine.norm_rope(args, {place.device, stream});
+}
+
+}  // namespace fovea
