@@ -99,7 +99,7 @@ test-pip: $(VENV)/tools $(TOOLKIT)
 		-Cinstall.components=none .
 
 # On a GPU the shards take turns, since each reads the whole card's used memory.
-SOAK := OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/python/test_soak.py --exhaustive
+SOAK := OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/python/kernels/test_soak.py --exhaustive
 soak: $(BUILD)/installed-test
 ifneq ($(shell command -v nvidia-smi),)
 	$(SOAK) -m 'exhaustive and gpu'

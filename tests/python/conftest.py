@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import fovea
-import parallel_world
-from support import MAIN_MODES, MODES, Random, why_no_fp8
+
+from .support import ranks
+from .support.modes import MAIN_MODES, MODES, Random, why_no_fp8
 
 
 def pytest_addoption(parser):
@@ -69,8 +70,8 @@ def pytest_runtest_call(item):
 
 def pytest_runtest_teardown(nextitem):
     """Idle ranks would take time, and GPU memory, from the tests that follow."""
-    if nextitem is None or not nextitem.path.name.startswith("test_parallel"):
-        parallel_world.close_all()
+    if nextitem is None or nextitem.path.parent.name != "parallel":
+        ranks.close_all()
 
 
 @pytest.fixture

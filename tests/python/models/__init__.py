@@ -1,0 +1,1 @@
+"""`fovea.accelerate` and the other integrations."""

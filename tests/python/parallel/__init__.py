@@ -1,0 +1,1 @@
+"""Attention and models sharded over several ranks."""

@@ -1,0 +1,1 @@
+"""References, inputs and checks that the tests share."""

@@ -1,0 +1,359 @@
+"""The soak's random calls. A seed and a number give one call, with its inputs and its check."""
+
+import functools
+import math
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+import fovea
+
+from ..kernels import test_norm_rope
+from . import reference, sparse_methods
+from .modes import MODES, Random, additive, assert_matches, assert_result, modes_on
+from .packed import E4M3, Requests, run
+from .sparse_methods import Pattern, Skip, Sol, Vsa, in_layout
+
+# The most rows of a tile, and enough tiles for two to five rounds of an H100's 132 thread blocks.
+TILE_ROWS, MANY_TILES = 192, (270, 700)
+# A reference takes a sample of the rows if it would have more scores than this.
+MOST_SCORES = {"cpu": 2**20, "cuda": 2**25}
+EDGES = (63, 64, 65, 127, 128, 129, 191, 192, 193, 256, 384, 385)
+
+
+@dataclass(frozen=True)
+class Case:
+    description: str
+    #: Only starts fovea's work, and never waits for the device.
+    call: Callable
+    check: Callable
+
+
+class _OnDevice(Random):
+    """Draws on the device, since a copy from the host would wait for it."""
+
+    def __init__(self, device, seed):
+        super().__init__(device, seed)
+        self._own = self._host if device.type == "cpu" else torch.Generator(device)
+        self._own.manual_seed(seed)
+
+    def _generator(self, shape):
+        return self._own
+
+
+@functools.cache
+def _backends(device):
+    x = torch.empty(1, 1, 1, 64, dtype=torch.bfloat16, device=device)
+    own = fovea.explain(x, x, x).backend
+    return [own, own, "sm80"] if own == "sm90" else [own]
+
+
+class Draw:
+    """One case's choices. `notes` keeps them for its description."""
+
+    def __init__(self, seed, number, device):
+        self.dice = random.Random(f"{seed} {number}")
+        self.random = _OnDevice(device, self.dice.getrandbits(31))
+        self.device, self.notes = device, {}
+        self.dtype = self.pick("dtype", torch.bfloat16, torch.float16)
+
+    def pick(self, name, *values):
+        self.notes[name] = self.dice.choice(values)
+        return self.notes[name]
+
+    def chance(self, share):
+        return self.dice.random() < share
+
+    def length(self, most):
+        return self.dice.choice(EDGES) if self.chance(0.25) else self.dice.randint(1, most)
+
+    def arithmetic(self):
+        recipes = modes_on(self.device)
+        self.quant = MODES[self.pick("mode", *recipes, *["exact"] * 4, "int8", "int8")]
+        self.backend = self.pick("backend", *_backends(self.device))
+
+    def shape(self, widest):
+        """Batch, queries, keys, heads, key heads and head size."""
+        dice = self.dice
+        size = self.pick("size", *["small"] * 15, *["long"] * 3, "many tiles", "many long tiles")
+        batch, kv_heads, group = dice.randint(1, 3), dice.randint(1, 3), dice.choice([1, 1, 2, 3])
+        queries, keys = self.length(400), self.length(700)
+        if "long" in size:
+            batch, keys = dice.randint(1, 2), dice.randint(2049, 4700)
+        if "many" in size:
+            row_tiles = dice.choice([1, 3, 4, 5, 7, 9])
+            queries = row_tiles * TILE_ROWS - dice.randrange(TILE_ROWS)
+            if self.device.type == "cuda":
+                group, widest = dice.choice([1, 4, 8]), min(widest, 256)
+                kv_heads = math.ceil(dice.randint(*MANY_TILES) / (batch * group * row_tiles))
+                keys = min(keys, 2**19 // (batch * kv_heads * group))
+        # With fewer channels, one 8-bit score's error can pass the bound on the LSE.
+        narrowest, widest = (1, widest) if self.quant is None else (24, min(widest, 256))
+        usual = [size for size in (64, 64, 128, 128, 256, 512) if size <= widest]
+        others = [dice.randint(narrowest, widest), 8 * dice.randint(3, widest // 8)]
+        return batch, queries, keys, kv_heads * group, kv_heads, dice.choice(usual + others)
+
+    def qkv(self, batch, queries, keys, heads, kv_heads, head_dim, make=Random.qkv):
+        """Inputs for which the bounds, which are on averages, hold in every one of many calls.
+
+        V's mean keeps a row from cancelling by chance. It shrinks as the noise of an average over
+        the keys does, so that it does not hide a fault.
+        """
+        shape = (batch, queries, heads, head_dim)
+        self.notes |= {"q": shape, "keys": keys, "kv_heads": kv_heads}
+        q, k, v = make(self.random, *shape, keys=keys, kv_heads=kv_heads, dtype=self.dtype)
+        v = v / 4 + 1 if head_dim < 32 else v + min(1, 4 / math.sqrt(keys))
+        return q * 0.5, k, v
+
+    def placed(self, *tensors):
+        """The layout, and the tensors in it: contiguous, transposed, or off their alignment."""
+        layout = self.pick("layout", "NHD", "HND")
+        memory = self.pick("memory", "contiguous", "contiguous", "transposed", "misaligned")
+        tensors = [in_layout(x, layout) for x in tensors]
+        if memory == "transposed":
+            tensors = [x.transpose(1, 2).contiguous().transpose(1, 2) for x in tensors]
+        elif memory == "misaligned":
+            tensors = [torch.cat([x[..., :1], x], -1)[..., 1:] for x in tensors]
+        return layout, tensors
+
+    def rows(self, q, k):
+        """None for all. A sample has rows in every block of 64."""
+        step = min(q[..., 0].numel() * k.shape[1] // MOST_SCORES[self.device.type], 31) | 1
+        first = self.dice.randrange(min(step, q.shape[1]))
+        return None if step == 1 else torch.arange(first, q.shape[1], step, device=self.device)
+
+    def lengths(self, batch, keys, least=0):
+        self.notes["lengths"] = [self.dice.randint(least, keys) for _ in range(batch)]
+        return self.random.lengths(*self.notes["lengths"])
+
+    def mask(self, *shape):
+        keep = self.random.keep(*shape, share=self.pick("kept", 0.1, 0.5, 0.95))
+        dtype = self.dice.choice([torch.bool, torch.bool, self.dtype, torch.float32])
+        if dtype == torch.bool:
+            return keep
+        return additive(keep, dtype) + self.random.normal(*shape, std=0.5, dtype=dtype)
+
+    def modifiers(self, heads, head_dim):
+        dice, options = self.dice, {"causal": self.chance(0.4)}
+        if self.chance(0.2):
+            options["scale"] = dice.uniform(-1, 1) * head_dim**-0.5
+        if self.chance(0.2):
+            options["window"] = tuple(dice.choice([-1, 0, self.length(400)]) for _ in range(2))
+        if self.chance(0.15):
+            options["softcap"] = dice.uniform(0.25, 50)
+        if self.chance(0.15):
+            options["sinks"] = self.random.normal(heads, mean=2, dtype=torch.float32)
+        return options
+
+    def note(self, options):
+        for name, x in options.items():
+            self.notes[name] = f"{x.dtype}{list(x.shape)}" if torch.is_tensor(x) else x
+
+
+def _compare(result, expected, quant, layout, rows):
+    """`expected` is NHD, and has only `rows`. A gated call has no LSE."""
+    out, lse = (result, None) if torch.is_tensor(result) else result
+    out = out if layout == "NHD" else out.transpose(1, 2)
+    rows = slice(None) if rows is None else rows
+    if lse is None:
+        assert_matches(out[:, rows], expected[0], quant)
+    else:
+        assert_result((out[:, rows], lse[..., rows]), expected, quant)
+
+
+def _dense(draw):
+    draw.arithmetic()
+    batch, queries, keys, heads, _, head_dim = shape = draw.shape(512)
+    q, k, v = draw.qkv(*shape)
+    options = draw.modifiers(heads, head_dim)
+    if draw.chance(0.3):
+        options["kv_lengths"] = draw.lengths(batch, keys)
+    if draw.chance(0.2):
+        options["mask"] = draw.mask(batch, 1, 1, keys)
+    elif draw.chance(0.2):
+        own_heads = heads if draw.notes["size"] == "small" and draw.chance(0.5) else 1
+        options["mask"] = draw.mask(draw.dice.choice([1, batch]), own_heads, queries, keys)
+    draw.note(options)
+    (layout, inputs), rows = draw.placed(q, k, v), draw.rows(q, k)
+    given = {"quant": draw.quant, "backend": draw.backend, "layout": layout, "return_lse": True}
+
+    def check(result):
+        expected = reference.attention(q, k, v, rows=rows, **options)
+        _compare(result, expected, draw.quant, layout, rows)
+
+    return lambda: fovea.attention(*inputs, **given, **options), check
+
+
+def _staged(draw):
+    draw.arithmetic()
+    batch, _, keys, *_ = shape = draw.shape(512)
+    q, k, v = draw.qkv(*shape)
+    mask = draw.mask(batch, 1, 1, keys) if draw.chance(0.3) else None
+    cuts = sorted(draw.dice.randint(0, keys) for _ in range(draw.dice.choice([0, 1, 2, 3, 9])))
+    draw.note({"mask": mask, "cuts": cuts})
+    (layout, inputs), rows = draw.placed(q, k, v), draw.rows(q, k)
+    given = {"quant": draw.quant, "backend": draw.backend, "layout": layout}
+
+    def attend(start, stop):
+        part = [x.narrow(layout.index("N") + 1, start, stop - start) for x in inputs[1:]]
+        own_mask = None if mask is None else mask[..., start:stop]
+        return fovea.attend(inputs[0], fovea.prepare(*part, mask=own_mask, **given), layout=layout)
+
+    def call():
+        outs, lses = zip(*map(attend, [0, *cuts], [*cuts, keys]), strict=True)
+        return fovea.merge(outs, lses, layout=layout, dtype=draw.dtype)
+
+    def check(result):
+        expected = reference.attention(q, k, v, rows=rows, mask=mask)
+        _compare(result, expected, draw.quant, layout, rows)
+
+    return call, check
+
+
+def _packed(draw):
+    draw.arithmetic()
+    dice = draw.dice
+    batch, queries, keys, heads, kv_heads, head_dim = draw.shape(512)
+    if draw.notes["size"] == "many long tiles":
+        keys //= 8  # The reference takes every row.
+    others = range(batch - 1 + dice.randint(0, 1))
+    lengths = [
+        (queries, keys),
+        *((dice.randint(0, queries), dice.randint(0, keys)) for _ in others),
+    ]
+    dice.shuffle(lengths)
+    sizes = (heads, head_dim)
+    requests = Requests(draw.random, *zip(*lengths, strict=True), *sizes, kv_heads=kv_heads)
+    inputs = draw.qkv(1, len(requests.q), len(requests.k), heads, kv_heads, head_dim)
+    requests.q, requests.k, requests.v = (x[0] for x in inputs)
+    if draw.notes["kind"] == "paged":
+        if draw.pick("e4m3", False, False, False, True):
+            requests.k, requests.v = requests.k.to(E4M3), requests.v.to(E4M3)
+        arguments = requests.paged(
+            draw.pick("page", 16, 32, 64, 128, 256),
+            layout=draw.pick("layout", "NHD", "HND"),
+            separate=draw.pick("separate", False, True),
+        )
+    else:
+        arguments = requests.varlen()
+    options = draw.modifiers(heads, head_dim)
+    draw.note({"requests": lengths} | options)
+    return (
+        lambda: run(arguments, quant=draw.quant, backend=draw.backend, **options),
+        lambda result: assert_result(result, requests.expected(**options), draw.quant),
+    )
+
+
+def _grid(draw, tokens):
+    """Of about that many tokens."""
+    frames = draw.dice.randint(1, 9)
+    rows = draw.dice.randint(1, math.isqrt(tokens // frames) + 1)
+    return draw.pick("grid", (frames, rows, math.ceil(tokens / (frames * rows))))
+
+
+def _vsa(draw, q, k, v, grid):
+    # A narrow row's two terms could cancel.
+    gated = [q.shape[-1] >= 32 and draw.pick(name, False, True) for name in ("gate", "fine_gate")]
+    gates = [draw.random.normal(*q.shape, dtype=q.dtype) if has else None for has in gated]
+    return Vsa(grid, draw.pick("sparsity", 0, 0.5, 0.75, 0.9, 1), *gates)
+
+
+def _sol(draw, q, k, v, grid):
+    order = draw.pick("order", "native", "morton", "hilbert")
+    start = draw.dice.randrange(q.shape[1])
+    sink = (start, min(start + 77, q.shape[1])) if order == "native" else None
+    tau, threshold = draw.pick("tau", -1.0, 0.5, 1.0, 2.0), draw.pick("threshold", "diag", "exact")
+    return Sol(tau, threshold, draw.pick("sink", None, sink), order, grid)
+
+
+def _skip(draw, q, k, v, grid):
+    return Skip(draw.pick("threshold", 0.25, 0.5, 1.0) * k.shape[1])
+
+
+def _pattern(draw, q, k, v, grid):
+    size = draw.pick("block", 64, 64, 128, 192)
+    blocks = sparse_methods.random_pattern(draw.random, q, k, size, draw.pick("share", 0.2, 0.7))
+    blocks[0, 0, 0, :1] = True
+    summaries = sparse_methods.block_means(k, v, size) if draw.pick("means", False, True) else None
+    return Pattern(blocks, size, draw.pick("form", "mask", "bsr", "bits"), summaries)
+
+
+def _sparse(make_method, draw):
+    draw.arithmetic()
+    batch, queries, keys, heads, kv_heads, head_dim = draw.shape(128)
+    grid = None
+    if make_method in (_vsa, _sol):
+        grid = _grid(draw, queries if "many" in draw.notes["size"] else keys)
+        queries = keys = math.prod(grid)
+    make = sparse_methods.tiered if make_method is _skip else Random.qkv
+    q, k, v = draw.qkv(batch, queries, keys, heads, kv_heads, head_dim, make)
+    method, options = make_method(draw, q, k, v, grid), {}
+    summarised = getattr(method, "summaries", None) is not None
+    if make_method is not _vsa and draw.chance(0.3):
+        # Summaries are rounded about the mean of the keys that count, which a few would skew.
+        options["kv_lengths"] = draw.lengths(batch, keys, keys // 2 if summarised else 0)
+    if make_method is not _vsa and draw.chance(0.2):
+        options["mask"] = draw.random.keep(batch, 1, 1, keys, share=0.7)
+    if grid is None and not summarised:
+        options["causal"] = draw.chance(0.4)
+    draw.note(options)
+    (layout, inputs), rows = draw.placed(q, k, v), draw.rows(q, k)
+    given = method.arguments(layout=layout)
+    gates = {name: given.pop(name) for name in ("gate", "fine_gate") if name in given}
+    given |= options | {"quant": draw.quant, "layout": layout}
+    # Skip-softmax's routes come from the loop itself, and `route` takes no backend.
+    posing = draw.backend != _backends(draw.device)[0] and make_method is _skip
+
+    def call():
+        result = fovea.attention(
+            *inputs, return_lse=not gates, backend=draw.backend, **gates, **given
+        )
+        with pytest.MonkeyPatch.context() as patch:
+            if posing:
+                patch.setenv("FOVEA_POSE_AS", "8.9")
+            return result, fovea.route(*inputs[:2], **given)
+
+    def check(both):
+        result, routes = both
+        expected = method.attention(q, k, v, routes, rows=rows, **options)
+        _compare(result, expected, draw.quant, layout, rows)
+
+    return call, check
+
+
+def _norm_rope(draw):
+    dice = draw.dice
+    head_dim = dice.choice([64, 128, 2 * dice.randint(1, 256)])
+    shape = draw.pick("x", (dice.randint(1, 2), draw.length(100), dice.randint(1, 12), head_dim))
+    x = draw.random.normal(*shape, dtype=draw.dtype)
+    options = test_norm_rope.form(draw.pick("model", "wan", "flux", "ltx2"), draw.random, *shape)
+
+    def check(out):
+        test_norm_rope.assert_rounded_once(out, test_norm_rope.expected(x, **options))
+
+    return lambda: fovea.norm_rope(x, **options), check
+
+
+KINDS = {
+    "dense": _dense,
+    "staged": _staged,
+    "varlen": _packed,
+    "paged": _packed,
+    "vsa": functools.partial(_sparse, _vsa),
+    "sol": functools.partial(_sparse, _sol),
+    "skip": functools.partial(_sparse, _skip),
+    "pattern": functools.partial(_sparse, _pattern),
+    "norm_rope": _norm_rope,
+}
+# Cases take these in turn, so that a few have every kind. Their count is odd, so that each kind
+# comes to every stream.
+_TURNS = [*KINDS, *["dense"] * 4]
+
+
+def make_case(seed, number, device):
+    draw = Draw(seed, number, device)
+    call, check = KINDS[draw.pick("kind", _TURNS[number % len(_TURNS)])](draw)
+    return Case(", ".join(f"{name}={value}" for name, value in draw.notes.items()), call, check)

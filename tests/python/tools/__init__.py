@@ -1,0 +1,1 @@
+"""The command line, configs, the tuner, and the scripts and benchmarks."""

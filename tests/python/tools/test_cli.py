@@ -1,0 +1,83 @@
+"""The command line's entry point, its help, and `fovea info`."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import fovea
+from fovea.cli import devices
+
+
+def test_module_runs_without_importing_slow_packages():
+    environment = {**os.environ, "PYTHONPROFILEIMPORTTIME": "1"}
+    command = [sys.executable, "-m", "fovea", "--version"]
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, check=True)
+    assert done.stdout == f"fovea {fovea.build_info().version}\n"
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "fovea.cli.bench" in imported
+    assert not imported & {"transformers", "matplotlib", "cv2", "PIL", "diffusers", "yaml"}
+
+
+def test_failure_is_one_line_until_the_process_ends(tmp_path):
+    # Refused by the engine, so that whatever the extension prints at exit is seen too.
+    save_file({name: torch.zeros(1, 8, 1, 512) for name in "qkv"}, tmp_path / "wide")
+    command = [sys.executable, "-m", "fovea", "run", tmp_path / "wide", "--device", "cpu"]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stdout) == (1, "")
+    (line,) = done.stderr.splitlines()
+    assert "512" in line
+
+
+@pytest.mark.parametrize("command", ["demo", "generate", "run", "capture", "bench", "tune", "info"])
+def test_help(cli, command):
+    assert command in cli.ok().out
+    listed, text = (" ".join(cli.ok(*args, "--help").out.split()) for args in ([], [command]))
+    assert f"fovea {command}" in text
+    summary = re.search(rf" {command} ([A-Z].*?\.)(?: |$)", listed)[1]
+    assert summary in text
+    assert "..." not in summary
+    assert not re.search(r"[<>{}]|\]\.\.\.|\b(str|int|Path)\b|list\[", text)
+
+
+@pytest.mark.parametrize(
+    ("args", "saying"),
+    [
+        (["rnu"], "rnu"),
+        (["run"], "FILE"),
+        (["info", "--jsno"], "--jsno"),
+        (["run", "x", "--rows", "-1"], "--rows"),
+        (["demo", "--mode", "4bit"], "exact, 8bit"),
+        (["demo", "--device", "tpu"], "auto, cpu"),
+        (["demo", "--device", "cuda:99"], "no such GPU"),
+    ],
+)
+def test_usage_errors(cli, args, saying):
+    cli.refuses(*args, saying=saying)
+
+
+def test_info(cli):
+    report = cli.ok("info", "--json").json()
+    assert report["software"]["fovea"]["cpu_kernel"] == fovea.build_info().cpu_kernel
+    assert [device["id"] for device in report["devices"]] == ["cpu", *map(str, devices.gpus())]
+    assert report["devices"][0]["backend"] == "cpu"
+    assert "backend cpu" in cli.ok("info").out
+
+
+def test_gpu_without_a_kernel(cli, monkeypatch):
+    real = devices.backend
+    monkeypatch.setattr(devices, "describe", lambda d: {"id": str(d), "name": "Old"})
+    monkeypatch.setattr(devices, "gpus", lambda: [torch.device("cuda", 0)])
+    monkeypatch.setattr(
+        devices, "backend", lambda d: real(d) if d.type == "cpu" else (None, "no kernel for 7.5")
+    )
+    assert "no backend: no kernel for 7.5" in cli.ok("info").out
+    cli.refuses("demo", "--device", "cuda", saying="no kernel for 7.5")
+    outcome = cli.ok("demo", "--json", "--mode", "exact")
+    assert "no kernel for 7.5" in outcome.err
+    assert "using the CPU" in outcome.err
+    assert outcome.json()["device"]["id"] == "cpu"
