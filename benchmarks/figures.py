@@ -15,7 +15,8 @@ import torch
 from _figures import attention, host, norm_rope, pages, plan, rivals
 from _figures.store import Figures, describe_run
 
-from fovea.cli import devices, display, paths
+from fovea import _display, _files
+from fovea._measure import devices
 
 REPOSITORY = Path(__file__).resolve().parent.parent
 
@@ -44,7 +45,7 @@ def measure(
     """Saves after every row. Returns the names of the results that failed."""
     installed = rivals.installed() if "dense" in sections else {}
     run = describe_run(device, scale, rivals.versions(installed))
-    display.say(devices.label(devices.describe(device)))
+    _display.say(devices.label(devices.describe(device)))
     rows = itertools.chain(
         attention.measure(plan.attention_rows(sections, list(installed)), installed, scale, device),
         norm_rope.measure(scale, device) if "norm-rope" in sections else (),
@@ -54,7 +55,7 @@ def measure(
     for section, name, cells in rows:
         figures.add(section, name, cells, run)
         figures.save(path)
-        display.say(f"{time.perf_counter() - start:5.1f} s  {section}, {name}: {cells}")
+        _display.say(f"{time.perf_counter() - start:5.1f} s  {section}, {name}: {cells}")
         failed += [
             f"{section} {name} {column}"
             for column, cell in cells.items()
@@ -71,7 +72,7 @@ def regenerate(args: argparse.Namespace) -> list[str]:
         raise ValueError("a dry run's figures do not belong in the docs; name another --folder")
     if not args.measure_only and not published:
         pages.copy(REPOSITORY, args.folder)
-    paths.check_writable(path)
+    _files.check_writable(path)
     figures = Figures.load(path) if path.exists() else Figures()
     failed = []
     for each in incoming:
@@ -84,7 +85,7 @@ def regenerate(args: argparse.Namespace) -> list[str]:
     figures.save(path)
     if not args.measure_only:
         pages.write(figures, args.folder)
-    display.note(f"wrote {path}" + ", the tables and the charts" * (not args.measure_only))
+    _display.note(f"wrote {path}" + ", the tables and the charts" * (not args.measure_only))
     return failed
 
 
@@ -92,10 +93,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         failed = regenerate(parse(arguments))
     except (ValueError, OSError, NotImplementedError) as error:
-        display.note(f"error: {error}")
+        _display.note(f"error: {error}")
         return 1
     if failed:
-        display.note(f"wrong or refused: {', '.join(failed)}")
+        _display.note(f"wrong or refused: {', '.join(failed)}")
     return int(bool(failed))
 
 

@@ -27,10 +27,11 @@ from torch import Tensor
 
 import fovea
 import fovea.integrations
-from fovea import Config, _timing
+from fovea import Config, _display, _files
+from fovea._display import Json, three_digits
 from fovea._files import replacing
-from fovea.cli import chart, devices, display, paths, reports
-from fovea.cli.display import Json, three_digits
+from fovea._measure import devices, reports, timing
+from fovea._measure.charts import bars
 from fovea.integrations._gates import Gate
 
 DTYPE = torch.bfloat16
@@ -199,7 +200,7 @@ def once(call: Callable[[], Any], device: torch.device) -> tuple[Any, float, int
     return result, seconds, torch.cuda.max_memory_allocated() if is_gpu else None
 
 
-def time_forward(module: Any, given: dict[str, Any], method: _timing.Method) -> tuple[Tensor, Json]:
+def time_forward(module: Any, given: dict[str, Any], method: timing.Method) -> tuple[Tensor, Json]:
     """The first forward tunes and compiles, and the second gives the peak."""
     device = module.device
 
@@ -211,7 +212,7 @@ def time_forward(module: Any, given: dict[str, Any], method: _timing.Method) -> 
     out, seconds, peak = once(call, device)
     out, calls = out.cpu(), 1
     if seconds < SLOW_SECONDS:
-        seconds, calls = _timing.median_time(call, device, method, warmed_seconds=seconds)
+        seconds, calls = timing.median_time(call, device, method, warmed_seconds=seconds)
     figures = {"ms": 1e3 * seconds, "calls": calls, "peak_bytes": peak}
     return out, figures | {"first_ms": 1e3 * first_seconds, "first_peak_bytes": first_peak}
 
@@ -318,7 +319,7 @@ def measure(name: str, args: argparse.Namespace, device: torch.device) -> Iterat
                 if args.denoise:
                     out, result = time_denoising(module, given, args.denoise, None)
                 else:
-                    method = _timing.BRIEF if args.tiny else _timing.SUSTAINED
+                    method = timing.BRIEF if args.tiny else timing.SUSTAINED
                     out, result = time_forward(module, given, method)
                 result["gate_bytes"] = sum(x.nbytes for x in module.parameters()) - weights
             if config == STOCK:
@@ -354,9 +355,9 @@ def line(result: Json) -> str:
         [
             f"{title(result):<34} {result['mode']:<9}{result['config']:<11}",
             f"{three_digits(result['ms']):>7} ms  {result['speedup']:.2f}x",
-            f"memory {display.figure(result['memory_ratio'], '.3f', 'x')}",
-            f"cosine {display.figure(result['cosine'], '.5f')}",
-            *(f"[{name}, {display.figure(share, '.0%')}]" for name, share in kernels.items()),
+            f"memory {_display.figure(result['memory_ratio'], '.3f', 'x')}",
+            f"cosine {_display.figure(result['cosine'], '.5f')}",
+            *(f"[{name}, {_display.figure(share, '.0%')}]" for name, share in kernels.items()),
             *["FAILED"] * (not result["passed"]),
         ]
     )
@@ -373,7 +374,7 @@ def draw(report: Json, path: Path) -> None:
     modes = [mode for mode in MODES if any(each["mode"] == mode for each in results)]
     figure = Figure(figsize=(11, 1.5 + 1.4 * len(modes)), layout="constrained")
     panels = figure.subplots(len(modes), 1, sharex=True, sharey=True, squeeze=False)[:, 0]
-    colours = dict(zip(list(CONFIGS)[1:], chart.PALETTE, strict=False))
+    colours = dict(zip(list(CONFIGS)[1:], bars.PALETTE, strict=False))
     legend = {}
     for mode, axes in zip(modes, panels, strict=True):
         for each in results:
@@ -382,7 +383,7 @@ def draw(report: Json, path: Path) -> None:
                 text = f"{each['speedup']:.2f}" if each["passed"] else "wrong"
                 axes.bar_label(bar, [text], padding=2, size=9)
                 legend[config] = bar
-        legend[STOCK] = axes.axhline(1, color=chart.FAINT, linewidth=0.8, linestyle="--", zorder=0)
+        legend[STOCK] = axes.axhline(1, color=bars.FAINT, linewidth=0.8, linestyle="--", zorder=0)
         axes.set_ylabel(mode.capitalize(), weight="bold")
         axes.spines[:].set_visible(False)
         axes.tick_params(bottom=False, labelsize=9)
@@ -392,9 +393,9 @@ def draw(report: Json, path: Path) -> None:
     panels[-1].set(yticks=[], ylim=(0, 1.15 * max(each["speedup"] for each in results)))
     figure.legend(legend.values(), legend, loc="outside right center", frameon=False)
     heading = f"Speed-up over stock diffusers on {devices.label(report['device'])}"
-    figure.suptitle(heading, size=13, weight="bold", color=chart.INK)
+    figure.suptitle(heading, size=13, weight="bold", color=bars.INK)
     note = "Random bfloat16 weights. One forward in the late phase, unless steps are given."
-    figure.supxlabel(note, size=8.5, color=chart.FAINT)
+    figure.supxlabel(note, size=8.5, color=bars.FAINT)
     with replacing(path) as draft:
         figure.savefig(draft, dpi=140, facecolor="white")
 
@@ -435,8 +436,8 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
 def main(argv: list[str] | None = None) -> int:
     args = parse(argv)
     picture = args.output.with_suffix(".png")
-    paths.check_writable(args.output)
-    paths.check_picture(picture)
+    _files.check_writable(args.output)
+    _files.check_picture(picture)
     if args.redraw:
         report = join(args.redraw)
         reports.save(report, args.output)

@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fovea
-from fovea._problem import Problem, accuracy
-from fovea._timing import SUSTAINED, median_time
-from fovea.cli.workloads import WORKLOADS, Input, Workload
+from fovea._measure.problem import Problem, accuracy
+from fovea._measure.timing import SUSTAINED, median_time
+from fovea._measure.workloads import WORKLOADS, Input, Workload
 
 DEVICE = torch.device("cuda")
 PAGE_SIZES = (64, 16)

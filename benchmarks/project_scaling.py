@@ -10,8 +10,8 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
-from fovea.cli.display import Json
-from fovea.cli.workloads import WORKLOADS, Workload
+from fovea._display import Json
+from fovea._measure.workloads import WORKLOADS, Workload
 
 FIGURES = Path(__file__).resolve().parent.parent / "docs" / "figures.json"
 GPUS_TO_A_NODE = 8

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import typer
 
-from fovea.cli.chart import draw
+from fovea._measure.charts.bars import draw
 
 
 def redraw(report: Path, chart: Path) -> None:

@@ -10,14 +10,15 @@ from matplotlib.ticker import PercentFormatter, StrMethodFormatter
 from torch import Tensor
 
 import fovea
+from fovea import _display, _files
+from fovea._captures import tokens
+from fovea._captures.selection import Selection, spell
+from fovea._captures.tensor_file import TensorFile
 from fovea._files import replacing
-from fovea._problem import Problem, accuracy
-from fovea.cli import display, options, paths, tokens
-from fovea.cli.calls import Call, Settings
-from fovea.cli.chart import FAINT, INK, PALETTE
-from fovea.cli.layers import Selection, spell
-from fovea.cli.modes import MODES
-from fovea.cli.tensor_file import TensorFile
+from fovea._measure.charts.bars import FAINT, INK, PALETTE
+from fovea._measure.jobs import Job, Settings
+from fovea._measure.modes import MODES
+from fovea._measure.problem import Problem, accuracy
 
 TAUS = (-2, -1.5, -1, -0.5, 0, 0.5, 1, 1.5, 2)
 #: Skip-softmax's factor over the number of keys. The kernel clamps it to 1.
@@ -27,13 +28,13 @@ THRESHOLDS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1)
 Curves = dict[str, dict[str, list[tuple[float, float]]]]
 
 
-def sweeps(problem: Problem) -> dict[str, dict[str, Call]]:
-    def sol(order: str) -> dict[str, Call]:
+def sweeps(problem: Problem) -> dict[str, dict[str, Job]]:
+    def sol(order: str) -> dict[str, Job]:
         modes = {f"tau {tau:g}": fovea.Sol(tau, token_order=order) for tau in TAUS}
-        return {label: Call(problem, MODES["sol"], Settings(sol=s)) for label, s in modes.items()}
+        return {label: Job(problem, MODES["sol"], Settings(sol=s)) for label, s in modes.items()}
 
-    def skip(factor: float) -> Call:
-        return Call(problem, MODES["skip"], Settings(skip=fovea.SkipSoftmax(factor)))
+    def skip(factor: float) -> Job:
+        return Job(problem, MODES["skip"], Settings(skip=fovea.SkipSoftmax(factor)))
 
     keys = problem.k.shape[1]
     return {
@@ -45,7 +46,7 @@ def sweeps(problem: Problem) -> dict[str, dict[str, Call]]:
 
 def measure(source: TensorFile, layers: list[int], rows: int) -> Curves:
     curves: Curves = {}
-    with display.progress(len(layers)) as begin:
+    with _display.progress(len(layers)) as begin:
         for layer in layers:
             begin(f"layer {layer}")
             problem = source.load(layer)
@@ -54,7 +55,7 @@ def measure(source: TensorFile, layers: list[int], rows: int) -> Curves:
             reference = problem.reference(sampled)
             for name, calls in sweeps(problem).items():
                 if reason := next(iter(calls.values())).obstacle():
-                    display.note(f"layer {layer}: skipped {name}: {reason}")
+                    _display.note(f"layer {layer}: skipped {name}: {reason}")
                     continue
                 for label, call in calls.items():
                     error, _ = accuracy(fovea.attention(**call.arguments)[:, sampled], reference)
@@ -98,13 +99,13 @@ def sparse_error(
     capture: Path,
     chart: Path,
     *,
-    layers: options.Layers = None,
+    layers: Annotated[str | None, typer.Option(help="Such as 0,3-5. The default is all.")] = None,
     rows: Annotated[int, typer.Option(min=0, help="Query rows to check; 0 checks them all.")] = 0,
 ) -> None:
     """Sweep the thresholds on CAPTURE, print the points, and draw CHART (.png, .svg or .pdf)."""
     source, selection = TensorFile(capture), Selection(layers)
     selection.check(set(source.layers))
-    paths.check_picture(chart, inputs=[capture])
+    _files.check_picture(chart, inputs=[capture])
     numbers = [layer for layer in source.layers if layer in selection]
     curves = measure(source, numbers, rows)
     if not curves:
@@ -114,9 +115,9 @@ def sparse_error(
         for name, points in curves.items()
         for label, density, mean, worst in zip(points, *summarise(points), strict=True)
     ]
-    display.table(["mode", "setting", "density", "mean error", "worst error"], table, labels=2)
+    _display.table(["mode", "setting", "density", "mean error", "worst error"], table, labels=2)
     shape = source.load(numbers[0]).describe()
-    model = display.printable(source.metadata.get("model", capture.name))[-40:]
+    model = _display.printable(source.metadata.get("model", capture.name))[-40:]
     method = (
         f"Layers {spell(numbers)}, {shape['queries']:,} tokens, {shape['dtype']}, "
         f"{f'{rows:,} sampled' if 0 < rows < shape['queries'] else 'all'} rows. Right to left: "
@@ -130,5 +131,5 @@ if __name__ == "__main__":
     try:
         typer.run(sparse_error)
     except (ValueError, TypeError, NotImplementedError, OSError) as error:
-        display.note(f"error: {error}")
+        _display.note(f"error: {error}")
         raise SystemExit(1) from None

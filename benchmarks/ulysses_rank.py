@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 import fovea
-from fovea import _core, _timing
-from fovea.cli import devices, modes
-from fovea.cli.workloads import WORKLOADS
+from fovea import _core
+from fovea._measure import devices, modes, timing
+from fovea._measure.workloads import WORKLOADS
 from fovea.parallel import _ulysses, _wire
 from fovea.parallel._group import Group, Transfer
 
@@ -72,7 +72,7 @@ def main() -> int:
     rank = Rank(whole, args.ranks)
     print(f"{args.workload} on {devices.label(devices.describe(device))}")
     print(f"rank 0 of {args.ranks}: {rank.tokens[0]:,} tokens in, {rank.heads} heads to compute")
-    copies = _timing.median_time(rank.copies, device, _timing.BRIEF)[0]
+    copies = timing.median_time(rank.copies, device, timing.BRIEF)[0]
     print(f"packing and unpacking alone: {1e3 * copies:.3f} ms")
     passed = True
     for mode in (modes.EXACT, modes.EIGHT_BIT):
@@ -81,7 +81,7 @@ def main() -> int:
             partial(rank.attention, mode.quant),
         )
         same = torch.equal(calls[0]()[:, :, : rank.heads], calls[1]())
-        alone, shared = (_timing.median_time(call, device, _timing.SUSTAINED)[0] for call in calls)
+        alone, shared = (timing.median_time(call, device, timing.SUSTAINED)[0] for call in calls)
         passed &= same and shared <= alone / (args.ranks - 1)
         print(
             f"{mode.name}: one device {1e3 * alone:.1f} ms, one rank {1e3 * shared:.2f} ms, "

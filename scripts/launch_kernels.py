@@ -18,8 +18,8 @@ from torch import Tensor
 
 import fovea
 from fovea import _core
-from fovea.cli.self_test_cases import CASES, DTYPES, Case
-from fovea.cli.self_test_norm_rope import NORM_ROPE_CASES, NormRopeCase
+from fovea._measure.self_test.attention import CASES, DTYPES, Case
+from fovea._measure.self_test.norm_rope import NORM_ROPE_CASES, NormRopeCase
 
 #: Gives the results of some calls on a device and a backend.
 Job = Callable[[torch.device, str], Iterator[Tensor]]

@@ -8,10 +8,10 @@ import torch
 from _figures import rivals
 from _figures.plan import CHECKED_ROWS, Row, Scale
 from _figures.store import Measured, cell
-from fovea.cli.calls import Backend, Call
-from fovea.cli.compare import Comparison
-from fovea.cli.display import Json
-from fovea.cli.modes import MODES
+from fovea._display import Json
+from fovea._measure.compare import Comparison
+from fovea._measure.jobs import Backend, Job
+from fovea._measure.modes import MODES
 
 
 def measure(
@@ -40,14 +40,14 @@ def _on_one_input(
             if (name, backend) in done:
                 continue
             done[name, backend] = (
-                _fovea(comparison, Call(problem, MODES[name], settings, backend))
+                _fovea(comparison, Job(problem, MODES[name], settings, backend))
                 if name in MODES
                 else _rival(comparison, name, modules)
             )
         yield row.section, row.name, {name: done[name, backend] for name in row.columns}
 
 
-def _fovea(comparison: Comparison, call: Call) -> Json:
+def _fovea(comparison: Comparison, call: Job) -> Json:
     try:
         result = comparison.measure(call, None, given_routes=True)
     except NotImplementedError as error:

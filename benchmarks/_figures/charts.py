@@ -7,10 +7,10 @@ from PIL import Image
 
 from _figures import plan, rivals
 from _figures.store import Figures
-from fovea.cli import chart
-from fovea.cli.display import Json
-from fovea.cli.modes import MODES
-from fovea.cli.workloads import WORKLOADS
+from fovea._display import Json
+from fovea._measure.charts import bars
+from fovea._measure.modes import MODES
+from fovea._measure.workloads import WORKLOADS
 
 _RIVAL_COLOURS = {"fa3": "#59636E", "sage": "#8C6D46"}
 _ORDER = ("cudnn", *rivals.OPTIONAL, *MODES)
@@ -29,9 +29,7 @@ def draw(figures: Figures, folder: Path) -> None:
             torch = " and ".join(dict.fromkeys(run["versions"]["PyTorch"] for run in runs))
             software = {"fovea": {"version": runs[0]["fovea"]}, "torch": torch}
             path = folder / f"speed-{section}.png"
-            chart.draw(
-                {"workloads": entries, "device": {"name": names}, "software": software}, path
-            )
+            bars.draw({"workloads": entries, "device": {"name": names}, "software": software}, path)
             # With a palette the file is a third of the size.
             with Image.open(path) as picture:
                 picture.convert("RGB").quantize(64, Image.Quantize.MAXCOVERAGE).save(path)

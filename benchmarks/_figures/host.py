@@ -10,9 +10,9 @@ import torch
 import fovea
 from _figures.plan import CHECKED_ROWS, Scale
 from _figures.store import Measured, cell
-from fovea._problem import accuracy
-from fovea.cli import modes
-from fovea.cli.workloads import Workload
+from fovea._measure import modes
+from fovea._measure.problem import accuracy
+from fovea._measure.workloads import Workload
 
 WORKLOAD = Workload(heads=8, queries=1024, keys=1024)
 #: A launch waits once about a thousand are queued, and an 8-bit call makes several.

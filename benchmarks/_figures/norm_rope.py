@@ -11,10 +11,10 @@ from torch import Tensor
 import fovea
 from _figures.plan import CHECKED_ROWS, Scale
 from _figures.store import Measured, cell, rounded
-from fovea import _timing
-from fovea._problem import accuracy, error_bound
-from fovea.cli.display import Json
-from fovea.cli.self_test_norm_rope import reference
+from fovea._display import Json
+from fovea._measure import timing
+from fovea._measure.problem import accuracy, error_bound
+from fovea._measure.self_test.norm_rope import reference
 
 _HEAD_DIM = 128
 _EPS = 1e-6
@@ -51,7 +51,7 @@ def _one(form: Form, scale: Scale, device: torch.device) -> dict[str, Json]:
     rows = torch.linspace(0, tokens - 1, CHECKED_ROWS).round().long().to(device)
     tables = {name: arguments[name][:, rows] for name in ("cos", "sin")}
     error, _ = accuracy(call()[:, rows], reference(x[:, rows], **arguments | tables))
-    ms, copy_ms = (1e3 * _timing.median_time(f, device, scale.method)[0] for f in (call, x.clone))
+    ms, copy_ms = (1e3 * timing.median_time(f, device, scale.method)[0] for f in (call, x.clone))
     bound = error_bound(exact=True)
     return {"norm_rope": cell(error, bound, ms=ms), "clone": rounded(ms=copy_ms)}
 

@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from fovea import _timing
-from fovea.cli.calls import Backend
-from fovea.cli.workloads import SKIPPABLE, WORKLOADS, Workload
+from fovea._measure import timing
+from fovea._measure.jobs import Backend
+from fovea._measure.workloads import SKIPPABLE, WORKLOADS, Workload
 
 SECTIONS = ("dense", "inputs", "recipes", "sparse", "skip", "sm80", "norm-rope", "host")
 
@@ -32,8 +32,8 @@ class Scale:
     tiny: bool
 
     @property
-    def method(self) -> _timing.Method:
-        return _timing.Method(0, 0, min_calls=1) if self.tiny else _timing.SUSTAINED
+    def method(self) -> timing.Method:
+        return timing.Method(0, 0, min_calls=1) if self.tiny else timing.SUSTAINED
 
     def fit(self, workload: Workload) -> Workload:
         if not self.tiny:

@@ -10,8 +10,8 @@ from types import ModuleType
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from fovea._problem import Problem, error_bound
-from fovea.cli import display
+from fovea import _display
+from fovea._measure.problem import Problem, error_bound
 
 LABELS = {
     "cudnn": "cuDNN",
@@ -37,7 +37,7 @@ def installed() -> dict[str, ModuleType]:
             except Exception as error:  # One built for another PyTorch can raise anything.
                 missing = isinstance(error, ModuleNotFoundError) and error.name
                 if missing not in (module, module.partition(".")[0]):
-                    display.note(f"{module} is installed, but cannot be imported: {error}")
+                    _display.note(f"{module} is installed, but cannot be imported: {error}")
     return found
 
 

@@ -17,9 +17,10 @@ import torch
 
 import fovea
 from _figures.plan import SECTIONS, Scale
+from fovea import _files
+from fovea._display import Json
 from fovea._files import replacing
-from fovea.cli import devices, paths
-from fovea.cli.display import Json
+from fovea._measure import devices
 
 _HEADER = {"format": "fovea-figures", "version": 1}
 
@@ -66,7 +67,7 @@ class Figures:
 
     @classmethod
     def load(cls, path: Path) -> "Figures":
-        paths.check_readable(path)
+        _files.check_readable(path)
         try:
             saved = json.loads(path.read_text())
         except ValueError as error:

@@ -6,7 +6,7 @@ import project_scaling
 
 from _figures import norm_rope, plan, rivals
 from _figures.store import Figures
-from fovea.cli.display import Json, three_digits
+from fovea._display import Json, three_digits
 
 _NOTHING = "Not measured."
 _FORMATS: dict[str, Callable[[float], str]] = {

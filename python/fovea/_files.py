@@ -1,10 +1,10 @@
-"""Writing a file whole or not at all."""
+"""Checking the user's paths, and writing a file whole or not at all."""
 
 import errno
 import os
 import stat
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -40,3 +40,34 @@ def replacing(path: Path) -> Iterator[Path]:
             os.chown(draft, like.st_uid, -1)
         draft.chmod(stat.S_IMODE(like.st_mode))
         draft.replace(target)
+
+
+def check_readable(path: Path) -> None:
+    if not path.exists():
+        raise FileNotFoundError(f"{path} does not exist")
+    if not path.is_file():
+        kind = "a folder" if path.is_dir() else "a device or pipe"
+        raise ValueError(f"{path} is {kind}; name a file")
+    if not os.access(path, os.R_OK):
+        raise PermissionError(f"cannot read {path}: permission denied")
+    if path.stat().st_size == 0:
+        raise ValueError(f"{path} is empty")
+
+
+def check_writable(path: Path, *, inputs: Iterable[Path] = ()) -> None:
+    """Refuses an output that could not be written, before the work that would fill it."""
+    if path.is_file() and (source := next(filter(path.samefile, inputs), None)):
+        alias = "" if source == path else f" ({source})"
+        raise ValueError(f"the output {path} is also an input{alias}; give it another name")
+    try:
+        check_replaceable(path)
+        tempfile.TemporaryFile(dir=path.resolve().parent).close()
+    except OSError as error:
+        raise OSError(f"cannot write {path}: {error.strerror}") from error
+
+
+def check_picture(path: Path, *, inputs: Iterable[Path] = ()) -> None:
+    """As `check_writable`, for a chart, whose name gives its format."""
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise ValueError(f"cannot draw {path}; end its name in .png, .svg or .pdf")
+    check_writable(path, inputs=inputs)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from fovea.cli import display
+from fovea import _display
 from fovea.cli.app import app
 
 __all__ = ["main"]
@@ -16,16 +16,16 @@ def main(args: Sequence[str] | None = None) -> int:
     """Runs one command and returns its exit status. A failure is one line on standard error."""
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: display.note(str(message))
+            warnings.showwarning = lambda message, *_, **__: _display.note(str(message))
             return app(args, prog_name="fovea", standalone_mode=False) or 0
     except Exception as error:
         if os.environ.get("FOVEA_TRACEBACK") == "1":
             raise
         # Usage errors come from click or from typer's own copy of it, by typer's version.
         if hasattr(error, "format_message"):
-            display.note(f"error: {error.format_message()} (see --help)")
+            _display.note(f"error: {error.format_message()} (see --help)")
             return 2
-        display.note(f"error: {_describe(error)}")
+        _display.note(f"error: {_describe(error)}")
         return 1
 
 

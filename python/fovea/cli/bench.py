@@ -11,15 +11,16 @@ import torch
 import typer
 
 import fovea
-from fovea import _timing
-from fovea._problem import Problem, shape_label
-from fovea.cli import bench_parallel, devices, display, modes, options, reports, workloads
-from fovea.cli.calls import Backend, Settings, applicable, settings_label, skipped_lines
-from fovea.cli.compare import Comparison, Result
-from fovea.cli.display import Json, figure, three_digits
-from fovea.cli.modes import Mode
+from fovea import _display
+from fovea._display import Json, figure, three_digits
+from fovea._measure import devices, modes, reports, timing, workloads
+from fovea._measure.compare import Comparison, Result
+from fovea._measure.jobs import Backend, Settings, applicable, settings_label, skipped_lines
+from fovea._measure.modes import Mode
+from fovea._measure.problem import Problem, shape_label
+from fovea._measure.workloads import Input
+from fovea.cli import bench_parallel, options
 from fovea.cli.outputs import Outputs
-from fovea.cli.workloads import Input
 
 _ROWS = 256
 _MODES = ("exact", "8bit")
@@ -102,13 +103,13 @@ def bench(
     report: Json = {
         **reports.header("fovea-bench", target),
         "date": datetime.now(timezone.utc).isoformat(timespec="seconds"),
-        "method": asdict(_timing.SUSTAINED),
+        "method": asdict(timing.SUSTAINED),
         "complete": False,
         "workloads": [],
     }
     if not as_json:
         forced = f", {backend.value} backend" * (backend != Backend.AUTO)
-        display.say(devices.label(report["device"]) + forced)
+        _display.say(devices.label(report["device"]) + forced)
     with files:
         draft = files.lasting_draft(output)
         for position, (name, kind) in enumerate(itertools.product(selected, plan), 1):
@@ -129,13 +130,13 @@ def bench(
         report["complete"] = True
         reports.save(report, draft)
         if as_json:
-            print(display.to_json(report))
+            print(_display.to_json(report))
         if chart:
-            from fovea.cli.chart import draw  # Here, since matplotlib is slow to import.
+            from fovea._measure.charts.bars import draw  # Here, since matplotlib is slow to import.
 
             draw(report, files.lasting_draft(picture))
         _check_passed(report)
-    display.note(f"wrote {output}" + f" and {picture}" * chart)
+    _display.note(f"wrote {output}" + f" and {picture}" * chart)
 
 
 def _check_passed(report: Json) -> None:
@@ -181,10 +182,10 @@ def _measure(
     """Yields a workload's entry each time that it gains a result."""
     calls, skipped = applicable(problem, chosen, settings, backend)
     maskable = [call for call in calls if mask and call.sparse is None]
-    with display.progress(1 + len(calls) + len(maskable)) as begin:
+    with _display.progress(1 + len(calls) + len(maskable)) as begin:
         begin(f"{title}: PyTorch")
-        plain = Comparison(problem, _ROWS, _timing.SUSTAINED)
-        padded = Comparison(workloads.padded(problem), _ROWS, _timing.SUSTAINED) if mask else None
+        plain = Comparison(problem, _ROWS, timing.SUSTAINED)
+        padded = Comparison(workloads.padded(problem), _ROWS, timing.SUSTAINED) if mask else None
         baseline = plain.cudnn() if problem.q.is_cuda else plain.sdpa()
         results: list[Json] = []
         entry = {
@@ -248,10 +249,10 @@ def _cells(result: Json) -> dict[str, str]:
 def _print(entry: Json) -> None:
     rows = [_cells(result) for result in entry["results"]]
     header = [column for column in rows[0] if any(row[column] != "-" for row in rows)]
-    display.say()
-    display.say(f"{entry['name']}, {entry['input']} input: {shape_label(entry)}")
+    _display.say()
+    _display.say(f"{entry['name']}, {entry['input']} input: {shape_label(entry)}")
     if sparse := settings_label(entry["settings"], entry["results"]):
-        display.say(sparse)
-    display.table(header, ([row[column] for column in header] for row in rows))
+        _display.say(sparse)
+    _display.table(header, ([row[column] for column in header] for row in rows))
     for line in skipped_lines(entry["skipped"]):
-        display.say(line)
+        _display.say(line)

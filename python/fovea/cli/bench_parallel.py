@@ -15,14 +15,14 @@ import torch
 import torch.distributed as dist
 
 import fovea
-from fovea import _timing, parallel
-from fovea._problem import accuracy, shape_label
-from fovea.cli import devices, display, reports, sparse_check
-from fovea.cli.calls import Call, applicable, skipped_lines
-from fovea.cli.display import Json, figure, three_digits
-from fovea.cli.modes import Mode
+from fovea import _display, parallel
+from fovea._display import Json, figure, three_digits
+from fovea._measure import devices, reports, sparse_check, timing
+from fovea._measure.jobs import Job, applicable, skipped_lines
+from fovea._measure.modes import Mode
+from fovea._measure.problem import accuracy, shape_label
+from fovea._measure.workloads import Workload
 from fovea.cli.outputs import Outputs
-from fovea.cli.workloads import Workload
 
 _ROWS = 256
 _SHARDED = ("q", "k", "v", "gate", "fine_gate")
@@ -76,12 +76,12 @@ def bench(
         "date": datetime.now(timezone.utc).isoformat(timespec="seconds"),
         "ranks": ranks,
         "backend": str(dist.get_backend()),
-        "method": asdict(_timing.SUSTAINED),
+        "method": asdict(timing.SUSTAINED),
         "complete": False,
         "workloads": [],
     }
     if first and not as_json:
-        display.say(f"{ranks} x {devices.label(report['device'])}, over {report['backend']}")
+        _display.say(f"{ranks} x {devices.label(report['device'])}, over {report['backend']}")
     with files:
         draft = files.lasting_draft(output) if first else output
         for name, kind in itertools.product(selected, plan):
@@ -97,9 +97,9 @@ def bench(
         if not first:
             return
         if as_json:
-            print(display.to_json(report))
+            print(_display.to_json(report))
         _check_passed(report)
-    display.note(f"wrote {output}")
+    _display.note(f"wrote {output}")
 
 
 def _check_passed(report: Json) -> None:
@@ -161,7 +161,7 @@ def _measure(
     return {**described, "skipped": skipped, "results": results}
 
 
-def _alone(call: Call, rows: torch.Tensor) -> tuple[float, torch.Tensor]:
+def _alone(call: Job, rows: torch.Tensor) -> tuple[float, torch.Tensor]:
     """The milliseconds on one device, and the float64 result on that device's routes."""
     problem = call.problem
     if call.sparse is None:
@@ -169,10 +169,10 @@ def _alone(call: Call, rows: torch.Tensor) -> tuple[float, torch.Tensor]:
     else:
         reference = sparse_check.reference(call, call.routes(), rows)
     attention = partial(fovea.attention, **call.arguments)
-    return 1e3 * _timing.median_time(attention, problem.q.device, _timing.SUSTAINED)[0], reference
+    return 1e3 * timing.median_time(attention, problem.q.device, timing.SUSTAINED)[0], reference
 
 
-def _shard(call: Call, mesh: parallel.Mesh) -> dict[str, Any]:
+def _shard(call: Job, mesh: parallel.Mesh) -> dict[str, Any]:
     shards = {n: mesh.shard(x).contiguous() for n, x in call.arguments.items() if n in _SHARDED}
     q_shards, kv_shards = (mesh.split(x.shape[1]) for x in (call.problem.q, call.problem.k))
     return call.arguments | shards | {"mesh": mesh, "q_shards": q_shards, "kv_shards": kv_shards}
@@ -189,16 +189,16 @@ def _time(call: Callable[[], object], device: torch.device) -> float:
     """The slowest rank's median. The ranks agree on how many calls to make."""
 
     def median_of(calls: int) -> float:
-        return _largest(_timing.median_time(call, device, _timing.Method(0, 0, calls))[0], device)
+        return _largest(timing.median_time(call, device, timing.Method(0, 0, calls))[0], device)
 
-    method, estimate = _timing.SUSTAINED, max(median_of(1), 1e-4)
+    method, estimate = timing.SUSTAINED, max(median_of(1), 1e-4)
     estimate = max(median_of(math.ceil(method.warm_up_seconds / estimate)), 1e-4)
     return median_of(max(math.ceil(method.min_seconds / estimate), method.min_calls))
 
 
 def _print(entry: Json) -> None:
-    display.say()
-    display.say(f"{entry['name']}, {entry['input']} input: {shape_label(entry)}")
+    _display.say()
+    _display.say(f"{entry['name']}, {entry['input']} input: {shape_label(entry)}")
     header = ["mode", "mesh", "scheme", "ms", "alone", "speed-up", "MiB sent", "error", "check"]
     rows = (
         [
@@ -212,6 +212,6 @@ def _print(entry: Json) -> None:
         ]
         for result in entry["results"]
     )
-    display.table(header, rows, labels=3)
+    _display.table(header, rows, labels=3)
     for line in skipped_lines(entry["skipped"]):
-        display.say(line)
+        _display.say(line)

@@ -11,16 +11,19 @@ import torch
 import typer
 from torch import Tensor
 
-from fovea._problem import Problem, shape_label
-from fovea.cli import capture_pipeline, devices, display, options, paths, recorder
-from fovea.cli.layers import Selection, spell
+from fovea import _display, _files
+from fovea._captures import from_pipeline, recorder
+from fovea._captures.selection import Selection, spell
+from fovea._captures.tensor_file import TensorFile, save_capture
+from fovea._measure import devices
+from fovea._measure.problem import Problem, shape_label
+from fovea._pretrained.pipeline import Pipeline, Request, is_pipeline, libraries
+from fovea.cli import options
 from fovea.cli.outputs import Outputs
-from fovea.cli.pipeline import Pipeline, Request, is_pipeline, libraries
-from fovea.cli.tensor_file import TensorFile, save_capture
 
 if TYPE_CHECKING:
-    from fovea.cli.clip_model import ClipModel
-    from fovea.cli.vision_model import VisionModel
+    from fovea._pretrained.clip_model import ClipModel
+    from fovea._pretrained.vision_model import VisionModel
 
 _MAX_TOKENS = 2**18
 
@@ -96,8 +99,8 @@ def capture(
     target, stored = devices.choose(device, needs_kernel=False), dtype.as_torch()
     for path in inputs:  # Before the slow loading.
         if not path.is_dir():
-            paths.check_readable(path)
-    about = {"model": display.printable(name)}
+            _files.check_readable(path)
+    about = {"model": _display.printable(name)}
     with _needing_extra():
         if is_capture := Path(name).is_file():
             Outputs([Path(name)]).claim(output)
@@ -117,10 +120,10 @@ def capture(
         request = Request(prompt, None, picture, wanted, frames, steps, None, seed, label)
         with libraries("capture"):
             pipeline = Pipeline(name, request, target, stored, offload=offload)
-            recorded, step = capture_pipeline.record(pipeline, selection, kept, step, stored)
+            recorded, step = from_pipeline.record(pipeline, selection, kept, step, stored)
         about["step"] = f"{step} of {pipeline.steps}"
         if prompt is not None:
-            about["prompt"] = display.printable(prompt)
+            about["prompt"] = _display.printable(prompt)
     elif steps or seed or offload or step is not None or label is not None:
         raise ValueError(
             f"--steps, --step, --label, --seed and --offload are for a diffusers pipeline, "
@@ -156,7 +159,7 @@ def _needing_extra() -> Iterator[None]:
 
 
 def _claim(output: Path, name: str, inputs: list[Path]) -> None:
-    from fovea.cli import media
+    from fovea._pretrained import media
 
     # All of a folder's pictures, not only those that are taken.
     pictures = [each for path in inputs if path.is_dir() for each in media.pictures_in(path)]
@@ -164,14 +167,14 @@ def _claim(output: Path, name: str, inputs: list[Path]) -> None:
 
 
 def _load(name: str, device: torch.device) -> "VisionModel | ClipModel":
-    from fovea.cli import pretrained
-    from fovea.cli.clip_model import ClipModel
-    from fovea.cli.vision_model import VisionModel
+    from fovea._pretrained import encoders
+    from fovea._pretrained.clip_model import ClipModel
+    from fovea._pretrained.vision_model import VisionModel
 
-    with display.progress(1) as begin:
+    with _display.progress(1) as begin:
         begin(f"loading {name}")
-        config = pretrained.load_config(name)
-        kind = ClipModel if pretrained.frames_per_clip(config) else VisionModel
+        config = encoders.load_config(name)
+        kind = ClipModel if encoders.frames_per_clip(config) else VisionModel
         return kind(name, config, device)
 
 
@@ -183,7 +186,7 @@ def _record(
     dtype: torch.dtype,
 ) -> dict[int, Problem]:
     runs = []
-    with display.progress(len(batch)) as begin:
+    with _display.progress(len(batch)) as begin:
         for pixels in batch:
             begin("recording")
             calls = recorder.record(partial(model, pixels), layers, dtype, heads)
@@ -206,10 +209,10 @@ def _print(output: Path, recorded: dict[int, Problem], about: dict[str, str]) ->
     if "model" in about:
         step, size = about.get("step"), about.get("size")
         where = f" at step {step}" if step else f" at {size} pixels" if size else ""
-        display.say(f"Model   {about['model']}{where}")
-    display.say(f"Layers  {spell(recorded)}")
+        _display.say(f"Model   {about['model']}{where}")
+    _display.say(f"Layers  {spell(recorded)}")
     if "heads" in about:
-        display.say(f"Heads   {about['heads']}")
+        _display.say(f"Heads   {about['heads']}")
     for shape in dict.fromkeys(shape_label(problem.describe()) for problem in recorded.values()):
-        display.say(f"Shape   {shape}")
-    display.say(f"Wrote   {output} ({output.stat().st_size / 2**20:,.1f} MiB), for 'fovea run'")
+        _display.say(f"Shape   {shape}")
+    _display.say(f"Wrote   {output} ({output.stat().st_size / 2**20:,.1f} MiB), for 'fovea run'")

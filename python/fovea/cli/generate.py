@@ -13,11 +13,13 @@ import torch.distributed as dist
 import typer
 from torch import Tensor
 
-from fovea import Config, Sage, accelerate
-from fovea.cli import devices, display, options, pixels, reports
-from fovea.cli.display import Json
+from fovea import Config, Sage, _display, accelerate
+from fovea._display import Json
+from fovea._measure import devices, reports
+from fovea._pretrained import pixels
+from fovea._pretrained.pipeline import Pipeline, Request, libraries
+from fovea.cli import options
 from fovea.cli.outputs import Outputs
-from fovea.cli.pipeline import Pipeline, Request, libraries
 from fovea.integrations._report import Row
 
 _DEFAULT_FPS = 16
@@ -114,17 +116,17 @@ def generate(
         if not is_first:
             return
         if frames not in (None, count) or wanted not in (None, (width, height)):
-            display.note(f"the pipeline made {_extent(report)}, which is not what was asked")
+            _display.note(f"the pipeline made {_extent(report)}, which is not what was asked")
         made.write(files.lasting_draft(output))
         if compare:
             stock = _make(pipeline, "stock", fps, warm=True)
             stock.write(files.lasting_draft(written[1]))
             report["stock"] = {"output": str(written[1]), **_compare(made, stock, target)}
     if as_json:
-        print(display.to_json(report))
+        print(_display.to_json(report))
     else:
         for line in [*str(calls).splitlines(), "", *_summary(report)]:
-            display.say(line)
+            _display.say(line)
 
 
 def _claim(files: Outputs, output: Path, *, compare: bool) -> list[Path]:

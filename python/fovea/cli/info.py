@@ -4,8 +4,11 @@ from typing import Annotated
 
 import typer
 
-from fovea.cli import devices, display, options, reports, self_test
-from fovea.cli.display import Json, figure
+from fovea import _display
+from fovea._display import Json, figure
+from fovea._measure import devices, reports
+from fovea._measure.self_test import runner
+from fovea.cli import options
 
 #: How many of a kernel's failed cases the text shows. The JSON has them all.
 _SHOWN_FAILURES = 3
@@ -36,10 +39,10 @@ def _list(*, as_json: bool) -> None:
     software = devices.software()
     if as_json:
         report = {"format": "fovea-info", "version": 1, "software": software, "devices": found}
-        print(display.to_json(report))
+        print(_display.to_json(report))
     else:
         _print_software(software)
-        display.say()
+        _display.say()
         _print_devices(found)
 
 
@@ -48,9 +51,9 @@ def _check(name: str, *, as_json: bool) -> None:
     device = devices.choose(name, needs_kernel=False)
     # The machine is described first, since a kernel's fault can leave the GPU unable to answer.
     report = reports.header("fovea-check", device)
-    report |= self_test.run(device)
+    report |= runner.run(device)
     if as_json:
-        print(display.to_json(report))
+        print(_display.to_json(report))
     else:
         _print_check(report)
     if not report["passed"]:
@@ -69,7 +72,7 @@ def _verdict(report: Json) -> str:
 
 
 def _line(label: str, text: str) -> None:
-    display.say(f"{label:<12} {text}")
+    _display.say(f"{label:<12} {text}")
 
 
 def _print_software(software: Json) -> None:
@@ -114,16 +117,16 @@ def _print_check(report: Json) -> None:
     _print_software(report["software"])
     _line("System", report["software"]["platform"])
     _print_device(report["device"])
-    display.say()
+    _display.say()
     if kernels := report["kernels"]:
-        display.table(["kernel", "cases", "error", "bound", "check"], map(_cells, kernels))
-        display.say()
+        _display.table(["kernel", "cases", "error", "bound", "check"], map(_cells, kernels))
+        _display.say()
     for kernel in kernels:
         for failure in kernel["failures"][:_SHOWN_FAILURES]:
-            display.say(f"{kernel['kernel']} on {failure['case']}: {failure['reason']}")
+            _display.say(f"{kernel['kernel']} on {failure['case']}: {failure['reason']}")
         if rest := kernel["failures"][_SHOWN_FAILURES:]:
-            display.say(f"{kernel['kernel']} failed on {len(rest)} more")
+            _display.say(f"{kernel['kernel']} failed on {len(rest)} more")
     for each in report["unavailable"]:
         cases = f"{each['cases']} case{'s' * (each['cases'] > 1)}"
-        display.say(f"Unavailable on {each['backend']}, {cases}: {each['reason']}")
+        _display.say(f"Unavailable on {each['backend']}, {cases}: {each['reason']}")
     _line("Result", _verdict(report))

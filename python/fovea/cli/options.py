@@ -8,7 +8,7 @@ from typing import Annotated
 import torch
 import typer
 
-from fovea.cli import modes
+from fovea._measure import modes
 
 _MAX_SIDE = 8192
 

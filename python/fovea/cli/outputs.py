@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from fovea import _display, _files
 from fovea._files import replacing
-from fovea.cli import display, paths
 from fovea.tuning import cache_folder
 
 
@@ -47,7 +47,7 @@ class Outputs(ExitStack):
                     f"the outputs {other} and {path} are one file; give each its own name"
                 )
         inputs = itertools.chain(self._inputs, *map(_files_within, self._folders))
-        (paths.check_picture if picture else paths.check_writable)(path, inputs=inputs)
+        (_files.check_picture if picture else _files.check_writable)(path, inputs=inputs)
         self._claimed.append(path)
 
     def draft(self, path: Path) -> Path:
@@ -73,7 +73,7 @@ def _beside(path: Path) -> Iterator[Path]:
         partial.unlink()
     except BaseException:
         if partial.stat().st_size:
-            display.note(f"{path} is unchanged; what this run made is in {partial}")
+            _display.note(f"{path} is unchanged; what this run made is in {partial}")
         else:
             partial.unlink()
         raise

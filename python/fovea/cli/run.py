@@ -11,15 +11,17 @@ import torch
 import typer
 
 import fovea
-from fovea import SkipSoftmax, Sol, Vsa, _synthetic, _timing
-from fovea._problem import Grid, Problem
-from fovea.cli import devices, display, modes, options, run_report, tokens
-from fovea.cli.calls import SKIP_FACTOR, Call, Settings, applicable, skipped_lines
-from fovea.cli.compare import Comparison
-from fovea.cli.display import Json
-from fovea.cli.layers import Selection
+from fovea import SkipSoftmax, Sol, Vsa, _display
+from fovea._captures import tokens
+from fovea._captures.selection import Selection
+from fovea._captures.tensor_file import TensorFile
+from fovea._display import Json
+from fovea._measure import devices, modes, synthetic, timing
+from fovea._measure.compare import Comparison
+from fovea._measure.jobs import SKIP_FACTOR, Job, Settings, applicable, skipped_lines
+from fovea._measure.problem import Grid, Problem
+from fovea.cli import options, run_report
 from fovea.cli.outputs import Outputs
-from fovea.cli.tensor_file import TensorFile
 
 _ROWS = 512
 _MODES = ("exact", "8bit", "sparse")
@@ -104,7 +106,7 @@ def run(
 
     entries, outputs = [], {}
     with files:
-        with display.progress(len(numbers) * (1 + len(chosen))) as begin:
+        with _display.progress(len(numbers) * (1 + len(chosen))) as begin:
             for layer in numbers:
                 stored, head_numbers = source.load_heads(layer, kept)
                 where = f"{file}, layer {layer}" if source.is_capture else str(file)
@@ -114,30 +116,30 @@ def run(
                     tokens.check(problem)
                     problem = tokens.without_sink(problem) if drop_sink else problem
                     calls, skipped = applicable(problem, chosen, settings)
-                    if output and (reason := Call(problem, saved, settings).obstacle()):
+                    if output and (reason := Job(problem, saved, settings).obstacle()):
                         raise ValueError(f"cannot save the output of {saved.name}: {reason}")
                 if routes and layer == numbers[0]:
                     _draw(calls, skipped, where, files.draft(routes))
-                comparison = Comparison(problem, rows, _timing.BRIEF, head_numbers)
+                comparison = Comparison(problem, rows, timing.BRIEF, head_numbers)
                 entry = _compare(layer, comparison, calls, begin)
                 entries.append(
                     {**entry, "skipped": skipped, "cast": problem.q.dtype != stored.q.dtype}
                 )
                 if output:
                     outputs[layer] = fovea.attention(
-                        **Call(problem, saved, settings).arguments
+                        **Job(problem, saved, settings).arguments
                     ).cpu()
                 del stored, problem, calls, comparison
         about = {"name": str(file), "model": source.metadata.get("model"), "synthetic": False}
-        report = run_report.build(about, target, _timing.BRIEF, settings, entries)
+        report = run_report.build(about, target, timing.BRIEF, settings, entries)
         run_report.check(report, as_json=as_json)
         if output:
             source.save_outputs(files.draft(output), outputs, saved.name, kept)
     run_report.show(report, as_json=as_json)
     if output:
-        display.note(f"saved the output of {saved.name} to {output}")
+        _display.note(f"saved the output of {saved.name} to {output}")
     if routes:
-        display.note(f"drew the routes in {routes}")
+        _display.note(f"drew the routes in {routes}")
 
 
 def demo(
@@ -173,8 +175,8 @@ def demo(
         files.claim(routes, picture=True)
     name = "synthetic video-like input"
     with files:
-        with display.progress(1 + len(chosen)) as begin:
-            problem = Problem(*_synthetic.make("video", shape, heads, device=target), grid=shape)
+        with _display.progress(1 + len(chosen)) as begin:
+            problem = Problem(*synthetic.make("video", shape, heads, device=target), grid=shape)
             calls, skipped = applicable(problem, chosen, settings)
             if routes:
                 _draw(calls, skipped, name, files.draft(routes))
@@ -185,7 +187,7 @@ def demo(
         run_report.check(report, as_json=as_json)
     run_report.show(report, as_json=as_json)
     if routes:
-        display.note(f"drew the routes in {routes}")
+        _display.note(f"drew the routes in {routes}")
 
 
 def _overrides(
@@ -215,10 +217,10 @@ def _naming(where: str) -> Iterator[None]:
         raise type(error)(f"{where}: {error}") from error
 
 
-def _demo_size(device: torch.device) -> tuple[Grid, int, _timing.Method]:
+def _demo_size(device: torch.device) -> tuple[Grid, int, timing.Method]:
     if device.type == "cuda":
-        return (21, 30, 52), 12, _timing.SUSTAINED  # Wan 1.3B at 480p, 81 frames.
-    return (4, 24, 32), min(torch.get_num_threads(), 32), _timing.BRIEF
+        return (21, 30, 52), 12, timing.SUSTAINED  # Wan 1.3B at 480p, 81 frames.
+    return (4, 24, 32), min(torch.get_num_threads(), 32), timing.BRIEF
 
 
 def _on_device(problem: Problem, device: torch.device) -> Problem:
@@ -229,22 +231,22 @@ def _on_device(problem: Problem, device: torch.device) -> Problem:
     return replace(problem, q=q, k=k, v=v, mask=mask)
 
 
-def _draw(calls: Sequence[Call], skipped: Sequence[Json], title: str, path: Path) -> None:
+def _draw(calls: Sequence[Job], skipped: Sequence[Json], title: str, path: Path) -> None:
     # Each router once, since 8 bits barely change its routes.
-    drawn: dict[str, Call] = {}
+    drawn: dict[str, Job] = {}
     for call in calls:
         if call.mode.router:
             drawn.setdefault(call.mode.router, call)
     if not drawn:
         reasons = skipped_lines(skipped) or ["Add one to --mode"]
         raise ValueError(". ".join(["--routes needs a sparse mode that applies", *reasons]))
-    from fovea.cli.route_chart import draw  # Here, since matplotlib is slow to import.
+    from fovea._measure.charts.routes import draw  # Here, since matplotlib is slow to import.
 
     draw(list(drawn.values()), title, path)
 
 
 def _compare(
-    layer: int, comparison: Comparison, calls: Sequence[Call], begin: Callable[[str], None]
+    layer: int, comparison: Comparison, calls: Sequence[Job], begin: Callable[[str], None]
 ) -> Json:
     begin(f"layer {layer}: sdpa")
     results = [comparison.sdpa()]

@@ -6,18 +6,18 @@ from functools import partial
 
 import torch
 
-from fovea import _timing
-from fovea._problem import shape_label
-from fovea.cli import devices, display, reports
-from fovea.cli.calls import Settings, settings_label, skipped_lines
-from fovea.cli.display import Json, figure, three_digits
-from fovea.cli.layers import spell
+from fovea import _display
+from fovea._captures.selection import spell
+from fovea._display import Json, figure, three_digits
+from fovea._measure import devices, reports, timing
+from fovea._measure.jobs import Settings, settings_label, skipped_lines
+from fovea._measure.problem import shape_label
 
 
 def build(
     about: Json,
     device: torch.device,
-    method: _timing.Method,
+    method: timing.Method,
     settings: Settings,
     layers: list[Json],
 ) -> Json:
@@ -63,7 +63,7 @@ def _worst(results: dict[int, Json], key: str) -> Json:
 
 def show(report: Json, *, as_json: bool) -> None:
     if as_json:
-        print(display.to_json(report))
+        print(_display.to_json(report))
     else:
         _print(report)
 
@@ -102,34 +102,34 @@ def _cells(result: Json, *, batched: bool) -> list[str]:
 
 def _print(report: Json) -> None:
     about, layers = report["input"], report["layers"]
-    display.say(f"Input   {about['name']}")
+    _display.say(f"Input   {about['name']}")
     if about["model"]:
-        display.say(f"Model   {about['model']:.200}")
+        _display.say(f"Model   {about['model']:.200}")
     shapes: dict[str, set[int]] = {}
     for layer in layers:
         shapes.setdefault(shape_label(layer), set()).add(layer["layer"])
     for shape, numbers in shapes.items():
-        display.say(f"Shape   {shape}" + f" (layers {spell(numbers)})" * (len(shapes) > 1))
-    display.say(f"Device  {devices.label(report['device'])}")
+        _display.say(f"Shape   {shape}" + f" (layers {spell(numbers)})" * (len(shapes) > 1))
+    _display.say(f"Device  {devices.label(report['device'])}")
     if sparse := settings_label(report["settings"], report["summary"]):
-        display.say(f"Sparse  {sparse}")
-    display.say()
+        _display.say(f"Sparse  {sparse}")
+    _display.say()
 
     header = ["mode", "ms", "speed-up", "density", "error", "cosine", "worst head", "worst row"]
     cells = partial(_cells, batched=any(layer["batch"] > 1 for layer in layers))
     if len(layers) == 1 and layers[0]["layer"] == 0:
-        display.table(header, map(cells, layers[0]["results"]))
+        _display.table(header, map(cells, layers[0]["results"]))
     else:
         rows = [[str(each["layer"]), *cells(r)] for each in layers for r in each["results"]]
-        display.table(["layer", *header], rows, labels=2)
+        _display.table(["layer", *header], rows, labels=2)
     if len(layers) > 1:
-        display.say()
-        display.say(f"All {len(layers)} layers: total time, mean density, worst error and cosine")
+        _display.say()
+        _display.say(f"All {len(layers)} layers: total time, mean density, worst error and cosine")
         rows = [
             [*cells(result), str(result["worst_layer"]), figure(result["mean_error"], ".5f")]
             for result in report["summary"]
         ]
-        display.table([*header, "worst layer", "mean error"], rows)
+        _display.table([*header, "worst layer", "mean error"], rows)
     _print_skipped(layers)
     _print_notes(report)
 
@@ -140,29 +140,29 @@ def _print_skipped(layers: list[Json]) -> None:
         for line in skipped_lines(layer["skipped"]):
             lines.setdefault(line, set()).add(layer["layer"])
     if lines:
-        display.say()
+        _display.say()
     for line, numbers in lines.items():
-        display.say(line + f" (layers {spell(numbers)})" * (len(numbers) < len(layers)))
+        _display.say(line + f" (layers {spell(numbers)})" * (len(numbers) < len(layers)))
 
 
 def _print_notes(report: Json) -> None:
     about, layers = report["input"], report["layers"]
     routers = {result["router"] for result in report["summary"]} - {None}
     sampled = [each["checked_rows"] for each in layers if each["checked_rows"] < each["queries"]]
-    display.say()
-    display.say("Times are for the whole call; sdpa is PyTorch's attention.")
-    display.say("Error (relative L2) and cosine are against float64 dense attention,")
-    display.say(
+    _display.say()
+    _display.say("Times are for the whole call; sdpa is PyTorch's attention.")
+    _display.say("Error (relative L2) and cosine are against float64 dense attention,")
+    _display.say(
         f"on {sampled[0]:,} sampled rows, the last included." if sampled else "on all rows."
     )
-    display.say("The worst head and row show their own error, after their place: h is the head,")
-    display.say("r the query, b the batch item and L the layer.")
+    _display.say("The worst head and row show their own error, after their place: h is the head,")
+    _display.say("r the query, b the batch item and L the layer.")
     if routers:
-        display.say("Density is the share of blocks of 64 x 64 scores that are used exactly.")
+        _display.say("Density is the share of blocks of 64 x 64 scores that are used exactly.")
     if "vsa" in routers:
-        display.say("VSA is for weights trained with it, and runs here without their gates.")
-        display.say("On other weights it is only an approximation, and can be a poor one.")
+        _display.say("VSA is for weights trained with it, and runs here without their gates.")
+        _display.say("On other weights it is only an approximation, and can be a poor one.")
     if any(layer["cast"] for layer in layers):
-        display.say("The float32 inputs were first cast to bfloat16 for the GPU.")
+        _display.say("The float32 inputs were first cast to bfloat16 for the GPU.")
     if about["synthetic"]:
-        display.say("This input is synthetic. For a real model's, see 'fovea capture'.")
+        _display.say("This input is synthetic. For a real model's, see 'fovea capture'.")

@@ -10,12 +10,13 @@ from typing import Annotated
 
 import typer
 
-from fovea import Sage, _timing, tuning
-from fovea._problem import shape_label
-from fovea.cli import devices, display, modes, options, reports, tune_model, workloads
-from fovea.cli.display import Json, figure, three_digits
+from fovea import Sage, _display, tuning
+from fovea._display import Json, figure, three_digits
+from fovea._measure import devices, modes, reports, timing, workloads
+from fovea._measure.problem import shape_label
+from fovea._pretrained.pipeline import Pipeline, Request, libraries
+from fovea.cli import options, tune_model
 from fovea.cli.outputs import Outputs
-from fovea.cli.pipeline import Pipeline, Request, libraries
 from fovea.config._policy import SOL_CUTOFF
 from fovea.tuning import Shape
 from fovea.tuning._shape import describe
@@ -128,25 +129,25 @@ def tune(
     shapes = {name: _shape_of(workload) for name, workload in named.items()} | own
     report: Json = {
         **reports.header("fovea-tune", target),
-        "method": asdict(_timing.BRIEF if quick else _timing.SUSTAINED),
+        "method": asdict(timing.BRIEF if quick else timing.SUSTAINED),
         "cache": str(tuning.cache_folder()),
         "allow": allowed,
         "shapes": [],
     }
     if not as_json:
-        display.say(devices.label(report["device"]))
+        _display.say(devices.label(report["device"]))
     for position, (name, plain) in enumerate(shapes.items(), 1):
         wanted = replace(plain, dtype=dtype.as_torch(), mask=mask.value if mask else None)
-        with display.progress(1) as begin:
+        with _display.progress(1) as begin:
             begin(f"{name} ({position} of {len(shapes)})")
             result = tuning.tune(wanted, target, [_METHODS[each] for each in allowed], quick=quick)
         report["shapes"].append(_entry(name, wanted, result))
         if not as_json:
             _print(report["shapes"][-1])
     if as_json:
-        print(display.to_json(report))
+        print(_display.to_json(report))
     _check(report["shapes"])
-    display.note(f"saved in {report['cache']}")
+    _display.note(f"saved in {report['cache']}")
 
 
 def _select(names: Sequence[str]) -> list[str]:
@@ -201,8 +202,8 @@ def _entry(name: str, shape: Shape, result: tuning.Result) -> Json:
 
 def _print(entry: Json) -> None:
     label = shape_label({**entry, "masked": entry["mask"], "grid": None, "sink": None})
-    display.say()
-    display.say(f"{entry['name']}: {label}")
+    _display.say()
+    _display.say(f"{entry['name']}: {label}")
     timed = [trial for trial in entry["trials"] if trial["status"] == "ok"]
     sdpa = next((trial["ms"] for trial in timed if trial["candidate"] == "sdpa"), None)
     rows = [
@@ -215,13 +216,13 @@ def _print(entry: Json) -> None:
         for trial in timed
     ]
     if rows:
-        display.table(["candidate", "ms", "speed-up", "error"], rows)
+        _display.table(["candidate", "ms", "speed-up", "error"], rows)
     for trial in entry["trials"]:
         if trial["reason"]:
-            display.say(f"{trial['candidate']} is {trial['status']}: {trial['reason']}")
-    display.say(f"Choice: {entry['winner'] or 'none'}")
+            _display.say(f"{trial['candidate']} is {trial['status']}: {trial['reason']}")
+    _display.say(f"Choice: {entry['winner'] or 'none'}")
     if entry["exact_winner"] not in (None, entry["winner"]):
-        display.say(f"Choice without 8 bits: {entry['exact_winner']}")
+        _display.say(f"Choice without 8 bits: {entry['exact_winner']}")
 
 
 def _check(entries: Sequence[Json]) -> None:

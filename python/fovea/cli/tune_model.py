@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from fovea import Config
-from fovea.cli import devices, display, layer_search, reports
-from fovea.cli.display import Json, three_digits
-from fovea.cli.layer_search import EXACT, SETTINGS, Cell, Table
-from fovea.cli.layers import spell
+from fovea import Config, _display
+from fovea._captures.selection import spell
+from fovea._display import Json, three_digits
+from fovea._measure import devices, layer_search, reports
+from fovea._measure.layer_search import EXACT, SETTINGS, Cell, Table
+from fovea._pretrained.pipeline import Pipeline
 from fovea.cli.outputs import Outputs
-from fovea.cli.pipeline import Pipeline
 from fovea.config._sections import PHASES
 from fovea.integrations._accelerate import denoisers
 from fovea.integrations._gates import find
@@ -59,7 +59,7 @@ def tune_model(
             "use the preset fast"
         )
     if not layer_search.can_be_sparse(pipeline.pipe):
-        display.note(f"fovea has no adapter for {pipeline.name}, so only dense settings are tried")
+        _display.note(f"fovea has no adapter for {pipeline.name}, so only dense settings are tried")
         goal = replace(goal, cutoff=None)
     table, chosen, checked = _search(pipeline, goal)
     report: Json = {
@@ -75,15 +75,15 @@ def tune_model(
         raise RuntimeError(
             f"--max-error is {goal.max_error}, which exact attention's own rounding exceeds"
         )
-    from fovea.cli import heat_map  # matplotlib is slow to import.
+    from fovea._measure.charts import heat_map  # matplotlib is slow to import.
 
     with files:
         layer_search.to_config(chosen, goal.cutoff).save(files.lasting_draft(output))
         heat_map.draw(report, files.draft(chart))
     _show(report, as_json=as_json)
     if goal.cutoff and (missing := set(PHASES) - {cell.phase for cell in chosen}):
-        display.note(f"no step was in the {missing.pop()} phase, so it stays exact (see --steps)")
-    display.note(f"wrote {output} and {chart}")
+        _display.note(f"no step was in the {missing.pop()} phase, so it stays exact (see --steps)")
+    _display.note(f"wrote {output} and {chart}")
 
 
 def _search(pipeline: Pipeline, goal: Goal) -> tuple[Table, dict[Cell, str], Table]:
@@ -143,7 +143,7 @@ def _describe(cell: Cell, chosen: str, table: Table, checked: Table) -> Json:
 
 def _show(report: Json, *, as_json: bool) -> None:
     if as_json:
-        print(display.to_json(report))
+        print(_display.to_json(report))
         return
     groups: dict[tuple[str, str, str], list[Json]] = {}
     for cell in report["cells"]:
@@ -159,6 +159,6 @@ def _show(report: Json, *, as_json: bool) -> None:
         ]
         for key, cells in groups.items()
     ]
-    display.say(devices.label(report["device"]))
+    _display.say(devices.label(report["device"]))
     header = ["transformer", "phase", "setting", "layers", "error", "density", "ms", "exact ms"]
-    display.table(header, rows, labels=4)
+    _display.table(header, rows, labels=4)

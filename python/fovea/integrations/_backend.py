@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.fx.experimental import symbolic_shapes
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
-from fovea._problem import Problem
+from fovea._measure.problem import Problem
 from fovea._torch import is_ordinary, scaled_dot_product_attention
 from fovea.integrations._choice import NO_GATES, SDPA, Host
 from fovea.integrations._site import Site

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fovea import tuning
-from fovea._problem import Problem
+from fovea._measure.problem import Problem
 from fovea.config._policy import Limits, Place, Setting
 from fovea.integrations import _guard, _masks
 from fovea.integrations._choice import Choice, Gates, Host, choose

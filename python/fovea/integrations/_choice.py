@@ -13,7 +13,7 @@ from torch import Tensor
 from fovea import _launch, tuning
 from fovea._attention import attention, explain
 from fovea._checks import FLOATS, MASKS
-from fovea._problem import Grid, Problem, Span
+from fovea._measure.problem import Grid, Problem, Span
 from fovea._route import route
 from fovea._sparse import Sol, Sparse, Vsa
 from fovea.config._policy import Setting

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fovea._problem import Problem
+from fovea._measure.problem import Problem
 from fovea._sparse import Sol
 from fovea.config._policy import Limits, Setting
 

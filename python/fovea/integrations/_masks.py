@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fovea._problem import Problem
+from fovea._measure.problem import Problem
 from fovea.tuning._shape import is_key_mask
 
 #: Reading a mask waits for a GPU, which only a call of this many operations makes up for.

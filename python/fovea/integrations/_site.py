@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from fovea import _launch, _ops
-from fovea._problem import Grid, Problem, Span
+from fovea._measure.problem import Grid, Problem, Span
 from fovea._sparse import Vsa
 from fovea.config._policy import Limits, Place, Setting
 from fovea.integrations import _forward

@@ -16,7 +16,7 @@ from fovea._checks import (
     check_type,
     to_int,
 )
-from fovea._problem import Problem
+from fovea._measure.problem import Problem
 
 _SIZES = ("batch", "queries", "keys", "heads", "kv_heads", "head_dim")
 _MASKS = (None, "boolean", "additive", "boolean matrix", "additive matrix")

@@ -8,9 +8,9 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from fovea import _timing
 from fovea._attention import explain
-from fovea._problem import Problem, accuracy, error_bound
+from fovea._measure import timing
+from fovea._measure.problem import Problem, accuracy, error_bound
 from fovea.tuning._candidates import Candidate
 
 
@@ -42,7 +42,7 @@ def fastest(trials: Iterable[Trial]) -> Candidate | None:
 
 
 def run_trial(
-    candidate: Candidate, problem: Problem, rows: Tensor, reference: Tensor, method: _timing.Method
+    candidate: Candidate, problem: Problem, rows: Tensor, reference: Tensor, method: timing.Method
 ) -> Trial:
     """`reference` is the float64 answer for the queries in `rows`."""
     if reason := _refusal(candidate, problem):
@@ -58,7 +58,7 @@ def run_trial(
         if error > bound:
             reason = f"the error against float64 is {error:.4f}, above {bound}"
             return Trial(candidate, "wrong", error=error, reason=reason)
-        seconds, _ = _timing.median_time(call, problem.q.device, method)
+        seconds, _ = timing.median_time(call, problem.q.device, method)
     except torch.OutOfMemoryError:
         return Trial(candidate, "unavailable", reason="out of memory")
     except RuntimeError as failure:

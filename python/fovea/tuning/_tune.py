@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
-from fovea import _timing
 from fovea._checks import check_type
+from fovea._measure import timing
 from fovea.tuning import _cache
 from fovea.tuning._candidates import EXACT_METHODS, Candidate, Method, candidates, to_device
 from fovea.tuning._shape import Shape, make_problem
@@ -60,7 +60,7 @@ def tune(
     check_type("shape", shape, Shape)
     device = to_device(device)
     allowed = candidates(allow, device)
-    method = _timing.BRIEF if quick else _timing.SUSTAINED
+    method = timing.BRIEF if quick else timing.SUSTAINED
     # Events are recorded on the current device. Autocast would change PyTorch's arithmetic alone.
     current = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
     with current, torch.autocast(device.type, enabled=False):

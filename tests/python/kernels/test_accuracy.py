@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import fovea
-from fovea import Sage, _synthetic
+from fovea import Sage
+from fovea._measure import synthetic
 
 from ..support import reference
 from ..support.modes import MODES, cosine, error, modes_on, sample_rows
@@ -33,9 +34,9 @@ def _assert_accurate(name, result, expected, record_property):
     assert abs(measured["mean LSE error"]) <= 0.01, measured
 
 
-@pytest.mark.parametrize("name", _synthetic.NAMES)
+@pytest.mark.parametrize("name", synthetic.NAMES)
 def test_default_recipe(device, name, record_property):
-    q, k, v = _synthetic.make(name, GRID, 1, device=device)
+    q, k, v = synthetic.make(name, GRID, 1, device=device)
     expected = reference.attention(q, k, v, rows=ROWS)
     out, lse = fovea.attention(q, k, v, quant=Sage(), return_lse=True)
     _assert_accurate(name, (out[:, ROWS], lse[..., ROWS]), expected, record_property)
@@ -47,14 +48,14 @@ def test_default_recipe(device, name, record_property):
 
 @pytest.mark.unsplit
 def test_exact_on_gauss(device):
-    q, k, v = _synthetic.make("gauss", GRID, 1, device=device)
+    q, k, v = synthetic.make("gauss", GRID, 1, device=device)
     q = q[:, ROWS]
     assert error(fovea.attention(q, k, v), reference.attention(q, k, v)[0]) <= 0.003
 
 
 @pytest.mark.unsplit
 def test_16_bit_values_on_gauss(device):
-    q, k, v = _synthetic.make("gauss", GRID, 1, device=device)
+    q, k, v = synthetic.make("gauss", GRID, 1, device=device)
     q = q[:, ROWS]
     out = fovea.attention(q, k, v, quant=Sage(pv="16bit"))
     assert error(out, reference.attention(q, k, v)[0]) <= 0.016

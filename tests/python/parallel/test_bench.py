@@ -14,9 +14,9 @@ import pytest
 import torch
 
 import fovea
-from fovea import _timing
+from fovea._measure import timing
+from fovea._measure.workloads import WORKLOADS, Workload
 from fovea.cli import main
-from fovea.cli.workloads import WORKLOADS, Workload
 
 from ..support.modes import Random, assert_same_bits
 from ..support.ranks import world
@@ -33,7 +33,7 @@ def _bench(*arguments, wrong=False):
     out, err, attention = io.StringIO(), io.StringIO(), fovea.parallel.attention
     with (
         mock.patch.dict(WORKLOADS, TINY),
-        mock.patch.object(_timing, "SUSTAINED", _timing.Method(0.001, 0.001)),
+        mock.patch.object(timing, "SUSTAINED", timing.Method(0.001, 0.001)),
         mock.patch.object(fovea.parallel, "attention", lambda **x: attention(**x) + wrong),
         contextlib.redirect_stdout(out),
         contextlib.redirect_stderr(err),

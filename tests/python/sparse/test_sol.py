@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fovea
-from fovea import _synthetic
+from fovea._measure import synthetic
 
 from ..support import reference, sparse_reference
 from ..support.modes import Random, assert_matches, assert_result, sample_rows
@@ -66,7 +66,7 @@ def test_many_blocks(random, basic_quant, blocks):
 @pytest.mark.parametrize("head_dim", [40, 64, 128])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_thresholds_on_correlated_channels(device, dtype, head_dim):
-    q, k, _ = _synthetic.make("video", (5, 24, 41), 3, head_dim, dtype=dtype, device=device)
+    q, k, _ = synthetic.make("video", (5, 24, 41), 3, head_dim, dtype=dtype, device=device)
     diag, exact = (check_routes(Sol(1.0, kind), q, k + 0.5) for kind in THRESHOLDS)
     assert density(diag != exact) > 0.005
     assert_same_routes(fovea.route(q, k + 0.5, fovea.Sol()), diag, "defaults:")
@@ -177,7 +177,7 @@ def test_native_order_ignores_the_grid(random):
 @pytest.mark.parametrize("token_order", ["native", *CURVES])
 def test_video(device, basic_quant, token_order):
     grid = (6, 18, 26)
-    q, k, v = _synthetic.make("video", grid, 2, device=device)
+    q, k, v = synthetic.make("video", grid, 2, device=device)
     method = Sol(1.0, token_order=token_order, grid=grid)
     check(method, q, k, v, basic_quant, rows=sample_rows(2808, 200), gauss=False)
 

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import fovea
-from fovea import Sage, _synthetic
+from fovea import Sage
+from fovea._measure import synthetic
 
 from ..support import reference, sparse_reference
 from ..support.modes import assert_lse_matches, assert_matches, assert_result, sample_rows
@@ -57,7 +58,7 @@ def test_many_tiles(random, basic_quant, grid, sparsity):
 
 def test_video(device, basic_quant):
     grid = (6, 18, 26)
-    q, k, v = _synthetic.make("video", grid, 2, device=device)
+    q, k, v = synthetic.make("video", grid, 2, device=device)
     check(Vsa(grid, 0.9), q, k, v, basic_quant, rows=sample_rows(2808, 200), gauss=False)
 
 

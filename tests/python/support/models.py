@@ -8,7 +8,8 @@ from collections import Counter
 import pytest
 import torch
 
-from fovea import _core, _timing, tuning
+from fovea import _core, tuning
+from fovea._measure import timing
 from fovea.integrations import _race
 
 diffusers = pytest.importorskip("diffusers")
@@ -340,7 +341,7 @@ def kernels_fixture(monkeypatch, tmp_path):
     The tuner is quick, with an empty cache. What it cannot time ties, and so runs as configured.
     """
     monkeypatch.setenv("FOVEA_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(_timing, "BRIEF", _timing.Method(0, 0, min_calls=1))
+    monkeypatch.setattr(timing, "BRIEF", timing.Method(0, 0, min_calls=1))
     monkeypatch.setattr(_race, "times", lambda calls, _: [1.0] * len(calls))
     ran, attention = [], _core.attention
 

@@ -4,13 +4,14 @@ import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import save_file
 
 import fovea
-from fovea.cli import devices
+from fovea._measure import devices
 
 
 def test_module_runs_without_importing_slow_packages():
@@ -81,3 +82,14 @@ def test_gpu_without_a_kernel(cli, monkeypatch):
     assert "no kernel for 7.5" in outcome.err
     assert "using the CPU" in outcome.err
     assert outcome.json()["device"]["id"] == "cpu"
+
+
+def test_only_the_entry_point_imports_the_commands():
+    root = Path(__file__).parents[3]
+    folders = ("benchmarks", "examples", "scripts", "python/fovea")
+    files = [path for folder in folders for path in (root / folder).rglob("*.py")]
+    naming = re.compile(r"\bfovea\.cli\b|from fovea import .*\bcli\b")
+    found = [
+        path for path in files if path.parent.name != "cli" and naming.search(path.read_text())
+    ]
+    assert found == [root / "python/fovea/__main__.py"]

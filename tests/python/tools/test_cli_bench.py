@@ -10,9 +10,8 @@ import pytest
 import torch
 
 import fovea
-from fovea import _timing
-from fovea.cli import workloads
-from fovea.cli.workloads import Workload
+from fovea._measure import timing, workloads
+from fovea._measure.workloads import Workload
 
 
 @pytest.fixture
@@ -213,7 +212,7 @@ def test_method(monkeypatch, kind, seconds):
     with monkeypatch.context() as patch:
         patch.setattr(time, "perf_counter", lambda: clock.now)
         patch.setattr(torch.cuda, "Event", clock.event)
-        median, calls = _timing.median_time(clock.call, torch.device(kind), _timing.SUSTAINED)
+        median, calls = timing.median_time(clock.call, torch.device(kind), timing.SUSTAINED)
     assert median == pytest.approx(seconds)
     assert calls >= 3
     assert 0.999 <= calls * seconds <= max(1 + 2 * seconds, 3 * seconds)

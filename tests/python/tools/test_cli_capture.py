@@ -11,15 +11,15 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.nn.functional import scaled_dot_product_attention
 
-from fovea.cli import recorder
-from fovea.cli.layers import Selection
-from fovea.cli.tensor_file import TensorFile, save_capture
+from fovea._captures import recorder
+from fovea._captures.selection import Selection
+from fovea._captures.tensor_file import TensorFile, save_capture
 
 from ..support.modes import skip_without_hub
 
 transformers = pytest.importorskip("transformers")
 Image = pytest.importorskip("PIL.Image")
-media = pytest.importorskip("fovea.cli.media")
+media = pytest.importorskip("fovea._pretrained.media")
 
 SMALL = {"hidden_size": 64, "num_hidden_layers": 3, "num_attention_heads": 2, "patch_size": 8}
 
@@ -255,7 +255,7 @@ def test_damaged_weights(cli, vit):
 
 
 def test_missing_extra(cli, vit, monkeypatch):
-    monkeypatch.setitem(sys.modules, "fovea.cli.vision_model", None)
+    monkeypatch.setitem(sys.modules, "fovea._pretrained.vision_model", None)
     cli.refuses("capture", vit, picture(), saying="fovea-attention[capture]")
 
 

@@ -8,9 +8,10 @@ import pytest
 import torch
 
 import fovea
-from fovea.cli import devices, self_test
-from fovea.cli.self_test_cases import CASES, Case
-from fovea.cli.self_test_norm_rope import NORM_ROPE_CASES
+from fovea._measure import devices
+from fovea._measure.self_test import runner
+from fovea._measure.self_test.attention import CASES, Case
+from fovea._measure.self_test.norm_rope import NORM_ROPE_CASES
 
 PLAIN, MASKED = Case("bf16", 64, "plain"), Case("bf16", 64, "dense mask")
 
@@ -18,7 +19,7 @@ PLAIN, MASKED = Case("bf16", 64, "plain"), Case("bf16", 64, "dense mask")
 @pytest.fixture
 def few_cases(monkeypatch):
     """Two cases, and on the CPU one instruction set."""
-    monkeypatch.setattr(self_test, "CASES", [PLAIN, MASKED])
+    monkeypatch.setattr(runner, "CASES", [PLAIN, MASKED])
     monkeypatch.setenv("FOVEA_CPU_KERNEL", fovea.build_info().cpu_kernel)
 
 
@@ -130,7 +131,7 @@ def test_corrupted_result_fails(cli, device, few_cases, monkeypatch, corrupt, re
 )
 def test_ignored_argument_fails(cli, device, few_cases, monkeypatch, variant, ignored):
     case = Case("bf16", 64, variant)
-    monkeypatch.setattr(self_test, "CASES", [case])
+    monkeypatch.setattr(runner, "CASES", [case])
     intercept(monkeypatch, lambda attention, call: attention(**call | ignored))
     report = cli("info", "--check", "--device", device, "--json").json()
     (failure,) = failed(report)[kernel_of(case, device)]["failures"]
@@ -147,7 +148,7 @@ def test_ignored_argument_fails(cli, device, few_cases, monkeypatch, variant, ig
 )
 def test_wrong_norm_rope_fails(cli, device, monkeypatch, ignored, spoiled):
     real = fovea.norm_rope
-    monkeypatch.setattr(self_test, "CASES", NORM_ROPE_CASES)
+    monkeypatch.setattr(runner, "CASES", NORM_ROPE_CASES)
     monkeypatch.setattr(fovea, "norm_rope", lambda **call: real(**call | ignored))
     report = cli("info", "--check", "--device", device, "--json").json()
     assert list(failed(report)) == [f"norm_rope_{pairs}" for pairs in spoiled]
@@ -195,7 +196,7 @@ def test_lost_gpu_stops_the_check(cli, few_cases, monkeypatch):
     fault = raising(RuntimeError("CUDA error: an illegal memory access was encountered"))
     monkeypatch.setattr(devices, "choose", lambda *_, **__: torch.device("cuda", 0))
     monkeypatch.setattr(devices, "describe", lambda device: {"id": str(device), "name": "Lost"})
-    monkeypatch.setattr(self_test, "_attempt", fault)
+    monkeypatch.setattr(runner, "_attempt", fault)
     monkeypatch.setattr(torch.cuda, "synchronize", fault)
     outcome = cli("info", "--check", "--json")
     report = outcome.json()

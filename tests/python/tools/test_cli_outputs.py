@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 import fovea
 from fovea import Config, tuning
-from fovea.cli import workloads
+from fovea._measure import workloads
 
 from .test_cli_run import inputs, write
 

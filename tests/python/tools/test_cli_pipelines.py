@@ -13,8 +13,9 @@ import torch
 
 import fovea
 from fovea import Config, Sage
-from fovea.cli import generate, layer_search
-from fovea.cli.tensor_file import TensorFile
+from fovea._captures.tensor_file import TensorFile
+from fovea._measure import layer_search
+from fovea.cli import generate
 from fovea.integrations._site import Site
 
 from ..support import models, reference
@@ -112,7 +113,9 @@ def test_no_speed_up_is_claimed_unless_fovea_ran(cli, saved, monkeypatch):
 def test_failed_comparison_keeps_the_old_files_and_the_new_picture(cli, saved, monkeypatch):
     for name in ("output.png", "output-stock.png"):
         Path(name).write_text("old")
-    monkeypatch.setattr("fovea.cli.pixels.lpips", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    monkeypatch.setattr(
+        "fovea._pretrained.pixels.lpips", lambda *_: torch.empty(2**60, dtype=torch.uint8)
+    )
     outcome = cli("generate", saved("flux"), *PICTURE, "--compare", "--config", "exact")
     assert "out of memory" in outcome.err
     assert Path("output.png").read_text() == Path("output-stock.png").read_text() == "old"
@@ -253,7 +256,7 @@ def test_choice_that_fails_on_another_seed_is_withdrawn(cli, saved, monkeypatch)
         return {cell: entries}
 
     monkeypatch.setattr(layer_search, "measure", measure)
-    monkeypatch.setattr("fovea.cli.heat_map.draw", lambda *_: None)
+    monkeypatch.setattr("fovea._measure.charts.heat_map.draw", lambda *_: None)
     outcome = cli.ok("tune", saved("flux"), *PICTURE, "--max-error", 0.05, "-o", "a.yml")
     assert "transformer  late   8bit     0       0.0300" in outcome.out
     assert "no step was in the early phase" in outcome.err
@@ -267,7 +270,7 @@ def test_choice_that_fails_on_another_seed_is_withdrawn(cli, saved, monkeypatch)
 
 
 def test_heat_map_tells_errors_above_the_bound_apart(tmp_path):
-    from fovea.cli import heat_map
+    from fovea._measure.charts import heat_map
 
     errors = {"exact": 0.002, "8bit": 0.04, "sol0": 0.06, "sol1": 0.2, "sol2": 0.9, "sol0.5": None}
     trials = {name: {"error": error, "density": 1} for name, error in errors.items()}

@@ -10,9 +10,8 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import fovea
-from fovea import _problem
-from fovea._problem import Problem
-from fovea.cli import modes
+from fovea._measure import modes, problem
+from fovea._measure.problem import Problem
 
 from ..support import reference
 from ..support.modes import cosine, error
@@ -43,7 +42,7 @@ def in_float64(*args, **options):
 @pytest.mark.parametrize("mask", [None, "boolean", "additive"])
 @pytest.mark.parametrize(("queries", "keys"), [(33, 33), (20, 47), (47, 20)])
 def test_reference_and_baseline(monkeypatch, queries, keys, mask, causal):
-    monkeypatch.setattr(_problem, "_MAX_SCORES", 200)
+    monkeypatch.setattr(problem, "_MAX_SCORES", 200)
     noise = torch.randn(2, 1, 1, keys, generator=torch.Generator().manual_seed(1))
     mask = {None: None, "boolean": noise > -0.5, "additive": noise[0, 0, 0]}[mask]
     tensors = inputs(queries, keys, kv_heads=2, dtype=torch.float32)

@@ -5,7 +5,7 @@ import torch
 
 import fovea
 from fovea import Sage, tuning
-from fovea.cli import devices, workloads
+from fovea._measure import devices, workloads
 from fovea.tuning import Shape, _candidates, _trial
 
 from ..support.modes import why_no_fp8

@@ -13,9 +13,9 @@ import pytest
 import torch
 
 import fovea
-from fovea import _timing
-from fovea._problem import Problem
-from fovea.cli.workloads import Workload
+from fovea._measure import timing
+from fovea._measure.problem import Problem
+from fovea._measure.workloads import Workload
 
 from ..support.modes import why_no_fp8
 
@@ -24,7 +24,6 @@ ROOT = Path(__file__).parents[3]
 
 @pytest.fixture
 def script(monkeypatch):
-    # At the end, since the tests have a `models` of their own.
     monkeypatch.setattr(sys, "path", [*sys.path, str(ROOT / "benchmarks")])
     for name in ("flash_attn_interface", "flash_attn_3", "sageattention"):
         monkeypatch.setitem(sys.modules, name, None)
@@ -80,7 +79,7 @@ def test_whole_run_repeats_nothing(run, monkeypatch, device):
         monkeypatch.setattr(owner, name, lambda *a, **k: counts.update([name]) or real(*a, **k))
 
     count(Workload, "make")
-    count(_timing, "median_time")
+    count(timing, "median_time")
     assert run(f"--tiny --folder . --device {device}") == 0
     # Seven workloads, two on video, one each of offset, sink and skippable, and the host's.
     assert counts["make"] == 13

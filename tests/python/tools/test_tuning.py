@@ -12,7 +12,8 @@ import pytest
 import torch
 
 import fovea
-from fovea import Sage, _devices, _problem, _timing, tuning
+from fovea import Sage, _devices, tuning
+from fovea._measure import problem, timing
 from fovea.tuning import Candidate, Shape, _cache, _candidates, _trial
 
 SHAPE = Shape(batch=1, queries=200, keys=200, heads=2, kv_heads=2, head_dim=64)
@@ -24,7 +25,7 @@ SDPA = Candidate()
 def folder(monkeypatch, tmp_path):
     """An empty cache, and one timed call for each candidate."""
     monkeypatch.setenv("FOVEA_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(_timing, "SUSTAINED", _timing.Method(0, 0, min_calls=1))
+    monkeypatch.setattr(timing, "SUSTAINED", timing.Method(0, 0, min_calls=1))
     return tmp_path / "cache" / "tuning"
 
 
@@ -37,7 +38,7 @@ def clock(monkeypatch):
             candidate = call.func
             return sage if candidate.quant else exact if candidate.backend else sdpa, 1
 
-        monkeypatch.setattr(_timing, "median_time", median_time)
+        monkeypatch.setattr(timing, "median_time", median_time)
 
     return set_times
 
@@ -124,7 +125,7 @@ def test_wrong_candidate_never_wins(device, clock, monkeypatch, fault):
 
 def test_pytorch_is_checked_too(clock, monkeypatch):
     clock(sdpa=1, exact=2, sage=3)
-    monkeypatch.setattr(_problem, "scaled_dot_product_attention", lambda q, *_, **__: q)
+    monkeypatch.setattr(problem, "scaled_dot_product_attention", lambda q, *_, **__: q)
     result = tuning.tune(SHAPE, "cpu")
     assert (result.trials[0].status, result.winner) == ("wrong", Candidate("cpu"))
 
@@ -146,7 +147,7 @@ def test_head_size_that_fovea_refuses(device):
 
 @pytest.mark.parametrize("error", [torch.OutOfMemoryError("out of memory"), RuntimeError("none")])
 def test_pytorch_may_refuse(monkeypatch, error):
-    monkeypatch.setattr(_problem, "scaled_dot_product_attention", raising(error))
+    monkeypatch.setattr(problem, "scaled_dot_product_attention", raising(error))
     result = tuning.tune(SHAPE, "cpu")
     assert (result.trials[0].status, result.trials[0].reason) == ("unavailable", str(error))
     assert result.winner == Candidate("cpu")

@@ -11,7 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention as torch_sdpa
 
 import fovea
 from fovea import _core
-from fovea._problem import Problem
+from fovea._measure.problem import Problem
 
 from ..support import reference
 from ..support.modes import assert_matches, assert_same_bits

@@ -8,9 +8,10 @@ from enum import Enum
 import torch
 from torch import Tensor
 
-from fovea import SkipSoftmax, Sol, Vsa, _synthetic
-from fovea._problem import Grid, Problem
-from fovea.cli.calls import Settings
+from fovea import SkipSoftmax, Sol, Vsa
+from fovea._measure import synthetic
+from fovea._measure.jobs import Settings
+from fovea._measure.problem import Grid, Problem
 
 #: How many keys, the last ones, the key-padding mask drops.
 PADDING = 100
@@ -50,7 +51,7 @@ class Workload:
         """An `Input` or `SKIPPABLE`, in bfloat16, drawn on the device."""
         if kind == Input.VIDEO:
             assert self.grid
-            q, k, v = _synthetic.make("video", self.grid, self.heads, self.head_dim, device=device)
+            q, k, v = synthetic.make("video", self.grid, self.heads, self.head_dim, device=device)
         else:
             q, k, v = self._noise([self.queries, self.keys, self.keys], device, seed=0)
         if kind in _OFFSETS:

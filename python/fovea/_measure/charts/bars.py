@@ -8,10 +8,10 @@ from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.patches import Patch
 
+from fovea._display import Json, three_digits
 from fovea._files import replacing
-from fovea.cli import devices
-from fovea.cli.display import Json, three_digits
-from fovea.cli.modes import MODES
+from fovea._measure import devices
+from fovea._measure.modes import MODES
 
 _BASELINES = {"cudnn": "PyTorch (cuDNN)", "sdpa": "PyTorch SDPA"}
 # Okabe and Ito's palette, which colour-blind readers can tell apart.

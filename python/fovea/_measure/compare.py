@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fovea
-from fovea import _timing
-from fovea._problem import Problem, accuracy
-from fovea.cli import display, sparse_check, worst
-from fovea.cli.calls import Call
-from fovea.cli.display import Json
+from fovea import _display
+from fovea._display import Json
+from fovea._measure import sparse_check, timing, worst
+from fovea._measure.jobs import Job
+from fovea._measure.problem import Problem, accuracy
 
 
 @dataclass
@@ -41,7 +41,7 @@ class Comparison:
     """Holds a problem's float64 reference, and measures calls against it."""
 
     def __init__(
-        self, problem: Problem, rows: int, method: _timing.Method, heads: Sequence[int] = ()
+        self, problem: Problem, rows: int, method: timing.Method, heads: Sequence[int] = ()
     ) -> None:
         """`heads` are the numbers to report, where `problem` has only some of a model's."""
         self.heads = heads or range(problem.q.shape[2])
@@ -71,12 +71,12 @@ class Comparison:
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
-            display.note(f"cuDNN cannot run this, so PyTorch picks the baseline: {error}")
+            _display.note(f"cuDNN cannot run this, so PyTorch picks the baseline: {error}")
             return self.sdpa()
         result.mode = "cudnn"
         return result
 
-    def measure(self, call: Call, baseline: Result | None, *, given_routes: bool = False) -> Result:
+    def measure(self, call: Job, baseline: Result | None, *, given_routes: bool = False) -> Result:
         """The error is against dense attention or, `given_routes`, against the mode's own sum."""
         reference, density = self.reference, None
         if call.sparse is not None:
@@ -109,7 +109,7 @@ class Comparison:
             else (None, None)
         )
         del out
-        seconds, calls = _timing.median_time(call, device, self.method, warmed_seconds=warmed)
+        seconds, calls = timing.median_time(call, device, self.method, warmed_seconds=warmed)
         tops = self.problem.operations / seconds / 1e12
         return Result(
             name,

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from fovea.cli import display, paths
+from fovea import _display, _files
 
 _VIDEO_SUFFIXES = {".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".webm"}
 
@@ -23,7 +23,7 @@ def find(inputs: Sequence[Path], limit: int) -> list[Path]:
     for path in inputs:
         files += _in_folder(path, limit) if path.is_dir() else [path]
     for path in files:
-        paths.check_readable(path)
+        _files.check_readable(path)
     return files
 
 
@@ -47,7 +47,7 @@ def read(files: Sequence[Path], limit: int) -> Iterator[Image.Image]:
 
 def _spread(total: int, limit: int, what: str) -> list[int]:
     if total > limit:
-        display.note(f"taking {limit} of the {total} {what}, evenly spaced (see --frames)")
+        _display.note(f"taking {limit} of the {total} {what}, evenly spaced (see --frames)")
     return [round(index) for index in np.linspace(0, total - 1, min(total, limit))]
 
 

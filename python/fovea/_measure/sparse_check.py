@@ -5,14 +5,14 @@ import math
 import torch
 from torch import Tensor
 
-from fovea._problem import Grid
-from fovea.cli.calls import Call
+from fovea._measure.jobs import Job
+from fovea._measure.problem import Grid
 
 _BLOCK = 64
 _TILE_SIDE = 4
 
 
-def reference(call: Call, routes: Tensor, rows: Tensor) -> Tensor:
+def reference(call: Job, routes: Tensor, rows: Tensor) -> Tensor:
     """The given query rows, as [B, rows, H, D]. Takes no mask, and SOL in the native order only."""
     problem, router = call.problem, call.mode.router
     if problem.mask is not None or call.settings.sol.token_order != "native":

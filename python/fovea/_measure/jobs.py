@@ -10,9 +10,9 @@ from torch import Tensor
 
 import fovea
 from fovea import SkipSoftmax, Sol, Vsa
-from fovea._problem import Problem
-from fovea.cli.display import Json
-from fovea.cli.modes import Mode
+from fovea._display import Json
+from fovea._measure.modes import Mode
+from fovea._measure.problem import Problem
 
 SKIP_FACTOR = 500.0
 
@@ -58,7 +58,7 @@ def settings_label(settings: Json, results: Sequence[Json]) -> str:
 
 
 @dataclass(frozen=True)
-class Call:
+class Job:
     problem: Problem
     mode: Mode
     settings: Settings
@@ -133,13 +133,13 @@ class Call:
 
 def applicable(
     problem: Problem, modes: Sequence[Mode], settings: Settings, backend: Backend = Backend.AUTO
-) -> tuple[list[Call], list[Json]]:
+) -> tuple[list[Job], list[Json]]:
     """The calls to make, and the modes to skip with their reasons. Runs no kernel."""
     # Bad tensors or a wrong backend are an error, and no reason to skip.
     fovea.explain(**problem.arguments, backend=backend.value)
     calls, skipped = [], []
     for mode in modes:
-        call = Call(problem, mode, settings, backend)
+        call = Job(problem, mode, settings, backend)
         if reason := call.obstacle():
             skipped.append({"mode": mode.name, "reason": reason})
         else:

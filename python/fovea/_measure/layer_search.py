@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fovea import Config, Sage, Sol, accelerate
-from fovea._problem import Problem, accuracy
+from fovea._measure.problem import Problem, accuracy
 from fovea.config import Override
 from fovea.config._policy import Setting
 from fovea.config._sections import PHASES

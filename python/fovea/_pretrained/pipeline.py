@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from fovea.cli import display, paths
+from fovea import _display, _files
 
 #: The pipeline's argument, and the command's option, for each field of `Request`.
 _ARGUMENTS = {
@@ -55,7 +55,7 @@ class _Notes(logging.Handler):
         text = " ".join(record.getMessage().split())
         if text not in self._shown and not _is_about_gates(text):
             self._shown.add(text)
-            display.note(f"diffusers: {text}")
+            _display.note(f"diffusers: {text}")
 
 
 def _is_about_gates(warning: str) -> bool:
@@ -155,7 +155,7 @@ class Pipeline:
         generator = torch.Generator().manual_seed(self.request.seed + seed_offset)
         arguments = {**self._arguments, "generator": generator, "output_type": "np", **changes}
         steps, self.steps_done = arguments.get("num_inference_steps") or self.steps, 0
-        with display.progress(steps + 1) as begin:
+        with _display.progress(steps + 1) as begin:
 
             def step_done() -> None:
                 self.steps_done += 1
@@ -206,9 +206,9 @@ def is_pipeline(name: str) -> bool:
 def _picture(path: Path | None) -> Any:
     if path is None:
         return None
-    from fovea.cli import media  # It imports Pillow.
+    from fovea._pretrained import media  # It imports Pillow.
 
-    paths.check_readable(path)
+    _files.check_readable(path)
     return next(media.read([path], 1))
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from fovea._problem import Grid, Problem, Span
+from fovea._measure.problem import Grid, Problem, Span
 
 
 def parse_grid(text: str, where: str) -> Grid:

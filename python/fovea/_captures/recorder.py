@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
-from fovea._problem import Problem
-from fovea.cli.layers import ALL, Selection, take_heads
+from fovea._captures.selection import ALL, Selection, take_heads
+from fovea._measure.problem import Problem
 
 _POSITIONAL = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 

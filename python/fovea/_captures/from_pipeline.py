@@ -6,11 +6,11 @@ from dataclasses import replace
 import torch
 
 from fovea import Config
-from fovea._problem import Problem
-from fovea.cli import recorder
-from fovea.cli.layer_search import observing
-from fovea.cli.layers import Selection, take_heads
-from fovea.cli.pipeline import Pipeline
+from fovea._captures import recorder
+from fovea._captures.selection import Selection, take_heads
+from fovea._measure.layer_search import observing
+from fovea._measure.problem import Problem
+from fovea._pretrained.pipeline import Pipeline
 from fovea.integrations._transformer import Transformer
 
 

@@ -9,10 +9,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from torch.nn.functional import adaptive_avg_pool2d
 
+from fovea import _display
 from fovea._files import replacing
-from fovea.cli import display
-from fovea.cli.calls import Call
-from fovea.cli.chart import FAINT, INK, PALETTE
+from fovea._measure.charts.bars import FAINT, INK, PALETTE
+from fovea._measure.jobs import Job
 
 _HEADS = 4
 #: The most cells along a panel's side. Beyond it, a cell's shade is its share of exact blocks.
@@ -20,7 +20,7 @@ _CELLS = 300
 _SHADES = LinearSegmentedColormap.from_list("routes", ["#F0F2F4", PALETTE[0]])
 
 
-def draw(calls: Sequence[Call], title: str, path: Path) -> None:
+def draw(calls: Sequence[Job], title: str, path: Path) -> None:
     """A row for each sparse call, with a panel for each of a few heads of the first batch item."""
     count = calls[0].problem.q.shape[2]
     heads = sorted({round(step * (count - 1) / (_HEADS - 1)) for step in range(_HEADS)})
@@ -52,7 +52,7 @@ def draw(calls: Sequence[Call], title: str, path: Path) -> None:
                 axis.set_major_locator(MaxNLocator(4, integer=True))
     # A file's name is text, and never a formula.
     figure.suptitle(
-        f"Routes of {display.printable(title)[-60:]}", size=11, color=INK, parse_math=False
+        f"Routes of {_display.printable(title)[-60:]}", size=11, color=INK, parse_math=False
     )
     figure.supxlabel(
         "Blocks of queries run down, and blocks of keys across. Blue ones are exact.",

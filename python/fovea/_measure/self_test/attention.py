@@ -14,10 +14,10 @@ from torch.nn.functional import pad
 
 import fovea
 from fovea import Sage, SkipSoftmax, Vsa
-from fovea._problem import Problem
-from fovea.cli import sparse_check
-from fovea.cli.calls import Call, Settings
-from fovea.cli.modes import EXACT, Mode, Router
+from fovea._measure import sparse_check
+from fovea._measure.jobs import Job, Settings
+from fovea._measure.modes import EXACT, Mode, Router
+from fovea._measure.problem import Problem
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _HEAD_DIMS = (64, 128, 256)
@@ -96,7 +96,7 @@ class Case:
                 q[..., 0] = size = self.head_dim**0.25
                 k[..., 0] = -_SKIP_GAP * size * _is_low(torch.arange(keys))[:, None]
                 settings = Settings(skip=SkipSoftmax(keys * math.exp(-_SKIP_GAP / 2)))
-        call = Call(problem, Mode(self.variant, None, router), settings)
+        call = Job(problem, Mode(self.variant, None, router), settings)
         return Sample(call, lengths, paged=self.variant == "paged")
 
 
@@ -125,7 +125,7 @@ def _attend_paged(
 class Sample:
     """A case's exact call, on the host."""
 
-    call: Call
+    call: Job
     lengths: tuple[int, ...] | None
     paged: bool
     _answer: Tensor | None = field(default=None, init=False)

@@ -9,10 +9,10 @@ from matplotlib.colors import FuncNorm, ListedColormap, Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from fovea._display import Json
 from fovea._files import replacing
-from fovea.cli.chart import FAINT, INK
-from fovea.cli.display import Json
-from fovea.cli.layer_search import SETTINGS
+from fovea._measure.charts.bars import FAINT, INK
+from fovea._measure.layer_search import SETTINGS
 
 #: Oranges up to the bound, and purples above it.
 _ERRORS = ListedColormap(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from fovea import Sage
-from fovea._problem import error_bound
+from fovea._measure.problem import error_bound
 
 Router = Literal["vsa", "sol", "skip"]
 

@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 
 import fovea
-from fovea._problem import accuracy
-from fovea.cli import display
-from fovea.cli.display import Json
-from fovea.cli.modes import EXACT, Mode
-from fovea.cli.self_test_cases import CASES as ATTENTION_CASES
-from fovea.cli.self_test_cases import Case, Sample
-from fovea.cli.self_test_norm_rope import NORM_ROPE_CASES, NormRopeCase
+from fovea import _display
+from fovea._display import Json
+from fovea._measure.modes import EXACT, Mode
+from fovea._measure.problem import accuracy
+from fovea._measure.self_test.attention import CASES as ATTENTION_CASES
+from fovea._measure.self_test.attention import Case, Sample
+from fovea._measure.self_test.norm_rope import NORM_ROPE_CASES, NormRopeCase
 
 CASES: list[Case | NormRopeCase] = [*ATTENTION_CASES, *NORM_ROPE_CASES]
 
@@ -45,7 +45,7 @@ class _Trial:
 def run(device: torch.device) -> Json:
     """The report's `kernels`, `unavailable`, `complete` and `passed`."""
     trials, complete = [], True
-    with display.progress(len(CASES)) as begin:
+    with _display.progress(len(CASES)) as begin:
         for case in CASES:
             begin(str(case))
             for trial in _trials(case, device):

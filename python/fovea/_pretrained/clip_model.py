@@ -13,9 +13,10 @@ from PIL import Image, ImageOps
 from torch import Tensor
 from transformers.utils.hub import cached_file
 
-from fovea._problem import Grid, Problem
-from fovea.cli import display, media, pretrained
-from fovea.cli.pretrained import Size
+from fovea import _display
+from fovea._measure.problem import Grid, Problem
+from fovea._pretrained import encoders, media
+from fovea._pretrained.encoders import Size
 
 _MAX_TOKENS = 2**18
 
@@ -30,15 +31,15 @@ class ClipModel:
         self.is_rotary = hasattr(self.seen, "crop_size")
         side = self.seen.crop_size if self.is_rotary else self.seen.image_size
         self.size: Size = _pair(side)[::-1]
-        self.frames = pretrained.frames_per_clip(config) or 1
+        self.frames = encoders.frames_per_clip(config) or 1
         depth = getattr(self.seen, "tubelet_size", 1)
         #: The frames, rows and columns of pixels in one token.
         self.tubelet = (depth, *_pair(self.seen.patch_size)) if isinstance(depth, int) else depth
-        self.model = pretrained.load_encoder(name, config, device)
+        self.model = encoders.load_encoder(name, config, device)
         try:
             self.settings = _processor_settings(name)
         except Exception as error:  # Each kind of damaged file has its own exception.
-            raise pretrained.cannot_load(name, error) from error
+            raise encoders.cannot_load(name, error) from error
         if not {"image_mean", "image_std"} <= self.settings.keys():
             raise ValueError(
                 f"{name} has no video_preprocessor_config.json or preprocessor_config.json with "
@@ -65,12 +66,12 @@ class ClipModel:
         if self.is_rotary and size not in (None, self.size):
             assert size is not None
             self.seen.crop_size = size[0]  # Its layers read this once, when they are made.
-            self.model = pretrained.load_encoder(self.name, self.config, self.device)
+            self.model = encoders.load_encoder(self.name, self.config, self.device)
         batch, clips = [], media.clips(inputs, frames)
         for files in clips:
             found = torch.stack([self._pixels(each, size) for each in media.read(files, frames)])
             if len(found) < frames:
-                display.note(f"repeating the {len(found)} frame(s) of {files[0]} to make {frames}")
+                _display.note(f"repeating the {len(found)} frame(s) of {files[0]} to make {frames}")
             batch.append(found[torch.arange(frames) * len(found) // frames][None])
         return batch, [path for files in clips for path in files]
 
@@ -83,7 +84,7 @@ class ClipModel:
 
     def place(self, call: Problem, pixels: Tensor) -> Problem:
         _, frames, _, height, width = pixels.shape
-        return pretrained.place(call, self._grid(frames, height, width), self.model)
+        return encoders.place(call, self._grid(frames, height, width), self.model)
 
     def _grid(self, frames: int, height: int, width: int) -> Grid:
         return frames // self.tubelet[0], height // self.tubelet[1], width // self.tubelet[2]
@@ -92,7 +93,7 @@ class ClipModel:
         depth: int = self.tubelet[0]
         if frames % depth:
             frames += -frames % depth
-            display.note(f"using {frames} frames, since a token spans {depth}")
+            _display.note(f"using {frames} frames, since a token spans {depth}")
         return frames
 
     def _side(self, size: Size | None, tokens: int | None, frames: int) -> Size | None:
@@ -105,7 +106,7 @@ class ClipModel:
         elif size[0] != size[1]:
             raise ValueError(f"{self.name} has positions only for squares; give --size one side")
         elif (side := max(round(size[0] / patch), 1) * patch) != size[0]:
-            display.note(f"using {side}x{side}, a whole number of {patch}-pixel patches")
+            _display.note(f"using {side}x{side}, a whole number of {patch}-pixel patches")
         return side, side
 
     def _pixels(self, picture: Image.Image, size: Size | None) -> Tensor:

@@ -7,9 +7,9 @@ import re
 import torch
 
 import fovea
+from fovea import _display
 from fovea._devices import describe as describe
-from fovea.cli import display
-from fovea.cli.display import Json
+from fovea._display import Json
 
 CPU = torch.device("cpu")
 
@@ -41,9 +41,9 @@ def choose(name: str, *, needs_kernel: bool = True) -> torch.device:
             return device
         if name != "auto":
             raise NotImplementedError(f"--device is {name}: {reason}")
-        display.note(f"not using {device}: {reason}")
+        _display.note(f"not using {device}: {reason}")
     if candidates:
-        display.note("using the CPU")
+        _display.note("using the CPU")
     return CPU
 
 

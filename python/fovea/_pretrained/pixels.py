@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fovea import _display
 from fovea._files import replacing
-from fovea.cli import display
 
 PICTURES = (".png", ".jpg", ".jpeg", ".webp")
 VIDEOS = (".mp4", ".mkv", ".mov")
@@ -61,10 +61,10 @@ def lpips(frames: Tensor, reference: Tensor, device: torch.device) -> float | No
         with redirect_stdout(io.StringIO()):
             network = importlib.import_module("lpips").LPIPS(net="alex", verbose=False).to(device)
     except ImportError:
-        display.note("install lpips to measure LPIPS too")
+        _display.note("install lpips to measure LPIPS too")
         return None
     except OSError as error:
-        display.note(f"LPIPS is not measured, since its weights cannot be loaded: {error}")
+        _display.note(f"LPIPS is not measured, since its weights cannot be loaded: {error}")
         return None
     total = 0.0
     with torch.no_grad():

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
-Call = Callable[[], object]
+Work = Callable[[], object]
 
 _MAX_QUEUED_CALLS = 512
 
@@ -29,7 +29,7 @@ BRIEF = Method(warm_up_seconds=0.1, min_seconds=0.1)
 
 
 def median_time(
-    call: Call, device: torch.device, method: Method, *, warmed_seconds: float = 0.0
+    call: Work, device: torch.device, method: Method, *, warmed_seconds: float = 0.0
 ) -> tuple[float, int]:
     """The median seconds of a call, and how many calls it is the median of."""
     times = _gpu_times if device.type == "cuda" else _cpu_times
@@ -39,7 +39,7 @@ def median_time(
 
 
 def _repeat(
-    times: Callable[[Call, int], list[float]], call: Call, duration: float, calls: int
+    times: Callable[[Work, int], list[float]], call: Work, duration: float, calls: int
 ) -> list[float]:
     seconds = times(call, calls) if calls else []
     while (left := duration - sum(seconds)) > 0:
@@ -48,7 +48,7 @@ def _repeat(
     return seconds
 
 
-def _cpu_times(call: Call, count: int) -> list[float]:
+def _cpu_times(call: Work, count: int) -> list[float]:
     marks = [time.perf_counter()]
     for _ in range(count):
         call()
@@ -56,7 +56,7 @@ def _cpu_times(call: Call, count: int) -> list[float]:
     return [stop - start for start, stop in itertools.pairwise(marks)]
 
 
-def _gpu_times(call: Call, count: int) -> list[float]:
+def _gpu_times(call: Work, count: int) -> list[float]:
     # The calls are queued back to back: a wait after each would let the card rest between them.
     marks = [torch.cuda.Event(enable_timing=True) for _ in range(count + 1)]
     marks[0].record()

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fovea.cli.self_test_cases import DTYPES
+from fovea._measure.self_test.attention import DTYPES
 
 _BATCH, _TOKENS, _HEADS = 2, 37, 3
 #: The first is read a channel at a time, and the second in vectors.

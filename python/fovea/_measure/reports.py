@@ -4,9 +4,10 @@ from pathlib import Path
 
 import torch
 
+from fovea import _display
+from fovea._display import Json
 from fovea._files import replacing
-from fovea.cli import devices, display
-from fovea.cli.display import Json
+from fovea._measure import devices
 
 
 def header(name: str, device: torch.device) -> Json:
@@ -21,4 +22,4 @@ def header(name: str, device: torch.device) -> Json:
 
 def save(report: Json, path: Path) -> None:
     with replacing(path) as draft:
-        draft.write_text(display.to_json(report) + "\n")
+        draft.write_text(_display.to_json(report) + "\n")

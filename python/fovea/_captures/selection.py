@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from fovea._problem import Problem
+from fovea._measure.problem import Problem
 from fovea.config._values import spell_layers as spell
 
 __all__ = ["ALL", "Selection", "spell", "take_heads"]

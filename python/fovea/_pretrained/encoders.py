@@ -9,7 +9,7 @@ import torch
 from transformers import AutoConfig, AutoModel, PreTrainedConfig
 from transformers.utils import logging
 
-from fovea._problem import Grid, Problem
+from fovea._measure.problem import Grid, Problem
 
 Size = tuple[int, int]
 

@@ -13,9 +13,10 @@ from torch import Tensor
 # From its own module, since the top-level name demands torchvision and Pillow is enough.
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
-from fovea._problem import Problem
-from fovea.cli import display, media, pretrained
-from fovea.cli.pretrained import Size
+from fovea import _display
+from fovea._measure.problem import Problem
+from fovea._pretrained import encoders, media
+from fovea._pretrained.encoders import Size
 
 _FRAMES = 4
 
@@ -26,11 +27,11 @@ class VisionModel:
     def __init__(self, name: str, config: Any, device: torch.device) -> None:
         self.name = name
         self.device = device
-        self.model = pretrained.load_encoder(name, config, device)
+        self.model = encoders.load_encoder(name, config, device)
         try:
             self.processor = AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
         except Exception as error:  # Each kind of damaged file has its own exception.
-            raise pretrained.cannot_load(name, error) from error
+            raise encoders.cannot_load(name, error) from error
         self._resized = False
 
     def read(
@@ -65,7 +66,7 @@ class VisionModel:
         if patch is None:
             return call
         rows, columns = (side // patch for side in pixels.shape[-2:])
-        return pretrained.place(call, (1, rows, columns), self.model)
+        return encoders.place(call, (1, rows, columns), self.model)
 
     def _size_for_tokens(self, tokens: int, like: Size) -> Size:
         """A size of at least `tokens` patches, in about the proportions of `like`."""
@@ -79,7 +80,7 @@ class VisionModel:
         patch = self._patch() or 1
         width, height = (max(round(side / patch), 1) * patch for side in size)
         if (width, height) != size:
-            display.note(f"using {width}x{height}, a whole number of {patch}-pixel patches")
+            _display.note(f"using {width}x{height}, a whole number of {patch}-pixel patches")
         return width, height
 
     def _pixels(self, picture: Image.Image, size: Size | None) -> Tensor:

@@ -11,11 +11,12 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from fovea import _files
+from fovea._captures import tokens
+from fovea._captures.selection import Selection, spell, take_heads
 from fovea._checks import FLOATS
 from fovea._files import replacing
-from fovea._problem import Problem
-from fovea.cli import paths, tokens
-from fovea.cli.layers import Selection, spell, take_heads
+from fovea._measure.problem import Problem
 from fovea.config import _values
 
 CAPTURE_FORMAT = "fovea-capture"
@@ -42,7 +43,7 @@ class TensorFile:
     """A capture, or a bare file of q, k and v, which is its own layer 0. Loads layer by layer."""
 
     def __init__(self, path: Path, ignored: Collection[str] = ()) -> None:
-        paths.check_readable(path)
+        _files.check_readable(path)
         self.path = path
         try:
             with safe_open(path, "pt") as file:

@@ -1,0 +1,1 @@
+"""Pictures of measurements. Import them late, since matplotlib is slow to load."""

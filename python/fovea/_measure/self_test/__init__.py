@@ -1,0 +1,1 @@
+"""Checking every kernel of a device against float64."""

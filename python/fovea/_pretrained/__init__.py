@@ -1,0 +1,1 @@
+"""Loading and running Hugging Face models, and the pictures and videos that they take and give."""
