@@ -35,6 +35,10 @@ FOVEA_INLINE bool any_lane(bool condition) { return __any_sync(kAllLanes, condit
 /// Tells the compiler that all lanes hold the same value, so that it may use a uniform register.
 FOVEA_INLINE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
+FOVEA_INLINE unsigned shared_address(const void* data) {
+  return static_cast<unsigned>(__cvta_generic_to_shared(data));
+}
+
 /// Combines `value` over four neighbouring lanes.
 template <class Combine>
 FOVEA_INLINE float over_quad(float value, Combine combine) {

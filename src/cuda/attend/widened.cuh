@@ -4,8 +4,8 @@
 
 #include "core/fp8_values.hpp"
 #include "cuda/attend/fragment.cuh"
-#include "cuda/mma.cuh"
 #include "cuda/prepared.hpp"
+#include "cuda/ptx/mma.cuh"
 
 namespace fovea::cuda {
 

@@ -1,10 +1,10 @@
-// Asynchronous copies into shared memory, made by a whole thread block.
+// Copies of whole blocks into shared memory, shared out over a thread block.
 #pragma once
 
 #include <utility>
 
 #include "cuda/attend/fragment.cuh"
-#include "cuda/mma.cuh"
+#include "cuda/ptx/cp_async.cuh"
 
 namespace fovea::cuda::sm80 {
 
@@ -16,14 +16,6 @@ FOVEA_INLINE void each_index(Use use) {
   [&]<int... I>(std::integer_sequence<int, I...>) {
     (use.template operator()<I>(), ...);
   }(std::make_integer_sequence<int, N>{});
-}
-
-/// Copies 16 bytes, or writes zeros and reads nothing. The offsets are part of the instruction, or
-/// each sum would be worked out before the loop, and hold registers throughout.
-template <int ToOffset, int FromOffset>
-FOVEA_INLINE void copy_unit(unsigned to, const void* from, bool real = true) {
-  asm volatile("cp.async.cg.shared.global [%0 + %3], [%1 + %4], 16, %2;" ::"r"(to), "l"(from),
-               "r"(real ? 16 : 0), "n"(ToOffset), "n"(FromOffset));
 }
 
 template <int Bytes>
@@ -66,12 +58,6 @@ FOVEA_INLINE void copy_tokens(std::uint8_t* to, const View& view, std::int64_t o
                               Real real) {
   const auto advance = [&](int /*token*/) { return kThreads / 8 * view.token_stride; };
   copy_tokens<D>(to, view, offset, advance, channels, real);
-}
-
-/// Waits until every thread's copies have landed.
-FOVEA_INLINE void await_copies() {
-  asm volatile("cp.async.wait_all;" ::: "memory");
-  __syncthreads();
 }
 
 }  // namespace fovea::cuda::sm80

@@ -1,6 +1,7 @@
 // A warp's matrix products, from mma.sync. Their results lie as `fragment.cuh` describes.
 #pragma once
 
+#include "cuda/ptx/mma.cuh"
 #include "cuda/sm80/copy.cuh"
 
 namespace fovea::cuda::sm80 {

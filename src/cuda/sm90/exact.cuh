@@ -1,7 +1,7 @@
 // The 16-bit number format, in which TMA reads the caller's tensors.
 #pragma once
 
-#include "cuda/sm90/barrier.cuh"
+#include "cuda/ptx/tma.cuh"
 #include "cuda/sm90/params.cuh"
 #include "cuda/sm90/wide_sum.cuh"
 
@@ -59,7 +59,7 @@ class Exact {
     const int batch = p.schedule.requests.exist() ? 0 : tile.batch;
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
-      done.copy_box(to + panel * kBoxBytes, p.operands.q, {panel * 64, token, tile.head, batch});
+      copy_box(to + panel * kBoxBytes, p.operands.q, {panel * 64, token, tile.head, batch}, done);
     }
   }
 
@@ -129,7 +129,7 @@ class Exact {
     }
     fence_async();
     // Lower numbers are the loop's turns.
-    asm volatile("bar.sync %0, %1;" ::"r"(4 + group), "n"(kGroupThreads) : "memory");
+    sync_named<kGroupThreads>(4 + group);
   }
 
   FOVEA_INLINE Exact(const P& p, const Tile& /*tile*/, int /*steps*/, GroupMemory& memory)
@@ -145,11 +145,11 @@ class Exact {
   static FOVEA_INLINE void start_scores(Scores& scores, const void* queries, const void* keys) {
     const auto q = Descriptor::swizzled(queries, 0);
     const auto k = Descriptor::swizzled(keys, 0);
-    start(scores, [&] {
+    start_wgmma([&] {
 #pragma unroll
       for (int i = 0; i < D / 16; ++i) {
-        mma<ScoreOp>(scores, i > 0, q.at(i / 4 * kBoxBytes + i % 4 * 32),
-                     k.at(i / 4 * kPanelBytes + i % 4 * 32));
+        wgmma<ScoreOp>(scores, i > 0, q.at(i / 4 * kBoxBytes + i % 4 * 32),
+                       k.at(i / 4 * kPanelBytes + i % 4 * 32));
       }
     });
   }
@@ -226,11 +226,11 @@ class Exact {
 
   template <int Panels>
   static FOVEA_INLINE void load_box(const CUtensorMap& tensor, int channel, Corner corner,
-                                    std::uint8_t* to, Barrier& done, auto... members) {
+                                    std::uint8_t* to, Barrier& done, auto... multicast) {
 #pragma unroll
     for (int panel = 0; panel < Panels; ++panel) {
-      done.copy_box(to + panel * kPanelBytes, tensor,
-                    {channel + panel * 64, corner.x, corner.y, corner.z}, members...);
+      copy_box(to + panel * kPanelBytes, tensor,
+               {channel + panel * 64, corner.x, corner.y, corner.z}, done, multicast...);
     }
   }
 
@@ -239,14 +239,14 @@ class Exact {
                                        const Tile& tile, const KeyStep& step, std::uint8_t* to,
                                        Barrier& done) {
     if (kInPlace && p.operands.mapped) return;
-    Team<Tiles>::fetch(step.blocks, [&](int i, int block, auto... members) {
+    Cluster<Tiles>::fetch(step.blocks, [&](int i, int block, auto... multicast) {
       Corner corner = corner_of(tile, {tile.batch, block * kBlock});
       if (Tiles.routed() && p.operands.trimmed_heads > 0 && !of_proxies<Tiles>(step)) {
         const int trailing = step.flags >> kTrailingShift;
         corner = {trailing, (block + 1) * kBlock - trailing,
                   tile.batch * p.operands.trimmed_heads + tile.kv_head};
       }
-      load_box<Panels>(tensor, channel, corner, to + i * kBlock * kRowBytes, done, members...);
+      load_box<Panels>(tensor, channel, corner, to + i * kBlock * kRowBytes, done, multicast...);
     });
   }
 

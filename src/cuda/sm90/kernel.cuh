@@ -30,7 +30,7 @@ class Turns {
   Turns& operator=(const Turns&) = delete;
 
   FOVEA_INLINE void take() const {
-    if (Tiles.take_turns) asm volatile("bar.sync %0, 256;" ::"r"(1 + group_) : "memory");
+    if (Tiles.take_turns) sync_named<2 * kGroupThreads>(1 + group_);
   }
   /// Keeps the work on `scores` after the wait.
   FOVEA_INLINE void take(auto& scores) const {
@@ -39,7 +39,7 @@ class Turns {
   }
   FOVEA_INLINE void pass() const {
     const int next = group_ == Tiles.groups - 1 ? 0 : group_ + 1;
-    if (Tiles.take_turns) asm volatile("bar.arrive %0, 256;" ::"r"(1 + next) : "memory");
+    if (Tiles.take_turns) arrive_named<2 * kGroupThreads>(1 + next);
   }
 
  private:
@@ -98,7 +98,7 @@ FOVEA_INLINE void compute(const typename Format::P& p, SharedMemory<Format>& sha
       flags = notes.step.flags;
       auto preview = rows.preview(flags, notes);
       if (Format::kEarlyValues) values.full.wait(at.lap);
-      await(scores);
+      await_wgmma(scores);
       query_slot.empty.arrive_as_warp((flags & kLastStep) != 0);
 
       const auto release_keys = [&] { keys.empty.arrive_as_warp(); };
@@ -166,21 +166,21 @@ __global__ void __launch_bounds__(kThreads<Format>, Format::kTiling.residents())
 
   extern __shared__ __align__(1024) std::uint8_t memory[];
   // The compiler would otherwise work this address out anew in every step.
-  const int address = uniform(static_cast<int>(__cvta_generic_to_shared(memory)));
+  const int address = uniform(static_cast<int>(shared_address(memory)));
   auto& shared = *static_cast<SharedMemory<Format>*>(__cvta_shared_to_generic(address));
   if (threadIdx.x == 0) shared.init();
-  if (Team<Format::kTiling>::exists()) {
-    Team<Format::kTiling>::sync();
+  if (Cluster<Format::kTiling>::exists()) {
+    sync_cluster();
   } else {
     __syncthreads();
   }
 
   const int warp = uniform(static_cast<int>(threadIdx.x) / kWarp);
   if (warp < kGroups * kGroupWarps) {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kComputingRegisters));
+    raise_registers_to<kComputingRegisters>();
     compute<Format, Modifier>(p, shared, warp / kGroupWarps);
   } else {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kLoadingRegisters));
+    lower_registers_to<kLoadingRegisters>();
     const int role = warp % kGroupWarps;
     if (role == 0) return Loader<Format, Walk, Modifier, Operand::kKeys>(p, shared).run();
     if (role == 2) return Loader<Format, Walk, Modifier, Operand::kValues>(p, shared).run();

@@ -62,7 +62,7 @@ void launch_loop(Call call, const typename Format::Operands& operands) {
   schedule.members = members;
   // Along routes the GPU deals out the tiles itself. They then start in order, whatever their
   // lengths, so those that run together want the keys of one head, which just fit the L2 cache.
-  schedule.teams = kTiling.routed() ? tiles : std::min(tiles, call.multiprocessors / members);
+  schedule.teams = kTiling.routed() ? tiles : std::min(tiles, call.multiprocessors / multicast);
   schedule.paired = call.problem.causal && tiles >= 4 * schedule.teams;
   if (const int left = tiles % std::max(schedule.teams, 1); shared && left > 0) {
     schedule.first_shared = tiles - left;

@@ -2,6 +2,7 @@
 // an instruction about every eight cycles, so one could not keep up with both keys and values.
 #pragma once
 
+#include "cuda/ptx/tma.cuh"
 #include "cuda/sm90/shared_memory.cuh"
 
 namespace fovea::cuda::sm90 {
@@ -73,17 +74,17 @@ class Loader {
         }
       }
     }
-    // Neither member may leave while its copies are on their way to the other.
-    if (Members::exists()) Members::sync();
+    // Neither thread block may leave while its copies are on their way to the other.
+    if (Pair::exists()) sync_cluster();
   }
 
  private:
   static constexpr int kBlocks = Walk::kBlocks;
-  using Members = Team<Format::kTiling>;
+  using Pair = Cluster<Format::kTiling>;
 
-  FOVEA_INLINE void await_team() {
-    if (Members::exists())
-      Members::meet(shared_.team_emptied[2 * at_.stage + static_cast<int>(Own)], at_.lap);
+  FOVEA_INLINE void await_peer() {
+    if (Pair::exists())
+      Pair::meet(shared_.peer_emptied[2 * at_.stage + static_cast<int>(Own)], at_.lap);
   }
 
   FOVEA_INLINE void load_keys(const Tile& tile, const Walk& walk, Step<kBlocks> step) {
@@ -115,12 +116,12 @@ class Loader {
       notes.step = step;
       slot.full.arrive_expecting(Format::kKeyBytes +
                                  kBlocks * (Format::scale_bytes(p_) + (biased ? kBiasBytes : 0)));
-      await_team();
+      await_peer();
       Format::load_keys(p_, tile, step, to, notes, slot.full);
 #pragma unroll
       for (int i = 0; i < kBlocks; ++i) {
         const float* bias = keys.block_bias(tile.batch, min(step.blocks[i], keys.blocks - 1));
-        if (biased) slot.full.copy(notes.bias + i * kBlock, bias, kBiasBytes);
+        if (biased) copy_bulk(notes.bias + i * kBlock, bias, kBiasBytes, slot.full);
       }
     }
     __syncwarp();
@@ -134,7 +135,7 @@ class Loader {
       if (elected()) {
         slot.empty.wait(at_.lap ^ 1);
         landed.arrive_expecting(bytes);
-        await_team();
+        await_peer();
         Format::load_values(p_, tile, step, to, landed, options...);
       }
       __syncwarp();

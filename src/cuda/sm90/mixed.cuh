@@ -21,12 +21,12 @@ class Mixed : public QuantizedScores<Kind, PvFormat::k16Bit, Tiles> {
 
   static FOVEA_INLINE void load_values(const P& p, const Tile& tile, const Step<kBlocks>& step,
                                        std::uint8_t* to, Barrier& done) {
-    Team<Tiles>::fetch(step.blocks, [&](int i, int block, auto... members) {
+    Cluster<Tiles>::fetch(step.blocks, [&](int i, int block, auto... multicast) {
       const std::uint8_t* from = Base::value_block(p, tile, step, block);
 #pragma unroll
       for (int panel = 0; panel < Base::kChannels / 64; ++panel) {
-        done.copy(to + panel * Sum::kPanelBytes + i * kBoxBytes, from + panel * kBoxBytes,
-                  kBoxBytes, members...);
+        copy_bulk(to + panel * Sum::kPanelBytes + i * kBoxBytes, from + panel * kBoxBytes,
+                  kBoxBytes, done, multicast...);
       }
     });
   }

@@ -4,8 +4,8 @@
 #include <cuda.h>
 
 #include "cuda/attend/params.cuh"
+#include "cuda/sm90/cluster.cuh"
 #include "cuda/sm90/kernels.hpp"
-#include "cuda/sm90/team.cuh"
 
 namespace fovea::cuda::sm90 {
 

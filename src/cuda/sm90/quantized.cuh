@@ -27,9 +27,9 @@ class Quantized : public QuantizedScores<Kind, PvFormat::kFp8, Tiles> {
   static FOVEA_INLINE void load_values(const P& p, const Tile& tile, const Step<kBlocks>& step,
                                        std::uint8_t* to, Barrier& done, bool has_ones) {
     const int bytes = kValueBlockBytes - (has_ones ? Base::kOnesBytes : 0);
-    Team<Tiles>::fetch(step.blocks, [&](int i, int block, auto... members) {
-      done.copy(to + i * kValueBlockBytes, Base::value_block(p, tile, step, block), bytes,
-                members...);
+    Cluster<Tiles>::fetch(step.blocks, [&](int i, int block, auto... multicast) {
+      copy_bulk(to + i * kValueBlockBytes, Base::value_block(p, tile, step, block), bytes, done,
+                multicast...);
     });
   }
 
@@ -170,15 +170,15 @@ class Quantized : public QuantizedScores<Kind, PvFormat::kFp8, Tiles> {
     ones(0) = ones(1) = 0;
     pin(weights);
     pin(sum_.out);
-    start(sum_.out, [&] {
+    start_wgmma([&] {
 #pragma unroll
       for (int i = 0; i < kKeys / 32; ++i) {
         const std::uint32_t* w = weights + 4 * i;
-        mma<ValueOp>(sum_.out, true, w[0], w[1], w[2], w[3],
-                     v.at(i / 2 * kValueBlockBytes + i % 2 * 256));
+        wgmma<ValueOp>(sum_.out, true, w[0], w[1], w[2], w[3],
+                       v.at(i / 2 * kValueBlockBytes + i % 2 * 256));
       }
     });
-    await(sum_.out);
+    await_wgmma(sum_.out);
     sum_.weight[0] += ones(0);
     sum_.weight[1] += ones(1);
   }

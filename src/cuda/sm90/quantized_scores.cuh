@@ -2,9 +2,9 @@
 #pragma once
 
 #include "cuda/attend/eight_bit.cuh"
-#include "cuda/sm90/barrier.cuh"
+#include "cuda/ptx/tma.cuh"
+#include "cuda/ptx/wgmma.cuh"
 #include "cuda/sm90/params.cuh"
-#include "cuda/sm90/wgmma.cuh"
 
 namespace fovea::cuda::sm90 {
 
@@ -45,15 +45,15 @@ class QuantizedScores : public EightBit<Kind, Pv, Tiles.head_dim, Tiles.blocks, 
 
   static FOVEA_INLINE void load_queries(const P& p, const Tile& tile, int group, std::uint8_t* to,
                                         Barrier& done) {
-    done.copy(to, Base::queries(p, tile, group), kQueryBytes);
+    copy_bulk(to, Base::queries(p, tile, group), kQueryBytes, done);
   }
 
   static FOVEA_INLINE void load_keys(const P& p, const Tile& tile, const KeyStep& step,
                                      std::uint8_t* to, StepNotes& notes, Barrier& done) {
-    Team<Tiles>::fetch(step.blocks, [&](int i, int block, auto... members) {
+    Cluster<Tiles>::fetch(step.blocks, [&](int i, int block, auto... multicast) {
       const QuantizedRows k = Base::keys(p, tile, step, block);
-      done.copy(to + i * kBlock * D, k.blocks, kBlock * D, members...);
-      done.copy(notes.scales + i * kBlock, k.scales, scale_bytes(p), members...);
+      copy_bulk(to + i * kBlock * D, k.blocks, kBlock * D, done, multicast...);
+      copy_bulk(notes.scales + i * kBlock, k.scales, scale_bytes(p), done, multicast...);
     });
   }
 
@@ -69,10 +69,10 @@ class QuantizedScores : public EightBit<Kind, Pv, Tiles.head_dim, Tiles.blocks, 
   static FOVEA_INLINE void start_scores(Scores& scores, const void* queries, const void* keys) {
     const auto q = Descriptor::core_matrices(queries, D);
     const auto k = Descriptor::core_matrices(keys, D);
-    start(scores, [&] {
+    start_wgmma([&] {
 #pragma unroll
       for (int i = 0; i < D / 32; ++i)
-        mma<ScoreOp>(scores, kMakesBytes || i > 0, q.at(256 * i), k.at(256 * i));
+        wgmma<ScoreOp>(scores, kMakesBytes || i > 0, q.at(256 * i), k.at(256 * i));
     });
   }
 

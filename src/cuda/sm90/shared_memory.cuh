@@ -3,11 +3,36 @@
 
 #include <array>
 
-#include "cuda/sm90/barrier.cuh"
+#include "cuda/ptx/barrier.cuh"
+#include "cuda/ptx/wgmma.cuh"
 #include "cuda/sm90/params.cuh"
-#include "cuda/sm90/wgmma.cuh"
 
 namespace fovea::cuda::sm90 {
+
+/// Guards one buffer. The loader waits on `empty` and fills it; the readers wait on `full`, and
+/// each of their warps then arrives on `empty`.
+struct Slot {
+  Barrier full, empty;
+
+  FOVEA_INLINE void init(int reading_warps) {
+    full.init(1);
+    empty.init(reading_warps);
+  }
+};
+
+/// A position in a ring of buffers, and the parity of the laps made.
+template <int Stages>
+struct Cursor {
+  int stage = 0;
+  unsigned lap = 0;
+
+  FOVEA_INLINE void advance() {
+    if (++stage == Stages) {
+      stage = 0;
+      lap ^= 1;
+    }
+  }
+};
 
 /// What a warpgroup does next.
 struct Job {
@@ -34,8 +59,8 @@ struct SharedMemory {
   Slot value_slots[kTiling.stages];
   /// Values that the loader must still clear land on this, instead of on their slot's `full`.
   Barrier values_landed;
-  /// Two to a stage: the other member of a team has emptied its keys, and its values.
-  std::array<Barrier, kTiling.can_team() ? 2 * kTiling.stages : 0> team_emptied;
+  /// Two to a stage: the other thread block of a cluster has emptied its keys, and its values.
+  std::array<Barrier, kTiling.can_team() ? 2 * kTiling.stages : 0> peer_emptied;
   Format::GroupMemory of_group[kTiling.groups];
 
   FOVEA_INLINE void init() {
@@ -43,7 +68,7 @@ struct SharedMemory {
     for (Slot& slot : key_slots) slot.init(kGroupWarps * kTiling.groups);
     for (Slot& slot : value_slots) slot.init(kGroupWarps * kTiling.groups);
     values_landed.init(1);
-    for (Barrier& barrier : team_emptied) barrier.init(1);
+    for (Barrier& barrier : peer_emptied) barrier.init(1);
     fence_async();
   }
 };

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "cuda/attend/softmax.cuh"
-#include "cuda/sm90/wgmma.cuh"
+#include "cuda/ptx/wgmma.cuh"
 
 namespace fovea::cuda::sm90 {
 

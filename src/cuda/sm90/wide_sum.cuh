@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/attend/wide_softmax.cuh"
-#include "cuda/sm90/wgmma.cuh"
+#include "cuda/ptx/wgmma.cuh"
 
 namespace fovea::cuda::sm90 {
 
@@ -31,15 +31,15 @@ class WideSum : public WideSoftmax<T, Channels, Keys> {
     const auto v = Descriptor::swizzled(values, kPanelBytes);
     pin(weights);
     pin(this->out);
-    start(this->out, [&] {
+    start_wgmma([&] {
 #pragma unroll
       for (int i = 0; i < Keys / 16; ++i) {
         const std::uint32_t* w = weights + 4 * i;
-        mma<ValueOp>(this->out, i > 0 || !opens_window, w[0], w[1], w[2], w[3],
-                     v.at(i * 16 * kRowBytes));
+        wgmma<ValueOp>(this->out, i > 0 || !opens_window, w[0], w[1], w[2], w[3],
+                       v.at(i * 16 * kRowBytes));
       }
     });
-    await(this->out);
+    await_wgmma(this->out);
   }
 };
 

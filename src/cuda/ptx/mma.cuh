@@ -5,10 +5,6 @@
 
 namespace fovea::cuda {
 
-FOVEA_INLINE unsigned shared_address(const void* data) {
-  return static_cast<unsigned>(__cvta_generic_to_shared(data));
-}
-
 /// Four matrices of 8 rows by 16 bytes. Each lane gives the address of one row.
 struct Matrices {
   std::uint32_t of[4];

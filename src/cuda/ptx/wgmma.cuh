@@ -7,7 +7,7 @@
 
 #include "cuda/device.cuh"
 
-namespace fovea::cuda::sm90 {
+namespace fovea::cuda {
 
 namespace gmma = cute::SM90::GMMA;
 
@@ -34,8 +34,7 @@ class Descriptor {
 
  private:
   FOVEA_INLINE Descriptor(const void* data, int leading_bytes, int stride_bytes, unsigned swizzle)
-      : low_((static_cast<std::uint32_t>(__cvta_generic_to_shared(data)) & 0x3ffff) / 16 |
-             leading_bytes / 16 << 16),
+      : low_((shared_address(data) & 0x3ffff) / 16 | leading_bytes / 16 << 16),
         high_(stride_bytes / 16 | swizzle << 30) {}
 
   std::uint32_t low_, high_;
@@ -50,7 +49,7 @@ FOVEA_INLINE void pin(T (&registers)[N]) {
 
 /// Issues `d = operands... + (accumulate ? d : 0)`.
 template <class Op, class T, int N, class... Operands>
-FOVEA_INLINE void mma(T (&d)[N], bool accumulate, const Operands&... operands) {
+FOVEA_INLINE void wgmma(T (&d)[N], bool accumulate, const Operands&... operands) {
   [&]<int... I>(std::integer_sequence<int, I...>) {
     using Register = std::remove_extent_t<typename Op::CRegisters>;
     Op::fma(operands..., reinterpret_cast<Register&>(d[I])...,
@@ -58,22 +57,31 @@ FOVEA_INLINE void mma(T (&d)[N], bool accumulate, const Operands&... operands) {
   }(std::make_integer_sequence<int, N>{});
 }
 
-/// Starts the products that `issue` issues into `d`. Nothing may touch `d` until `await`.
-template <class T, int N, class Issue>
-FOVEA_INLINE void start(T (&d)[N], Issue issue) {
+/// Starts the products that `issue` issues. Nothing may touch their sums until `await_wgmma`.
+FOVEA_INLINE void start_wgmma(auto issue) {
   cute::warpgroup_arrive();
   issue();
   cute::warpgroup_commit_batch();
 }
 
 template <class T, int N>
-FOVEA_INLINE void await(T (&d)[N]) {
+FOVEA_INLINE void await_wgmma(T (&d)[N]) {
   cute::warpgroup_wait<0>();
   pin(d);
+}
+
+// A warpgroup gives registers back to its thread block, or waits to take more.
+template <int Registers>
+FOVEA_INLINE void lower_registers_to() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Registers));
+}
+template <int Registers>
+FOVEA_INLINE void raise_registers_to() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Registers));
 }
 
 /// The `Index`th of `Choices`.
 template <int Index, class... Choices>
 using Pick = std::tuple_element_t<Index, std::tuple<Choices...>>;
 
-}  // namespace fovea::cuda::sm90
+}  // namespace fovea::cuda
