@@ -32,7 +32,7 @@ from fovea._display import Json, three_digits
 from fovea._files import replacing
 from fovea._measure import devices, reports, timing
 from fovea._measure.charts import bars
-from fovea.integrations._gates import Gate
+from fovea.integrations._models.wan_gates import Gate
 
 DTYPE = torch.bfloat16
 STOCK = "stock"

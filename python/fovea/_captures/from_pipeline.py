@@ -11,7 +11,7 @@ from fovea._captures.selection import Selection, take_heads
 from fovea._measure.layer_search import observing
 from fovea._measure.problem import Problem
 from fovea._pretrained.pipeline import Pipeline
-from fovea.integrations._transformer import Transformer
+from fovea.integrations._runtime.transformer import Transformer
 
 
 def record(

@@ -16,10 +16,10 @@ from fovea._measure.problem import Problem, accuracy
 from fovea.config import Override
 from fovea.config._policy import Setting
 from fovea.config._sections import PHASES
-from fovea.integrations._choice import choose
-from fovea.integrations._race import timed
-from fovea.integrations._site import Site
-from fovea.integrations._transformer import Transformer
+from fovea.integrations._runtime.choice import choose
+from fovea.integrations._runtime.race import timed
+from fovea.integrations._runtime.site import Site
+from fovea.integrations._runtime.transformer import Transformer
 
 EXACT = "exact"
 #: The one phase of a model whose timestep fovea cannot read.

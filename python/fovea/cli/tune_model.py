@@ -16,7 +16,7 @@ from fovea._pretrained.pipeline import Pipeline
 from fovea.cli.outputs import Outputs
 from fovea.config._sections import PHASES
 from fovea.integrations._accelerate import denoisers
-from fovea.integrations._gates import find
+from fovea.integrations._models.wan_gates import find
 
 #: For a pipeline that takes them, unless the user gives others.
 FALLBACKS = {

@@ -13,8 +13,8 @@ from fovea.config import Config, Parallel
 from fovea.config._policy import check_places
 from fovea.config._values import fraction, within, word
 from fovea.integrations._report import Report
-from fovea.integrations._summary import Summary
-from fovea.integrations._transformer import Transformer
+from fovea.integrations._runtime.summary import Summary
+from fovea.integrations._runtime.transformer import Transformer
 from fovea.parallel import Mesh
 
 _DENOISER = re.compile(r"transformer|(^|_)unet(_|$)")

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from fovea.integrations._processor import Processor
-from fovea.integrations._site import Layout, Lengths
+from fovea.integrations._runtime.site import Layout, Lengths
 from fovea.parallel import Mesh
 
 #: A forward's arguments, by name.

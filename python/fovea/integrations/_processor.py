@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from fovea._checks import FLOATS
 from fovea._norm_rope import norm_rope
 from fovea._torch import is_ordinary
-from fovea.integrations import _exchange
-from fovea.integrations._choice import NO_GATES, Gates
-from fovea.integrations._site import Site
+from fovea.integrations._runtime.choice import NO_GATES, Gates
+from fovea.integrations._runtime.site import Site
+from fovea.integrations._sharding import exchange
 
 #: Whether `norm_rope` runs on each device that has been seen.
 _DEVICES: dict[str, bool] = {}
@@ -142,10 +142,11 @@ class Processor:
         cls.__call__ = _or_stock(cls.__call__)  # type: ignore[method-assign]
 
     def __init__(self, *sites: Site, stock: Any = None) -> None:
-        from fovea.integrations import _backend, _redirect  # They import diffusers.
+        from fovea.integrations._runtime import redirect
+        from fovea.integrations._runtime import scope as _backend
 
         if not sites:
-            _redirect.refuse_to_be_made_anew(self)
+            redirect.refuse_to_be_made_anew(self)
         self.sites, self.stock, self.backend = sites, stock, _backend
         #: Under tensor parallelism, this rank's place and the number of ranks.
         self.share = (0, 1)
@@ -185,7 +186,7 @@ class Processor:
         if own.shards is not None:
             makers = [partial(_computed, x) for x in (q, k, v)]
             mask = self.backend.as_mask(mask, len(k.streams[0].x), sum(own.shards[1]))
-            return _exchange.attend(own, makers, mask, gates).flatten(2)
+            return exchange.attend(own, makers, mask, gates).flatten(2)
         query, key, value = (_computed(x) for x in (q, k, v))
         mask = self.backend.as_mask(mask, key.shape[0], key.shape[1])
         host = self.backend.host_name(self.stock._attention_backend)

@@ -14,11 +14,11 @@ from fovea.config import Config
 from fovea.config._config import PRESETS
 from fovea.config._policy import Place, Policy, Traits, check_places
 from fovea.config._values import MAX_LAYERS
-from fovea.integrations._choice import NO_GATES, SDPA, Host
-from fovea.integrations._log import Log
 from fovea.integrations._report import Report
-from fovea.integrations._site import Layout, Site
-from fovea.integrations._summary import Summary
+from fovea.integrations._runtime.choice import NO_GATES, SDPA, Host
+from fovea.integrations._runtime.log import Log
+from fovea.integrations._runtime.site import Layout, Site
+from fovea.integrations._runtime.summary import Summary
 
 _SLOT = "optimized_attention_override"
 

@@ -5,7 +5,7 @@ import torch
 
 import fovea
 from fovea import Config, Sol
-from fovea.integrations._swap import TRACES_EACH_BLOCK
+from fovea.integrations._runtime.swap import TRACES_EACH_BLOCK
 
 from ..support import models
 from ..support.models import (  # noqa: F401

@@ -8,8 +8,8 @@ import torch
 
 import fovea
 from fovea import Config, Sage, Sol
-from fovea.integrations import _guard, _race
-from fovea.integrations._swap import TRACES_EACH_BLOCK
+from fovea.integrations._runtime import guard, race
+from fovea.integrations._runtime.swap import TRACES_EACH_BLOCK
 
 from ..support import models, reference
 from ..support.models import (  # noqa: F401
@@ -162,13 +162,13 @@ def test_nan_in_one_item_hides_nothing_in_another(random):
 
 def test_output_that_is_not_finite_fails_and_zeros_pass():
     zeros, nan = torch.zeros(1, 40, 2, 8), torch.full((1, 40, 2, 8), math.nan)
-    assert _guard.worst_heads([zeros, nan, zeros + 1], zeros, 40) == [0, math.inf, math.inf]
+    assert guard.worst_heads([zeros, nan, zeros + 1], zeros, 40) == [0, math.inf, math.inf]
 
 
 @pytest.mark.parametrize("queries", [1, 127, 255, 256, 300, 4608, 32760])
 def test_rows_are_few_and_spread(queries):
     for turn in range(5):
-        rows = range(queries)[_guard.sample(queries, turn)]
+        rows = range(queries)[guard.sample(queries, turn)]
         assert min(queries, 128) <= len(rows) < 384
         assert max(rows[0], queries - 1 - rows[-1]) <= queries / 100
 
@@ -290,7 +290,7 @@ def test_capture_runs_what_was_checked_and_else_exact(device, kernels, monkeypat
     forward(model, wan_inputs(model))
     kernels.clear()
     monkeypatch.setattr(fovea.tuning, "can_tune", lambda: False)
-    monkeypatch.setattr(_race, "timed", None)
+    monkeypatch.setattr(race, "timed", None)
     for _ in range(10):
         forward(model, wan_inputs(model))
         assert kinds(kernels) == {"int8": 2, "exact": 4}

@@ -10,7 +10,7 @@ import torch
 
 from fovea import _core, tuning
 from fovea._measure import timing
-from fovea.integrations import _race
+from fovea.integrations._runtime import race
 
 diffusers = pytest.importorskip("diffusers")
 transformers = pytest.importorskip("transformers")
@@ -342,7 +342,7 @@ def kernels_fixture(monkeypatch, tmp_path):
     """
     monkeypatch.setenv("FOVEA_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(timing, "BRIEF", timing.Method(0, 0, min_calls=1))
-    monkeypatch.setattr(_race, "times", lambda calls, _: [1.0] * len(calls))
+    monkeypatch.setattr(race, "times", lambda calls, _: [1.0] * len(calls))
     ran, attention = [], _core.attention
 
     def spy(plan, *rest):

@@ -16,7 +16,7 @@ from fovea import Config, Sage
 from fovea._captures.tensor_file import TensorFile
 from fovea._measure import layer_search
 from fovea.cli import generate
-from fovea.integrations._site import Site
+from fovea.integrations._runtime.site import Site
 
 from ..support import models, reference
 from ..support.models import kernels_fixture, kinds, prefer_fixture, saved_fixture  # noqa: F401

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from fovea.integrations._call import Local
-from fovea.integrations._site import Site
+from fovea.integrations._runtime.guarded import Local
+from fovea.integrations._runtime.site import Site
 
 from ..support.models import kernels_fixture, kinds, prefer_fixture  # noqa: F401
 

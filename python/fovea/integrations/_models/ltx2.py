@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fovea.integrations._adapter import Adapter, Inputs, Shards, cut, even_shards
 from fovea.integrations._processor import Operand, Processor, Rope, Stream, project_out
-from fovea.integrations._site import Layout
+from fovea.integrations._runtime.site import Layout
 from fovea.parallel import Mesh
 
 Tables = tuple[Tensor, Tensor] | None

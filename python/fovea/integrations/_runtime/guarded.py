@@ -11,11 +11,11 @@ from torch import Tensor
 from fovea import tuning
 from fovea._measure.problem import Problem
 from fovea.config._policy import Limits, Place, Setting
-from fovea.integrations import _guard, _masks
-from fovea.integrations._choice import Choice, Gates, Host, choose
-from fovea.integrations._guard import Errors, Watch
-from fovea.integrations._log import Entry, Log
-from fovea.integrations._race import timed
+from fovea.integrations._runtime import guard, masks
+from fovea.integrations._runtime.choice import Choice, Gates, Host, choose
+from fovea.integrations._runtime.guard import Errors, Watch
+from fovea.integrations._runtime.log import Entry, Log
+from fovea.integrations._runtime.race import timed
 from fovea.tuning import Candidate
 
 _UNCHECKED = "not checked, since it first ran in graph capture"
@@ -69,8 +69,8 @@ def attend(caller: Caller, call: Call) -> Tensor:
     watch, is_live = log.watches[caller.identity, log.phase], tuning.can_tune()
     while True:
         setting, notes = watch.remedy(spec.setting), caller.notes
-        if not (is_live or watch.knows(kind)) and setting != _guard.safe(setting, spec.limits):
-            setting, notes = _guard.safe(setting, spec.limits), (*notes, _UNCHECKED)
+        if not (is_live or watch.knows(kind)) and setting != guard.safe(setting, spec.limits):
+            setting, notes = guard.safe(setting, spec.limits), (*notes, _UNCHECKED)
         key = (log.phase, caller.key, setting, kind)
         if (entry := log.entries.get(key)) is None:
             entry = call.entry(caller, setting, must_be_exact=bool(watch.excess.quant))
@@ -134,12 +134,12 @@ class Local:
         return choice.density(self.problem)
 
     def errors(self, choice: Choice, out: Tensor, turn: int) -> Errors:
-        rows = _guard.sample(out.shape[1], turn)
-        part = _guard.part(self.problem, rows).arguments
+        rows = guard.sample(out.shape[1], turn)
+        part = guard.part(self.problem, rows).arguments
         outs = [out[:, rows]]
         if choice.sparse is not None and choice.candidate.quant is not None:
             outs.insert(0, Candidate("auto", choice.candidate.quant)(**part))
-        return to_errors(choice, _guard.worst_heads(outs, Candidate("auto")(**part), out.shape[1]))
+        return to_errors(choice, guard.worst_heads(outs, Candidate("auto")(**part), out.shape[1]))
 
 
 def to_errors(choice: Choice, measured: list[float]) -> Errors:
@@ -153,18 +153,18 @@ def attend_locally(caller: Caller, problem: Problem, gates: Gates, host: Host | 
     if (
         setting.kernel == "sdpa"
         or setting.sparse is not None
-        or not (_masks.may_split(problem) and tuning.can_tune())
+        or not (masks.may_split(problem) and tuning.can_tune())
         or (caller.key, call.kind) in caller.log.whole_masks
     ):
         return attend(caller, call)
-    if (split := _masks.split(problem)) is None:
+    if (split := masks.split(problem)) is None:
         caller.log.whole_masks.add((caller.key, call.kind))
         return attend(caller, call)
     caller = replace(caller, notes=(*caller.notes, "as a key mask"))
     out = attend(caller, Local(split.most, gates, host))
     if len(split.odd):
         odd = replace(problem, q=problem.q[:, split.odd])
-        odd = replace(odd, mask=_guard.mask_rows(problem.mask, split.odd))
+        odd = replace(odd, mask=guard.mask_rows(problem.mask, split.odd))
         exact = Candidate("auto" if setting.kernel == "fovea" else None)
         out[:, split.odd] = exact(**odd.arguments)
     return out

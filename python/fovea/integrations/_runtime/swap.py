@@ -6,7 +6,7 @@ import torch
 
 from fovea.integrations._adapter import Adapter, diffusers_name
 from fovea.integrations._processor import Processor
-from fovea.integrations._site import Site
+from fovea.integrations._runtime.site import Site
 from fovea.parallel import Mesh
 
 #: Before 2.8 the compiler tells processors apart by their identity, so it traces every block.
@@ -49,7 +49,7 @@ class Swap:
 
     def _make(self, module: Any, sites: list[Site], twins: dict[int, object]) -> Any:
         if (kind := self.replacement(module)) is None:
-            from fovea.integrations._redirect import redirect  # It imports diffusers.
+            from fovea.integrations._runtime.redirect import redirect  # It imports diffusers.
 
             twin = twins.setdefault(id(module.processor), redirect(module.processor))
             module.fovea_sites = tuple(sites)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from fovea import tuning
 from fovea.integrations._adapter import Adapter, Inputs, Shards
-from fovea.integrations._site import Lengths
+from fovea.integrations._runtime.site import Lengths
 from fovea.parallel import Mesh
 
 #: The streams that give each role's queries and keys. The other roles' keys are on every rank.

@@ -17,7 +17,7 @@ from fovea._measure.problem import Grid, Problem, Span
 from fovea._route import route
 from fovea._sparse import Sol, Sparse, Vsa
 from fovea.config._policy import Setting
-from fovea.integrations import _race
+from fovea.integrations._runtime import race
 from fovea.tuning._candidates import Candidate, Method
 
 Gates = tuple[Tensor | None, Tensor | None]
@@ -125,7 +125,7 @@ def _fastest(choices: list[Choice], problem: Problem, gates: Gates, host: Host |
         return replace(choices[-1], why="not timed, since it first ran in graph capture")
     calls = [partial(each, problem, gates, host) for each in choices]
     try:
-        best = choices[_race.winner(_race.times(calls, problem.q.device))]
+        best = choices[race.winner(race.times(calls, problem.q.device))]
     except torch.OutOfMemoryError:
         return replace(choices[-1], why="not timed, for want of memory")
     return replace(best, why="; ".join(filter(None, (best.why, "fastest, timed here"))))

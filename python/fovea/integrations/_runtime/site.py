@@ -17,10 +17,10 @@ from fovea import _launch, _ops
 from fovea._measure.problem import Grid, Problem, Span
 from fovea._sparse import Vsa
 from fovea.config._policy import Limits, Place, Setting
-from fovea.integrations import _forward
-from fovea.integrations._call import Caller, Spec, attend_locally
-from fovea.integrations._choice import NO_GATES, SDPA, Choice, Gates, Host
-from fovea.integrations._log import Entry, Log
+from fovea.integrations._runtime import forward
+from fovea.integrations._runtime.choice import NO_GATES, SDPA, Choice, Gates, Host
+from fovea.integrations._runtime.guarded import Caller, Spec, attend_locally
+from fovea.integrations._runtime.log import Entry, Log
 from fovea.tuning import Candidate
 
 #: Each rank's share of a sequence.
@@ -121,7 +121,7 @@ def tagged(tag: Tensor | None) -> Site | None:
 
 def caller(site: Site | None, key: str) -> Caller:
     spec = _SPECS[key]
-    if spec.is_scheduled and not (site and _forward.is_inside(site.log)):
+    if spec.is_scheduled and not (site and forward.is_inside(site.log)):
         raise RuntimeError(
             "this config depends on the timestep or the tokens, which are read when the "
             "transformer is called; use transformer(...), not its forward method or a block"
@@ -158,7 +158,7 @@ def _run(
     if host == SDPA:
         return attend_locally(caller(site, key), problem, (gate, fine_gate), None)
     if isinstance(host, str):
-        from fovea.integrations._backend import as_host  # It imports diffusers.
+        from fovea.integrations._runtime.scope import as_host  # It imports diffusers.
 
         host = as_host(host, problem)
     return attend_locally(caller(site, key), problem, (gate, fine_gate), host)

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from fovea.integrations._gates import Gate
+from fovea.integrations._models.wan_gates import Gate
 from fovea.parallel import Mesh
 
 #: Layers whose outputs are cut, with how many equal parts are packed in each.

@@ -19,8 +19,8 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 from fovea._measure.problem import Problem
 from fovea._torch import is_ordinary, scaled_dot_product_attention
-from fovea.integrations._choice import NO_GATES, SDPA, Host
-from fovea.integrations._site import Site
+from fovea.integrations._runtime.choice import NO_GATES, SDPA, Host
+from fovea.integrations._runtime.site import Site
 
 #: A length that depends on data cannot be compared in compiled code. It is new in PyTorch 2.8.
 _may_hold: Callable[[bool], bool] = getattr(symbolic_shapes, "guard_or_true", lambda x: x)

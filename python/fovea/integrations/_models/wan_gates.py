@@ -10,7 +10,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 
-from fovea.integrations._choice import Gates
+from fovea.integrations._runtime.choice import Gates
 
 _NAMES = ("to_gate_compress", "to_gate_fine")
 # A model that is saved while accelerated has them under attn1.

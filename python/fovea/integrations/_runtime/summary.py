@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from fovea.integrations._log import Log
+from fovea.integrations._runtime.log import Log
 
 _logger = logging.getLogger("fovea")
 _MAX_REASONS = 3

@@ -16,10 +16,10 @@ from torch import Tensor
 from fovea import _launch, parallel, tuning
 from fovea._attention import explain
 from fovea.config._policy import Setting
-from fovea.integrations import _call, _guard, _race
-from fovea.integrations._choice import Choice, Gates, fit
-from fovea.integrations._log import Entry, Log
-from fovea.integrations._site import Site, caller, tagged, to_tokens
+from fovea.integrations._runtime import guard, guarded, race
+from fovea.integrations._runtime.choice import Choice, Gates, fit
+from fovea.integrations._runtime.log import Entry, Log
+from fovea.integrations._runtime.site import Site, caller, tagged, to_tokens
 from fovea.parallel._ordered import define_ordered
 from fovea.tuning import Candidate
 
@@ -55,7 +55,9 @@ def _run(
     options = {"q_shards": tuple(q_shards), "kv_shards": tuple(kv_shards), "grid": sides}
     tensors = {"mask": mask, "gate": gate, "fine_gate": fine_gate}
     is_async = who.log.is_async and may_overlap
-    return _call.attend(who, _Sharded(who.log, makers, options | tensors, span, is_async=is_async))
+    return guarded.attend(
+        who, _Sharded(who.log, makers, options | tensors, span, is_async=is_async)
+    )
 
 
 class _Sharded:
@@ -75,7 +77,7 @@ class _Sharded:
         lengths = (options["q_shards"], options["kv_shards"])
         self.kind = (log.batch, lengths, options["grid"], sink, is_async)
 
-    def entry(self, caller: _call.Caller, setting: Setting, *, must_be_exact: bool) -> Entry:
+    def entry(self, caller: guarded.Caller, setting: Setting, *, must_be_exact: bool) -> Entry:
         q, k, v = (make() for make in self.makers)
         backend, sparse, why = explain(q, k, v).backend, setting.sparse, ""
         if sparse is not None:
@@ -101,9 +103,9 @@ class _Sharded:
         if len(choices) == 1 or not tuning.can_tune():
             return choices[-1]
         calls = [functools.partial(self.run, each) for each in choices]
-        ms = torch.tensor(_race.times(calls, self.device), device=self.device)
+        ms = torch.tensor(race.times(calls, self.device), device=self.device)
         self._add_ranks(ms)
-        best = choices[_race.winner(ms.tolist())]
+        best = choices[race.winner(ms.tolist())]
         return replace(best, why="; ".join(filter(None, (best.why, "fastest, timed here"))))
 
     def _arguments(self) -> tuple[Any, Any, Any, parallel.Mesh]:
@@ -121,10 +123,10 @@ class _Sharded:
     def density(self, choice: Choice) -> None:
         return None
 
-    def errors(self, choice: Choice, out: Tensor, turn: int) -> _guard.Errors:
+    def errors(self, choice: Choice, out: Tensor, turn: int) -> guard.Errors:
         """Each rank gives some of its own rows."""
         (q, k, v), lengths = (make() for make in self.makers), self.options["q_shards"]
-        samples = [_guard.sample(n, turn, -(-_guard.ROWS // len(lengths))) for n in lengths]
+        samples = [guard.sample(n, turn, -(-guard.ROWS // len(lengths))) for n in lengths]
         starts = itertools.accumulate(lengths, initial=0)
         picks = [
             range(start, start + length)[rows]
@@ -137,14 +139,14 @@ class _Sharded:
             *(q[:, own].contiguous(), k, v, self.mesh),
             q_shards=list(map(len, picks)),
             kv_shards=self.options["kv_shards"],
-            mask=_guard.mask_rows(self.options["mask"], every),
+            mask=guard.mask_rows(self.options["mask"], every),
             scheme="mesh",
         )
         outs = [out[:, own]]
         if choice.sparse is not None and choice.candidate.quant is not None:
             outs.insert(0, attention(quant=choice.candidate.quant))
-        measured = _guard.worst_heads(outs, attention(), sum(lengths), self._add_ranks)
-        return _call.to_errors(choice, measured)
+        measured = guard.worst_heads(outs, attention(), sum(lengths), self._add_ranks)
+        return guarded.to_errors(choice, measured)
 
     def _add_ranks(self, x: Tensor) -> None:
         dist.all_reduce(x, group=self.mesh.group("sequence"))

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 import torch
 
 from fovea.config._policy import Limits, Place
-from fovea.integrations._choice import Choice
-from fovea.integrations._guard import Errors, Watch
 from fovea.integrations._report import Row
+from fovea.integrations._runtime.choice import Choice
+from fovea.integrations._runtime.guard import Errors, Watch
 from fovea.parallel import Mesh
 
 

@@ -6,9 +6,8 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from fovea.integrations import _gates
 from fovea.integrations._adapter import Adapter, Inputs, Shards, cut, even_shards
-from fovea.integrations._choice import NO_GATES
+from fovea.integrations._models import wan_gates
 from fovea.integrations._processor import (
     Operand,
     Processor,
@@ -18,7 +17,8 @@ from fovea.integrations._processor import (
     project_out,
     streams,
 )
-from fovea.integrations._site import Layout
+from fovea.integrations._runtime.choice import NO_GATES
+from fovea.integrations._runtime.site import Layout
 from fovea.parallel import Mesh
 
 # Image-to-video puts its image tokens before exactly this many of text.
@@ -40,7 +40,7 @@ class WanProcessor(Processor):
             return project_out(attn, out)
         rope = rotary_emb and Rope(rotary_emb[0][..., ::2], rotary_emb[1][..., ::2])
         q, k, v = own_streams(attn, hidden_states)
-        gates = _gates.apply(attn, hidden_states, size) if self.sites[0].is_gated else NO_GATES
+        gates = wan_gates.apply(attn, hidden_states, size) if self.sites[0].is_gated else NO_GATES
         operands = Operand([q], size, rope), Operand([k], size, rope), Operand([v], size)
         return project_out(attn, self.attend(*operands, attention_mask, gates))
 

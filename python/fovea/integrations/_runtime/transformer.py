@@ -17,23 +17,24 @@ from fovea._sparse import Sol, Vsa
 from fovea.config import Config
 from fovea.config._policy import Limits, Place, Policy, Traits
 from fovea.config._sections import PHASES
-from fovea.integrations import _forward, _gates, _guard
 from fovea.integrations._adapter import Adapter, Inputs, Shards, diffusers_name
-from fovea.integrations._flux import Flux
-from fovea.integrations._guidance import GuidanceSplit
-from fovea.integrations._log import Log
-from fovea.integrations._ltx2 import Ltx2
+from fovea.integrations._models import wan_gates
+from fovea.integrations._models.flux import Flux
+from fovea.integrations._models.ltx2 import Ltx2
+from fovea.integrations._models.wan import Wan
 from fovea.integrations._processor import Processor
-from fovea.integrations._sequence import (
+from fovea.integrations._runtime import forward, guard
+from fovea.integrations._runtime.log import Log
+from fovea.integrations._runtime.site import Layout, Site
+from fovea.integrations._runtime.swap import Swap
+from fovea.integrations._sharding.guidance import GuidanceSplit
+from fovea.integrations._sharding.sequence import (
     EXCHANGED,
     SequenceSplit,
     check_same_input,
     collective_device,
 )
-from fovea.integrations._site import Layout, Site
-from fovea.integrations._swap import Swap
-from fovea.integrations._tensor import split_weights
-from fovea.integrations._wan import Wan
+from fovea.integrations._sharding.tensor import split_weights
 from fovea.parallel import Mesh
 
 _ADAPTERS = {name: kind for kind in (Wan, Flux, Ltx2) for name in kind.models}
@@ -80,7 +81,7 @@ class Transformer:
         methods = (config.sparse, *(each.sparse for each in config.overrides))
         wants_gates = any(method == "auto" or isinstance(method, Vsa) for method in methods)
         is_wan = isinstance(self.adapter, Wan)
-        self._gate_index = _gates.find(model, name) if wants_gates and is_wan else {}
+        self._gate_index = wan_gates.find(model, name) if wants_gates and is_wan else {}
         checkpoint = getattr(model, "config", {})
         is_adapted, has_gates = bool(self.adapter.models), bool(self._gate_index)
         kind = type(model).__name__
@@ -122,7 +123,7 @@ class Transformer:
         return bool(self.policy.methods or self._sequence) or self.policy.cutoff is not None
 
     def _find_sites(self, taken: Collection[nn.Module]) -> dict[nn.Module, list[Site]]:
-        from fovea.integrations._redirect import attention_modules  # It imports diffusers.
+        from fovea.integrations._runtime.redirect import attention_modules  # It imports diffusers.
 
         return {
             module: [Site(Place(role, layer, name), self.log) for role in roles]
@@ -179,9 +180,10 @@ class Transformer:
 
     def install(self, undo: ExitStack) -> None:
         """Pushes the reverse of each step onto `undo`."""
-        from fovea.integrations import _backend, _redirect  # They import diffusers.
+        from fovea.integrations._runtime import redirect
+        from fovea.integrations._runtime import scope as _backend
 
-        gates = _gates.load(self.model, self._gate_index) if self._uses_vsa else {}
+        gates = wan_gates.load(self.model, self._gate_index) if self._uses_vsa else {}
         for module in list(self.model.modules()):
             if (earlier := vars(module).get(_ATTRIBUTE)) is not None:
                 earlier.remove()
@@ -197,7 +199,7 @@ class Transformer:
         self._swap.put_in()
         for module, sites in self.sites.items():
             if sites[0].place.layer is None:
-                _redirect.redirect_module(module, sites, self.undo)
+                redirect.redirect_module(module, sites, self.undo)
         self._wrap_backends = _backend.wrap_backends
         self._wrap_backends()
         self._move(next(self.model.parameters(), torch.empty(0)).device)
@@ -248,7 +250,7 @@ class Transformer:
                 self._shards = shards
                 self._assign(phase, layout)
             self.thread.assignments = self._assignments
-        _forward.begin(self.log)
+        forward.begin(self.log)
         return None if own is None else ((), own)
 
     def _move(self, device: torch.device) -> None:
@@ -284,7 +286,7 @@ class Transformer:
             check_same_input(latents, mesh, axis)
 
     def _after(self, model: nn.Module, args: object, out: object) -> None:
-        _forward.end()
+        forward.end()
         if out is None:
             return
         # A lock over the whole forward would never be released after Ctrl-C, which skips this hook.
@@ -307,7 +309,7 @@ class Transformer:
         groups = [mesh.group(axis) for axis, size in sizes.items() if size > 1]
         if guarded and groups:
             watches = [self.log.watches[site, self.log.phase] for site in guarded]
-            _guard.agree(watches, groups, self.log.device)
+            guard.agree(watches, groups, self.log.device)
 
     def _timestep(self, inputs: Inputs) -> float:
         if self.thread.timestep is not None:

@@ -12,8 +12,8 @@ from typing import Any
 from diffusers.hooks._helpers import AttentionProcessorRegistry
 from torch import Tensor, nn
 
-from fovea.integrations import _backend
-from fovea.integrations._site import Site
+from fovea.integrations._runtime import scope as _backend
+from fovea.integrations._runtime.site import Site
 
 _SDPA, _DISPATCH = "scaled_dot_product_attention", "dispatch_attention_fn"
 _CONTEXT = "encoder_hidden_states"

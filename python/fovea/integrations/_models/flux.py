@@ -17,7 +17,7 @@ from fovea.integrations._processor import (
     project_out,
     streams,
 )
-from fovea.integrations._site import Layout
+from fovea.integrations._runtime.site import Layout
 from fovea.parallel import Mesh
 
 Tables = tuple[Tensor, Tensor] | None

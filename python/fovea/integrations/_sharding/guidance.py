@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from fovea import tuning
 from fovea.integrations._adapter import Inputs
-from fovea.integrations._sequence import check_same_input
+from fovea.integrations._sharding.sequence import check_same_input
 from fovea.parallel import Mesh
 
 Run = Callable[..., Any]

@@ -1,0 +1,1 @@
+"""What runs inside an accelerated model, whichever model it is."""

@@ -1,0 +1,1 @@
+"""An accelerated model on a mesh of ranks."""
