@@ -63,23 +63,23 @@ constexpr float kByteOfOne = 55.541F;
 /// The largest factor from an INT8 product to a score at which the byte can be made in one step.
 constexpr float kMostByteFactor = 1.0F / 256;
 
-/// How many powers of two a window's reference starts above its first `top` score. Room saves most
+/// How many powers of two a stretch's reference starts above its first `top` score. Room saves most
 /// later raises, and costs the smallest weights as much range, so a row takes it only as far as its
 /// sum is known to exceed that score. Whole powers of two leave the top weight exact.
 FOVEA_HOST_DEVICE inline float room_above(float top, float known_lse) {
   return fminf(rintf(fmaxf(known_lse - top, 0)), 2);
 }
 
-// A window is a run of steps of 128 keys whose products stay in Hopper's truncating accumulator.
+// A stretch is a run of steps of 128 keys whose products stay in Hopper's truncating accumulator.
 
-constexpr int kLongestWindow = 16;
-/// The shortest window, and the steps between two checks of a window's loss.
+constexpr int kLongestStretch = 16;
+/// The shortest stretch, and the steps between two checks of a stretch's loss.
 constexpr int kCheckedSteps = 4;
 
-/// The drift that is left after `restored` grows with a head's lean and the window's length.
-FOVEA_HOST_DEVICE inline int window_steps(float mean_square_lean) {
+/// The drift that is left after `restored` grows with a head's lean and the stretch's length.
+FOVEA_HOST_DEVICE inline int stretch_steps(float mean_square_lean) {
   constexpr float kMostLeanSteps = 2.5F;
-  int steps = kLongestWindow;
+  int steps = kLongestStretch;
   while (steps > kCheckedSteps &&
          mean_square_lean * static_cast<float>(steps * steps) > kMostLeanSteps * kMostLeanSteps) {
     steps /= 2;
@@ -96,16 +96,16 @@ FOVEA_HOST_DEVICE inline float lost_weight(float weight, float probe) {
   return fmaf(probe, -1 / kProbe, weight);
 }
 
-/// The share of a walk that the longest window holds.
-FOVEA_HOST_DEVICE inline float window_share(int steps) {
-  return fminf(kLongestWindow / static_cast<float>(steps), 1);
+/// The share of a walk that the longest stretch holds.
+FOVEA_HOST_DEVICE inline float stretch_share(int steps) {
+  return fminf(kLongestStretch / static_cast<float>(steps), 1);
 }
 
-/// Whether a window must end early. One that matters little may lose more: it is measured against
-/// its `fair` weight, the `window_share` of the earlier windows'.
+/// Whether a stretch must end early. One that matters little may lose more: it is measured against
+/// its `fair` weight, the `stretch_share` of the earlier stretches'.
 FOVEA_HOST_DEVICE inline bool loses_too_much(float weight, float probe, float fair) {
   constexpr float kMostLoss = 0.05F;
-  // About what the weights that round to zero can add up to in a window. The probe misses those.
+  // About what the weights that round to zero can add up to in a stretch. The probe misses those.
   constexpr float kUnseen = 15;
   return lost_weight(weight, probe) + kUnseen > kMostLoss * fmaxf(weight, fair);
 }

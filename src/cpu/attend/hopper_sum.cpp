@@ -32,8 +32,9 @@ void HopperSum::open(const TileJob& job) {
   const PerChannel& leans = job.stats().value_lean;
   leans_ = format.version > 1 ? leans.data() : nullptr;
   const float squares = std::inner_product(leans.begin(), leans.end(), leans.begin(), 0.0F);
-  window_ = leans_ != nullptr ? detail::window_steps(squares / static_cast<float>(format.head_dim))
-                              : detail::kLongestWindow;
+  stretch_ = leans_ != nullptr
+                 ? detail::stretch_steps(squares / static_cast<float>(format.head_dim))
+                 : detail::kLongestStretch;
   takes_bytes_ = format.qk == QkFormat::kInt8 && format.k_block == kPanel &&
                  job.problem.softcap == 0 && !job.problem.dense_mask;
   channels_ = job.layout.channels;
@@ -44,7 +45,7 @@ void HopperSum::open(const TileJob& job) {
   for (int c = 0; c < channels_ + kPanel; ++c) std::fill_n(sums_[c], lanes_, 0.0F);
 }
 
-void HopperSum::expect(int steps) { window_share_ = detail::window_share(steps); }
+void HopperSum::expect(int steps) { stretch_share_ = detail::stretch_share(steps); }
 
 void HopperSum::add(const Kernel& kernel, const KeyStep& step, Tile& tile) {
   for (int first = 0; first < lanes_; first += kPanel) {
@@ -68,15 +69,15 @@ void HopperSum::add(const Kernel& kernel, const KeyStep& step, Tile& tile) {
 
   ++steps_;
   for (int first = 0; first < lanes_; first += kPanel) {
-    if (steps_ % window_ == 0 ||
+    if (steps_ % stretch_ == 0 ||
         (steps_ % detail::kCheckedSteps == 0 && loses_too_much(tile, first))) {
-      close_window(tile, first);
+      close_stretch(tile, first);
     }
   }
 }
 
 void HopperSum::close(Tile& tile) {
-  for (int first = 0; first < lanes_; first += kPanel) close_window(tile, first);
+  for (int first = 0; first < lanes_; first += kPanel) close_stretch(tile, first);
   std::copy_n(tile.sum, lanes_, tile.rounded_sum);
   if (leans_ == nullptr) return;
   std::array<float, kTileQueries> loss;
@@ -125,7 +126,7 @@ HopperSum::Survey HopperSum::survey(const KeyStep& step, const Tile& tile, int f
   return found;
 }
 
-/// Adds the step to the tile's sums with fp16 weights, and hides its keys from the window.
+/// Adds the step to the tile's sums with fp16 weights, and hides its keys from the stretch.
 void HopperSum::take_sinks(const KeyStep& step, const Warp& top, Tile& tile, int first) {
   constexpr float kLargestHalf = 65504;
   Warp reference;
@@ -228,12 +229,12 @@ void HopperSum::add_values(const Kernel& kernel, const KeyBlock& block, Tile& ti
 bool HopperSum::loses_too_much(const Tile& tile, int first) const {
   for (int lane = first; lane < first + kPanel; ++lane) {
     const float earlier = kept_ones_[lane] * std::exp2(tile.max[lane] - reference_[lane]);
-    if (detail::loses_too_much(weight_[lane], probe()[lane], earlier * window_share_)) return true;
+    if (detail::loses_too_much(weight_[lane], probe()[lane], earlier * stretch_share_)) return true;
   }
   return false;
 }
 
-void HopperSum::close_window(Tile& tile, int first) {
+void HopperSum::close_stretch(Tile& tile, int first) {
   const Warp share = share_reference(&reference_[first], tile, first);
   const auto add = [&](float* kept, const float* sums) {
     for (int i = 0; i < kPanel; ++i) kept[first + i] += sums[first + i] * share[i];

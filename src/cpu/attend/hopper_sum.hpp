@@ -1,5 +1,6 @@
 // The softmax and the value product in E4M3, as Hopper's loop does them (cuda/sm90/quantized.cuh):
-// its weights, its windows and its truncating accumulator. Tests without a GPU thus see its error.
+// its weights, its stretches and its truncating accumulator. Tests without a GPU thus see its
+// error.
 #pragma once
 
 #include <array>
@@ -15,13 +16,13 @@ struct KeyStep {
   bool plain = true;
 };
 
-/// The sums of the open windows. The tile holds those of the finished ones.
+/// The sums of the open stretches. The tile holds those of the finished ones.
 class HopperSum {
  public:
   void open(const TileJob& job);
   /// Says how many steps follow, in all.
   void expect(int steps);
-  /// Without any keys, a step still counts towards its window's length.
+  /// Without any keys, a step still counts towards its stretch's length.
   void add(const Kernel& kernel, const KeyStep& step, Tile& tile);
   /// Leaves the whole sums in the tile.
   void close(Tile& tile);
@@ -48,7 +49,7 @@ class HopperSum {
   void weigh(const KeyStep& step, bool bytes, int first);
   void add_values(const Kernel& kernel, const KeyBlock& block, Tile& tile);
   [[nodiscard]] bool loses_too_much(const Tile& tile, int first) const;
-  void close_window(Tile& tile, int first);
+  void close_stretch(Tile& tile, int first);
   /// Brings the tile's sums and a new one with this `reference` to the larger of their references,
   /// and returns what the new one is then worth.
   Warp share_reference(const float* reference, Tile& tile, int first);
@@ -63,8 +64,8 @@ class HopperSum {
   std::array<float, kTileQueries> kept_ones_, kept_probe_;
   /// Null for a buffer of version 1.
   const float* leans_;
-  float window_share_;
-  int channels_, lanes_, window_, steps_;
+  float stretch_share_;
+  int channels_, lanes_, stretch_, steps_;
   bool takes_bytes_;
 };
 

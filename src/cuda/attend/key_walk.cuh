@@ -25,23 +25,23 @@ struct Tile {
 constexpr unsigned kCut = 4;
 /// A step with none of these is plain: every row of the tile sees every key, unchanged.
 constexpr unsigned kMaskFlags = kDrops | kBiased | kCut;
-/// A window is a run of steps whose values are summed in one accumulator.
-constexpr unsigned kOpensWindow = 8;
-constexpr unsigned kClosesWindow = 16;
-/// The window may end here, if it loses too much.
-constexpr unsigned kChecksWindow = 32;
+/// A stretch is a run of steps whose values are summed in one accumulator.
+constexpr unsigned kOpensStretch = 8;
+constexpr unsigned kClosesStretch = 16;
+/// The stretch may end here, if it loses too much.
+constexpr unsigned kChecksStretch = 32;
 constexpr unsigned kLastStep = 64;
 /// The step's blocks are those of the proxies.
 constexpr unsigned kProxies = 128;
 /// Some row's keys start after this step's first. It comes with kCut.
 constexpr unsigned kLateStart = 256;
 
-/// Where a step lies in its walk and its window, which is a power of two long.
-FOVEA_INLINE unsigned position_flags(int index, int steps, int window) {
-  return ((index & (window - 1)) == 0 ? kOpensWindow : 0) |
-         (((index + 1) & (window - 1)) == 0 ? kClosesWindow : 0) |
-         ((index + 1) % detail::kCheckedSteps == 0 ? kChecksWindow : 0) |
-         (index + 1 == steps ? kLastStep | kClosesWindow : 0);
+/// Where a step lies in its walk and its stretch, which is a power of two long.
+FOVEA_INLINE unsigned position_flags(int index, int steps, int stretch) {
+  return ((index & (stretch - 1)) == 0 ? kOpensStretch : 0) |
+         (((index + 1) & (stretch - 1)) == 0 ? kClosesStretch : 0) |
+         ((index + 1) % detail::kCheckedSteps == 0 ? kChecksStretch : 0) |
+         (index + 1 == steps ? kLastStep | kClosesStretch : 0);
 }
 
 template <int Blocks>

@@ -13,7 +13,7 @@ class WideSoftmax : public RunningSum<Channels / 2> {
   using Weights = std::uint32_t[Keys / 4];
 
   FOVEA_INLINE void make_room(const PerRow& peak, unsigned flags) {
-    if ((flags & kOpensWindow) != 0) {
+    if ((flags & kOpensStretch) != 0) {
       this->restart(peak, kRange, [](int /*row*/, float /*top*/) { return 0.0F; });
     } else {
       this->admit(peak, kRange);

@@ -137,7 +137,7 @@ class Exact {
     memory.scale = p.operands.scale.get();
   }
 
-  static FOVEA_INLINE int window(const P& /*p*/, const Tile& /*tile*/) { return Sum::kWindow; }
+  static FOVEA_INLINE int stretch(const P& /*p*/, const Tile& /*tile*/) { return Sum::kStretch; }
   FOVEA_INLINE void end_step(unsigned /*flags*/) {}
 
   static FOVEA_INLINE void preset(Scores& /*scores*/) {}
@@ -171,7 +171,7 @@ class Exact {
   /// maximum. That bounds a row's peak from above, in half the instructions.
   [[nodiscard]] FOVEA_INLINE bool fits(const Scores& scores, const Preview& preview,
                                        unsigned flags) const {
-    if (!preview.plain || (flags & kOpensWindow) != 0) return false;
+    if (!preview.plain || (flags & kOpensStretch) != 0) return false;
     bool fits = true;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {

@@ -61,12 +61,12 @@ class Loader {
     for (int round = 0; p_.schedule.has_tile(round); ++round) {
       const Tile tile = p_.schedule.tile(round);
       Walk walk(p_.walk, tile);
-      // Only the keys' notes hold the flags of windows.
-      const int window = Own == Operand::kKeys ? Format::window(p_, tile) : 1;
+      // Only the keys' notes hold the flags of stretches.
+      const int stretch = Own == Operand::kKeys ? Format::stretch(p_, tile) : 1;
 #pragma unroll 1
       for (int index = 0; index < walk.steps(); ++index, at_.advance()) {
         Step<kBlocks> step = walk.step(index);
-        step.flags |= position_flags(index, walk.steps(), window);
+        step.flags |= position_flags(index, walk.steps(), stretch);
         if constexpr (Own == Operand::kKeys) {
           load_keys(tile, walk, step);
         } else {

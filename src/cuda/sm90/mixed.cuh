@@ -34,7 +34,7 @@ class Mixed : public QuantizedScores<Kind, PvFormat::k16Bit, Tiles> {
   FOVEA_INLINE Mixed(const P& p, const Tile& tile, int /*steps*/, GroupMemory& /*memory*/)
       : Base(p, tile) {}
 
-  static FOVEA_INLINE int window(const P& /*p*/, const Tile& /*tile*/) { return Sum::kWindow; }
+  static FOVEA_INLINE int stretch(const P& /*p*/, const Tile& /*tile*/) { return Sum::kStretch; }
   FOVEA_INLINE void end_step(unsigned /*flags*/) {}
 
   /// What the softmax needs of the notes, read while the score product runs.

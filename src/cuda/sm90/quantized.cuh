@@ -38,21 +38,21 @@ class Quantized : public QuantizedScores<Kind, PvFormat::kFp8, Tiles> {
     totals_.clear(steps);
   }
 
-  /// The steps to a window of the tile's head, found by a whole warp.
-  static FOVEA_INLINE int window(const P& p, const Tile& tile) {
-    if (p.operands.kv.leans == nullptr) return detail::kLongestWindow;
+  /// The steps to a stretch of the tile's head, found by a whole warp.
+  static FOVEA_INLINE int stretch(const P& p, const Tile& tile) {
+    if (p.operands.kv.leans == nullptr) return detail::kLongestStretch;
     const float* leans = p.operands.kv.leans + Base::first_channel(p, tile) + lane();
     float squares = 0;
 #pragma unroll
     for (int i = 0; i < Base::D; i += kWarp) squares += __ldg(leans + i) * __ldg(leans + i);
     return uniform(
-        detail::window_steps(__fdividef(warp_sum(squares), static_cast<float>(p.store.head_dim))));
+        detail::stretch_steps(__fdividef(warp_sum(squares), static_cast<float>(p.store.head_dim))));
   }
 
   FOVEA_INLINE void end_step(unsigned flags) {
-    if ((flags & (kClosesWindow | kChecksWindow)) == 0) [[likely]]
+    if ((flags & (kClosesStretch | kChecksStretch)) == 0) [[likely]]
       return;
-    if ((flags & kClosesWindow) == 0 && !loses_too_much()) return;
+    if ((flags & kClosesStretch) == 0 && !loses_too_much()) return;
     ones(0) = sum_.weight[0];
     ones(1) = sum_.weight[1];
     totals_.add_to(sum_);
@@ -233,7 +233,7 @@ class Quantized : public QuantizedScores<Kind, PvFormat::kFp8, Tiles> {
         any |= detail::loses_too_much(sum_.weight[row], probe(row), fair[row]);
       return any_lane(any);
     };
-    // Most windows pass without a look at shared memory.
+    // Most stretches pass without a look at shared memory.
     return loses({0, 0}) && loses(totals_.fair_weight(sum_.reference));
   }
 

@@ -1,5 +1,5 @@
 // Hopper's FP8 products accumulate in about 14 bits and truncate, so a long sum drifts towards
-// zero. The loop therefore sums a window of steps at a time, and adds the windows here in fp32.
+// zero. The loop therefore sums a stretch of steps at a time, and adds the stretches here in fp32.
 #pragma once
 
 #include "cuda/attend/softmax.cuh"
@@ -7,7 +7,7 @@
 
 namespace fovea::cuda::sm90 {
 
-/// A warpgroup's sums over its finished windows, in shared memory. Each warp has its own part.
+/// A warpgroup's sums over its finished stretches, in shared memory. Each warp has its own part.
 template <int Values>
 class Totals {
  public:
@@ -16,7 +16,7 @@ class Totals {
   using Sum = RunningSum<Values, Values + 4>;
 
   FOVEA_INLINE void clear(int steps) {
-    if (thread() % kWarp == 0) window_share_[thread() / kWarp] = detail::window_share(steps);
+    if (thread() % kWarp == 0) stretch_share_[thread() / kWarp] = detail::stretch_share(steps);
     set_rows({{detail::kNoScore, detail::kNoScore, 0, 0}, {}});
   }
 
@@ -26,10 +26,10 @@ class Totals {
     return {rows.totals.x + __log2f(rows.probed.x), rows.totals.y + __log2f(rows.probed.z)};
   }
 
-  /// A window's share of that weight, relative to `reference`.
+  /// A stretch's share of that weight, relative to `reference`.
   [[nodiscard]] FOVEA_INLINE PerRow fair_weight(const PerRow& reference) const {
     const Rows rows = rows_[thread() / 4];
-    const float share = window_share_[thread() / kWarp];
+    const float share = stretch_share_[thread() / kWarp];
     return {share * rows.probed.x * fast_exp2(rows.totals.x - reference[0]),
             share * rows.probed.z * fast_exp2(rows.totals.y - reference[1])};
   }
@@ -132,7 +132,7 @@ class Totals {
 
   float4 out_[Values / 4 * kGroupThreads];
   Rows rows_[kGroupThreads / 4];
-  float window_share_[kGroupWarps];
+  float stretch_share_[kGroupWarps];
 };
 
 }  // namespace fovea::cuda::sm90

@@ -23,11 +23,11 @@ class WideSum : public WideSoftmax<T, Channels, Keys> {
  public:
   using Weights = WideSoftmax<T, Channels, Keys>::Weights;
   static constexpr int kPanelBytes = Keys * kRowBytes;
-  /// The fp32 accumulator needs no relief, so one window spans the walk.
-  static constexpr int kWindow = detail::kMaxTokens;
+  /// The fp32 accumulator needs no relief, so one stretch spans the walk.
+  static constexpr int kStretch = detail::kMaxTokens;
 
   FOVEA_INLINE void add_values(Weights& weights, const void* values, unsigned flags) {
-    const bool opens_window = (flags & kOpensWindow) != 0;
+    const bool opens_stretch = (flags & kOpensStretch) != 0;
     const auto v = Descriptor::swizzled(values, kPanelBytes);
     pin(weights);
     pin(this->out);
@@ -35,7 +35,7 @@ class WideSum : public WideSoftmax<T, Channels, Keys> {
 #pragma unroll
       for (int i = 0; i < Keys / 16; ++i) {
         const std::uint32_t* w = weights + 4 * i;
-        wgmma<ValueOp>(this->out, i > 0 || !opens_window, w[0], w[1], w[2], w[3],
+        wgmma<ValueOp>(this->out, i > 0 || !opens_stretch, w[0], w[1], w[2], w[3],
                        v.at(i * 16 * kRowBytes));
       }
     });
