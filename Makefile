@@ -164,7 +164,8 @@ $(VENV)/oldest/installed: $(VENV)/tools
 	$(PIP) --quiet uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
 	$(BIN)/uv pip install --quiet --python $(@D)/bin/python -r pyproject.toml --extra test \
-		setuptools $(call oldest,torch) $(call oldest,diffusers) $(call oldest,transformers)
+		setuptools $(call oldest,torch) $(call oldest,diffusers) $(call oldest,transformers) \
+		$(call oldest,pydantic)
 	touch $@
 
 # The wheels lack two names that nvcc and CMake look for.

@@ -4,14 +4,19 @@ import os
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, PlainValidator
 
 from fovea._checks import wrong_type
 from fovea._files import replacing
-from fovea._sparse import Sol, Vsa
 from fovea.config import _sections, _trtllm
 from fovea.config import _values as read
+from fovea.config._algorithms import algorithm_of, name_of, read_sparse
+from fovea.config._sections import KERNELS, Override, Parallel, read_override, read_quant
+from fovea.config._values import HERE, Count, Fraction, Positive
 
 PRESETS: Mapping[str, Mapping[str, object]] = {
     "exact": {},
@@ -24,14 +29,27 @@ _MAX_OVERRIDES = 1024
 _INHERITED = ("quant", "sparse", "kernel")
 
 
+def _entries(value: object) -> object:
+    if not isinstance(value, (list, tuple)):
+        raise read.bad(HERE, value, "a list, with '- ' before each entry in YAML")
+    if len(value) > _MAX_OVERRIDES:
+        raise ValueError(f"{HERE} has {len(value):,} entries; the limit is {_MAX_OVERRIDES:,}")
+    return value
+
+
+_Layers = Annotated[tuple[int, ...], PlainValidator(partial(read.layers, HERE))]
+_Entry = Annotated[Override, PlainValidator(read_override)]
+
+
 @dataclass(frozen=True, init=False)
 class Config:
     """What `fovea.accelerate` may do at each call site. It takes the keys of a YAML file.
 
     Attributes:
         quant: The `Sage` that self-attention may use, or None. True is `Sage()`.
-        sparse: Self-attention's `Vsa`, `Sol`, `SkipSoftmax` or `fovea.config.Calibrated`, or None.
-            "auto" is VSA where the weights have gates, and else SOL on long sequences.
+        sparse: Self-attention's sparse method, a `fovea.config.Calibrated`, or None. "auto" is VSA
+            where the weights have gates, and else SOL on long sequences. In Python it may also be
+            a function of Q, K and the call's place, which returns a `BlockSparse` or None.
         dense_layers: Layers that are never sparse: a list, or text such as "0,2-4".
         disabled_until_timestep: Attention is dense until the timestep, which runs from 1 to 0,
             falls below this. That parts the early phase from the late one.
@@ -46,24 +64,23 @@ class Config:
         parallel: A `fovea.config.Parallel` or a mapping.
     """
 
-    quant: Any = None
-    sparse: Any = None
-    dense_layers: tuple[int, ...] | None = None
-    disabled_until_timestep: float | None = None
-    min_tokens: int | None = None
-    kernel: str = "auto"
-    max_quant_error: float = 0.06
-    max_sparse_error: float = 0.25
-    overrides: tuple[_sections.Override, ...] = ()
-    parallel: _sections.Parallel = _sections.Parallel()  # noqa: RUF009 (it is frozen)
+    quant: Annotated[Any, PlainValidator(read_quant)] = None
+    sparse: Annotated[Any, PlainValidator(read_sparse)] = None
+    dense_layers: _Layers | None = None
+    disabled_until_timestep: Fraction | None = None
+    min_tokens: Count | None = None
+    kernel: Annotated[str, read.one_of(*KERNELS)] = "auto"
+    max_quant_error: Positive = 0.06
+    max_sparse_error: Positive = 0.25
+    overrides: Annotated[tuple[_Entry, ...], BeforeValidator(_entries)] = ()
+    parallel: Parallel = Parallel()  # noqa: RUF009 (it is frozen)
 
     def __init__(self, preset: str | None = None, /, **settings: object) -> None:
         """Starts from "exact", "8bit" or "fast", and changes `settings`."""
         if preset is not None and settings.setdefault("preset", preset) != preset:
             raise ValueError("preset is given twice; keep one")
         values, unused = _read(settings)
-        for name, value in values.items():
-            object.__setattr__(self, name, value)
+        read.parse_fields(self, values)
         self._check()
         if unused:
             warnings.warn(
@@ -100,7 +117,7 @@ class Config:
         """The text of a file that loads as an equal config."""
         from fovea.config import _yaml
 
-        return _yaml.dump({"version": _VERSION, **_sections.changes(self)})
+        return _yaml.dump(self, _VERSION)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         with replacing(Path(path)) as draft:
@@ -110,23 +127,24 @@ class Config:
         _sections.check_kernel(self.kernel, self.quant, self.sparse)
         cutoff = self.disabled_until_timestep
         methods = [self.sparse, *(each.sparse for each in self.overrides)]
-        used = [method for method in methods if method not in (None, "inherit")]
+        used = [method for method in methods if _sections.is_set(method)]
         phased = [index for index, each in enumerate(self.overrides) if each.phase]
         if phased and cutoff is None:
             raise ValueError(
                 f"overrides[{phased[0]}].phase needs disabled_until_timestep, to part the phases"
             )
-        if cutoff == 0 and any(isinstance(method, Sol) or method == "auto" for method in used):
-            raise read.bad("disabled_until_timestep", cutoff, "above 0, or SOL would never run")
+        kinds = list(map(algorithm_of, used))
+        if cutoff == 0 and not all(kind.any_role or kind.trained for kind in kinds):
+            raise read.bad("disabled_until_timestep", cutoff, "above 0, or nothing would be sparse")
         for name in ("dense_layers", "disabled_until_timestep", "min_tokens"):
             if getattr(self, name) in (None, ()) or (phased and name == "disabled_until_timestep"):
                 continue
             if not used:
                 raise ValueError(f"{name} is set but sparse is not; set sparse, or leave it out")
-            if any(isinstance(method, Vsa) for method in used):
+            if trained := [name_of(each) for each in used if algorithm_of(each).trained]:
                 raise ValueError(
-                    f"{name} is set with vsa, whose weights are trained to be sparse in every "
-                    "layer and step; leave it out"
+                    f"{name} is set with {trained[0]}, whose weights are trained to be sparse in "
+                    "every layer and step; leave it out"
                 )
 
 
@@ -136,15 +154,15 @@ def _read(settings: Mapping[str, object]) -> tuple[dict[str, object], list[str]]
     names = [field.name for field in fields(Config)]
     # A later version may have other keys, and the version is then the cause to name.
     version = next((item for key, item in settings.items() if key.lower() == "version"), _VERSION)
-    if read.integer("version", version) != _VERSION:
+    if read.parse(Count, "version", version) != _VERSION:
         raise ValueError(f"version is {version}, and this fovea reads {_VERSION}; upgrade fovea")
     known = ("version", "preset", *names, *foreign)
-    found = read.section("", settings, known, unread=_trtllm.OTHER_SECTIONS)
+    found = read.keys("", settings, known, unread=_trtllm.OTHER_SECTIONS)
     unused = [key for key in found if key not in known]
     values = {
         key: value
         for key, value in found.items()
-        if key in known[1:] and not (key in _INHERITED and read.is_inherit(value))
+        if key in known[1:] and not (key in _INHERITED and read.says(value, "inherit"))
     }
 
     def adopt(key: str, found: Mapping[str, object]) -> None:
@@ -163,27 +181,4 @@ def _read(settings: Mapping[str, object]) -> tuple[dict[str, object], list[str]]
                 adopt(key, _trtllm.read_attention(key, value))
     preset = values.pop("preset", None)
     start = {} if read.is_nothing(preset) else PRESETS[read.word("preset", preset, PRESETS)]
-    given = read.given({**start, **values})
-    return {name: _READERS[name](name, value) for name, value in given.items()}, unused
-
-
-def _overrides(key: str, value: object) -> tuple[_sections.Override, ...]:
-    if not isinstance(value, (list, tuple)):
-        raise read.bad(key, value, "a list, with '- ' before each entry in YAML")
-    if len(value) > _MAX_OVERRIDES:
-        raise ValueError(f"{key} has {len(value):,} entries; the limit is {_MAX_OVERRIDES:,}")
-    return tuple(_sections.read_override(f"{key}[{i}]", each) for i, each in enumerate(value))
-
-
-_READERS: Mapping[str, Any] = {
-    "quant": _sections.read_quant,
-    "sparse": _sections.read_sparse,
-    "dense_layers": read.layers,
-    "disabled_until_timestep": read.fraction,
-    "min_tokens": read.integer,
-    "kernel": lambda key, value: read.word(key, value, _sections.KERNELS),
-    "max_quant_error": read.positive,
-    "max_sparse_error": read.positive,
-    "overrides": _overrides,
-    "parallel": lambda _, parallel: parallel,  # Read already.
-}
+    return read.given({**start, **values}), unused

@@ -9,8 +9,9 @@ from fovea import _calibration
 from fovea._options import Sage
 from fovea._sparse import SkipSoftmax, Sol, Vsa
 from fovea.config import _values as read
+from fovea.config._algorithms import Calibrated, Method
 from fovea.config._config import Config
-from fovea.config._sections import Calibrated, Method, Override
+from fovea.config._sections import Override
 
 # What "auto" takes with SOL: TensorRT-LLM's documented recipe for Wan.
 SOL_DENSE_LAYERS = (0, 2, 3, 4)

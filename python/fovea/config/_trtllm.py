@@ -1,12 +1,13 @@
 """TensorRT-LLM's pipeline files, in the older and the newer spelling."""
 
-from collections.abc import Mapping
 from dataclasses import fields
-from typing import Any
+from typing import Annotated, Any
 
 from fovea._options import Sage
+from fovea.config import _algorithms
 from fovea.config import _values as read
-from fovea.config._sections import SPARSE_ALIASES, SPARSE_KEYS, Parallel, read_sparse
+from fovea.config._sections import Parallel
+from fovea.config._values import Count, Flag, Size, one_of
 
 #: What its files set besides attention and parallelism.
 OTHER_SECTIONS = (
@@ -20,9 +21,6 @@ OTHER_SECTIONS = (
 
 _QUANTISING_BACKENDS = ("trtllm", "cudnn", "cutedsl", "flashinfer")
 _BACKENDS = ("vanilla", "fa4", "te", *_QUANTISING_BACKENDS)
-_OLD_SAGE = {"num_elts_per_blk_q": 1, "num_elts_per_blk_k": 4, "num_elts_per_blk_v": 1}
-_NEW_SAGE = {"q_block_size": 0, "k_block_size": 0, "v_block_size": 0}
-_SMOOTHING = ("smooth_k", "smooth_v")
 _K_BLOCKS = {"int8": (16, 4, 1), "fp8": (4, 1)}
 _SCHEDULE = ("dense_layers", "disabled_until_timestep")
 
@@ -40,64 +38,79 @@ _PARALLEL_ALIASES = {
 }
 
 
+class _OldRecipe(read.Section):
+    num_elts_per_blk_q: Size = 1
+    num_elts_per_blk_k: Size = 4
+    num_elts_per_blk_v: Size = 1
+    qk_int8: Flag = True
+    smooth_k: Flag = True
+    smooth_v: Flag = True
+
+    def build(self) -> Sage:
+        return _recipe("int8" if self.qk_int8 else "fp8", self.num_elts_per_blk_k, self.smooth_k)
+
+
+class _NewRecipe(read.Section):
+    #: A size of 0 is one scale for the whole tensor.
+    q_block_size: Count = 0
+    k_block_size: Count = 0
+    v_block_size: Count = 0
+    qk_dtype: Annotated[str, one_of("int8", "fp8", "bf16", "mxfp8", "nvfp4")] = "bf16"
+    v_dtype: Annotated[str, one_of("fp8", "mxfp8", "nvfp4")] = "fp8"
+    smooth_k: Flag = True
+    smooth_v: Flag = True
+
+    def build(self) -> Sage:
+        if self.qk_dtype not in _K_BLOCKS:
+            raise NotImplementedError(f"qk_dtype is {self.qk_dtype}; fovea has int8 and fp8")
+        if self.v_dtype != "fp8":
+            raise NotImplementedError(f"v_dtype is {self.v_dtype}; fovea has fp8")
+        return _recipe(self.qk_dtype, self.k_block_size, self.smooth_k)
+
+
+def _recipe(qk: str, keys: int, smooth: bool) -> Sage:
+    """With the largest blocks that fovea has within those asked for."""
+    k_block = next(size for size in _K_BLOCKS[qk] if size <= keys or keys == 0)
+    return Sage(qk, "fp8", k_block=k_block, smooth=smooth)
+
+
+class _Attention(read.Section):
+    backend: Annotated[str, one_of(*_BACKENDS)] = "vanilla"
+    sage_attention_config: _OldRecipe | None = None
+    quant_attention_config: _NewRecipe | None = None
+    sparse_attention_config: Any = None
+
+
 def read_attention(key: str, value: object) -> dict[str, object]:
     """The fields of `Config` that the section sets."""
-    recipes = {"sage_attention_config": _old_recipe, "quant_attention_config": _new_recipe}
-    values = read.given(read.section(key, value, ("backend", *recipes, "sparse_attention_config")))
-    backend = read.word(f"{key}.backend", values.get("backend", "vanilla"), _BACKENDS)
+    section = read.parse(_Attention, key, value)
+    recipes = {name: each for name, each in section if isinstance(each, _OldRecipe | _NewRecipe)}
+    if len(recipes) > 1:
+        raise ValueError(f"{key} has both {' and '.join(recipes)}; keep one")
     found: dict[str, object] = {}
-    for name in recipes.keys() & values.keys():
-        if found:
-            raise ValueError(f"{key} has both {' and '.join(recipes)}; keep one")
-        found["quant"] = recipes[name](f"{key}.{name}", values[name])
-        if backend not in _QUANTISING_BACKENDS:
+    for name, recipe in recipes.items():
+        with read.within(f"{key}.{name}."):
+            found["quant"] = recipe.build()
+        if section.backend not in _QUANTISING_BACKENDS:
             raise ValueError(
-                f"{key}.backend is {backend.upper()}, which cannot run this {name}; use TRTLLM"
+                f"{key}.backend is {section.backend.upper()}, which cannot run this {name}; "
+                "use TRTLLM"
             )
-    if "sparse_attention_config" in values:
-        where = f"{key}.sparse_attention_config"
-        known = (*SPARSE_KEYS, *_SCHEDULE)
-        section = values["sparse_attention_config"]
-        sparse = read.section(where, section, known, SPARSE_ALIASES, ["first_dense_steps"])
-        if read.integer(f"{where}.first_dense_steps", sparse.pop("first_dense_steps", 0)):
-            raise ValueError(
-                f"{where}.first_dense_steps counts steps, which a model does not see; give the "
-                "timestep of the last dense one, from 1 to 0, as disabled_until_timestep"
-            )
-        found |= read.given({name: sparse.pop(name, None) for name in _SCHEDULE})
-        found["sparse"] = read_sparse(where, sparse)
+    if section.sparse_attention_config is not None:
+        found |= _read_sparse(f"{key}.sparse_attention_config", section.sparse_attention_config)
     return found
 
 
-def _old_recipe(key: str, value: object) -> Sage:
-    values = read.given(read.section(key, value, (*_OLD_SAGE, "qk_int8", *_SMOOTHING)))
-    is_int8 = read.boolean(f"{key}.qk_int8", values.get("qk_int8", True))
-    return _recipe(key, values, _OLD_SAGE, "int8" if is_int8 else "fp8")
-
-
-def _new_recipe(key: str, value: object) -> Sage:
-    values = read.given(read.section(key, value, (*_NEW_SAGE, "qk_dtype", "v_dtype", *_SMOOTHING)))
-    formats = ("int8", "fp8", "bf16", "mxfp8", "nvfp4")
-    qk = read.word(f"{key}.qk_dtype", values.get("qk_dtype", "bf16"), formats)
-    v = read.word(f"{key}.v_dtype", values.get("v_dtype", "fp8"), ("fp8", "mxfp8", "nvfp4"))
-    if qk not in ("int8", "fp8"):
-        raise NotImplementedError(f"{key}.qk_dtype is {qk}; fovea has int8 and fp8")
-    if v != "fp8":
-        raise NotImplementedError(f"{key}.v_dtype is {v}; fovea has fp8")
-    return _recipe(key, values, _NEW_SAGE, qk)
-
-
-def _recipe(key: str, values: Mapping[str, object], defaults: Mapping[str, int], qk: str) -> Sage:
-    """With the largest blocks that fovea has within those asked for."""
-    # A size of 0, which only the newer spelling has, is one scale for the whole tensor.
-    least = min(defaults.values())
-    _, keys, _ = (
-        read.integer(f"{key}.{name}", values.get(name, default), least)
-        for name, default in defaults.items()
-    )
-    smooth, _ = (read.boolean(f"{key}.{name}", values.get(name, True)) for name in _SMOOTHING)
-    k_block = next(size for size in _K_BLOCKS[qk] if size <= keys or keys == 0)
-    return Sage(qk, "fp8", k_block=k_block, smooth=smooth)
+def _read_sparse(key: str, value: object) -> dict[str, object]:
+    known = (*_algorithms.KEYS, *_SCHEDULE)
+    values = read.keys(key, value, known, _algorithms.ALIASES, ["first_dense_steps"])
+    if read.parse(Count, f"{key}.first_dense_steps", values.pop("first_dense_steps", 0)):
+        raise ValueError(
+            f"{key}.first_dense_steps counts steps, which a model does not see; give the "
+            "timestep of the last dense one, from 1 to 0, as disabled_until_timestep"
+        )
+    schedule = read.given({name: values.pop(name, None) for name in _SCHEDULE})
+    return {**schedule, "sparse": _algorithms.read_sparse(values, key=key)}
 
 
 def read_parallel(key: str, value: object) -> tuple[Parallel, list[str]]:
@@ -105,15 +118,14 @@ def read_parallel(key: str, value: object) -> tuple[Parallel, list[str]]:
     if isinstance(value, Parallel):
         return value, []
     known = (*(field.name for field in fields(Parallel)), *_SIDES)
-    found = read.section(key, value, known, _PARALLEL_ALIASES, _OTHER_PARALLEL)
-    values: dict[str, Any] = read.given(found)
+    values = read.given(read.keys(key, value, known, _PARALLEL_ALIASES, _OTHER_PARALLEL))
     if values.keys() & _SIDES:
         if "attn2d" in values:
             raise ValueError(f"{key} gives the size of Attention2D twice; keep one spelling")
-        values["attn2d"] = [read.integer(f"{key}.{s}", values.pop(s, 1), 1) for s in _SIDES]
+        values["attn2d"] = [read.parse(Size, f"{key}.{s}", values.pop(s, 1)) for s in _SIDES]
     values.pop("parallel_vae_split_dim", None)
-    unused = [s for s in _OTHER_SIZES if read.integer(f"{key}.{s}", values.pop(s, 1), 1) > 1]
-    if read.boolean(f"{key}.enable_parallel_vae", values.pop("enable_parallel_vae", False)):
+    unused = [s for s in _OTHER_SIZES if read.parse(Size, f"{key}.{s}", values.pop(s, 1)) > 1]
+    if read.parse(Flag, f"{key}.enable_parallel_vae", values.pop("enable_parallel_vae", False)):
         unused.append("enable_parallel_vae")
     with read.within(f"{key}."):
         return Parallel(**values), [f"{key}.{name}" for name in unused]

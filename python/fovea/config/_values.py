@@ -1,26 +1,65 @@
-"""Reading a config's values, which are text in a file and typed in Python.
+"""The types of a config's values, which are text in a file and typed in Python.
 
-Each reader takes the key's full name, such as `overrides[2].layers`, for its message.
+pydantic validates them. This module adds the spellings that people use, and words each refusal as
+the key's path, the value, and what would work.
 """
 
 import difflib
+import functools
 import itertools
-import math
 import numbers
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import fields
+from typing import Annotated, Any
+
+import pydantic
+from pydantic import BeforeValidator, Field, PlainValidator, TypeAdapter, WrapValidator
 
 from fovea._words import brief
 
 MAX_LAYERS = 4096
+#: In a validator's message, it stands for the value's path, such as `overrides[2].layers`.
+HERE = "<here>"
 
 _NOTHING = ("~", "null", "none")
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
+_adapter: Callable[[Any], TypeAdapter[Any]] = functools.cache(TypeAdapter)
+
+
+def parse(kind: Any, key: str, value: object) -> Any:
+    """`value` as the type `kind`. The first fault raises `ValueError`, with its path from `key`."""
+    try:
+        return _adapter(kind).validate_python(value)
+    except pydantic.ValidationError as faults:
+        fault = faults.errors()[0]
+        path = key + "".join(f"[{x}]" if isinstance(x, int) else f".{x}" for x in fault["loc"])
+        raise ValueError(str(fault["ctx"]["error"]).replace(HERE, path, 1)) from None
+
+
+def parse_fields(instance: Any, values: Mapping[str, object]) -> None:
+    """Sets fields of a frozen dataclass to `values`, each parsed as its annotation says."""
+    for field in fields(instance):
+        if (value := values.get(field.name, field.default)) is not field.default:
+            object.__setattr__(instance, field.name, parse(field.type, field.name, value))
+
 
 def bad(key: str, value: object, expected: str) -> ValueError:
     return ValueError(f"{key} is {brief(value)}; use {expected}")
+
+
+def expecting(expected: str) -> WrapValidator:
+    """Words any failure of the validators before it."""
+
+    def validate(value: object, handler: Callable[[object], object]) -> object:
+        try:
+            return handler(value)
+        except (pydantic.ValidationError, OverflowError):
+            raise bad(HERE, value, expected) from None
+
+    return WrapValidator(validate)
 
 
 @contextmanager
@@ -38,33 +77,31 @@ def fold(text: str) -> str:
     return text.strip().lower().replace("-", "_")
 
 
+def says(value: object, *words: str) -> bool:
+    return isinstance(value, str) and fold(value) in words
+
+
+def is_nothing(value: object) -> bool:
+    return value is None or says(value, *_NOTHING)
+
+
+def truth(value: object) -> object:
+    """The boolean that `value` spells, or else `value` itself."""
+    return _TRUTH.get(fold(value), value) if isinstance(value, str) else value
+
+
 def _advice(word: str, known: Collection[str], unlisted: Collection[str] = ()) -> str:
     near = difflib.get_close_matches(word[:100], [*known, *unlisted], n=1)
     return f"did you mean {near[0]}?" if near else f"use one of {', '.join(known)}"
 
 
-def is_nothing(value: object) -> bool:
-    return value is None or (isinstance(value, str) and fold(value) in _NOTHING)
-
-
-def is_inherit(value: object) -> bool:
-    return isinstance(value, str) and fold(value) == "inherit"
-
-
-def truth(value: object) -> bool | None:
-    """None for anything but a boolean."""
-    if isinstance(value, str):
-        return _TRUTH.get(fold(value))
-    return value if isinstance(value, bool) else None
-
-
-def section(
+def keys(
     key: str,
     value: object,
     known: Collection[str],
     aliases: Mapping[str, str] | None = None,
     unread: Collection[str] = (),
-) -> dict[str, object]:
+) -> dict[str, Any]:
     """A mapping with no other keys than `known`, under which it files their `aliases`.
 
     It may also have those of `unread`, which belong to another program and may hold anything.
@@ -72,28 +109,36 @@ def section(
     if is_nothing(value):
         return {}
     if not isinstance(value, Mapping):
-        raise bad(key or "the config", value, "a mapping of keys to values")
+        raise bad(key, value, "a mapping of keys to values")
     names = {name: name for name in known} | dict(aliases or {})
-    found: dict[str, object] = {}
-    prefix = f"{key}." if key else ""
+    found, prefix = {}, f"{key}." if key else ""
     for spelled, item in value.items():
         name = fold(str(spelled))
         if name in unread:
             found[name] = item
-            continue
-        if name not in names:
+        elif name not in names:
             advice = _advice(name, names, unread)
             raise ValueError(f"{prefix + str(spelled)!r:.80} is no key; {advice}")
-        if names[name] in found:
+        elif names[name] in found:
             raise ValueError(f"{prefix}{name} repeats an earlier key's setting; keep one")
-        if isinstance(item, str) and not item.strip():
+        elif says(item, ""):
             raise ValueError(f"{prefix}{name} is blank; give it a value, or leave the key out")
-        found[names[name]] = item
+        else:
+            found[names[name]] = item
     return found
 
 
-def given(fields: Mapping[str, object]) -> dict[str, object]:
-    return {name: value for name, value in fields.items() if not is_nothing(value)}
+def given(values: Mapping[str, object]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if not is_nothing(value)}
+
+
+class Section(pydantic.BaseModel, defer_build=True):
+    """A mapping in a config. A key that is null counts as left out."""
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _spelled(cls, value: object) -> object:
+        return given(keys(HERE, value, cls.model_fields))
 
 
 def word(key: str, value: object, known: Collection[str]) -> str:
@@ -104,37 +149,28 @@ def word(key: str, value: object, known: Collection[str]) -> str:
     return fold(value)
 
 
-def boolean(key: str, value: object) -> bool:
-    if (result := truth(value)) is None:
-        raise bad(key, value, "true or false")
-    return result
+def one_of(*known: str) -> PlainValidator:
+    return PlainValidator(lambda value: word(HERE, value, known))
 
 
-def number(key: str, value: object) -> float:
-    if isinstance(value, (str, numbers.Real)) and not isinstance(value, bool):
-        with suppress(ValueError, OverflowError):
-            if math.isfinite(result := float(value)):
-                return result
-    raise bad(key, value, "a finite number, such as 0.9")
+def _to_float(value: object) -> float:
+    """pydantic alone would take True for 1, and refuse "1e3" as a whole number."""
+    if isinstance(value, bool) or not isinstance(value, (str, numbers.Real)):
+        raise ValueError
+    return float(value)
 
 
-def positive(key: str, value: object) -> float:
-    if (result := number(key, value)) <= 0:
-        raise bad(key, value, "a number above 0")
-    return result
+_Finite = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_to_float)]
+_Whole = Annotated[int, Field(lt=2**31), BeforeValidator(_to_float)]
 
+Flag = Annotated[pydantic.StrictBool, BeforeValidator(truth), expecting("true or false")]
+Number = Annotated[_Finite, expecting("a finite number, such as 0.9")]
+Positive = Annotated[_Finite, Field(gt=0), expecting("a number above 0, such as 0.1")]
+Fraction = Annotated[_Finite, Field(ge=0, le=1), expecting("a number from 0 to 1, such as 0.9")]
+Count = Annotated[_Whole, Field(ge=0), expecting("a whole number from 0 to 2**31 - 1")]
+Size = Annotated[_Whole, Field(ge=1), expecting("a whole number from 1 to 2**31 - 1")]
 
-def fraction(key: str, value: object) -> float:
-    if not 0 <= (result := number(key, value)) <= 1:
-        raise bad(key, value, "a number from 0 to 1")
-    return result
-
-
-def integer(key: str, value: object, least: int = 0) -> int:
-    with suppress(ValueError):
-        if (result := number(key, value)).is_integer() and least <= result < 2**31:
-            return int(result)
-    raise bad(key, value, f"a whole number from {least} to 2**31 - 1")
+fraction: Callable[[str, object], float] = functools.partial(parse, Fraction)
 
 
 def items(value: object) -> list[object]:

@@ -1,11 +1,14 @@
-"""A YAML file as mappings, lists and text."""
+"""Reading a YAML file as mappings, lists and text, and writing a config as one."""
 
+from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from fovea.config._values import fold
+from fovea._options import Sage
+from fovea.config._algorithms import ALGORITHMS, name_of
+from fovea.config._values import fold, spell_layers
 
 _MAX_BYTES = 2**18
 _MAX_EXPANDED = 2**20
@@ -70,5 +73,35 @@ def load(path: Path) -> object:
         raise ValueError(f"not readable as YAML: {' '.join(words)}{hint}") from None
 
 
-def dump(config: object) -> str:
-    return yaml.safe_dump(config, sort_keys=False)
+def dump(config: object, version: int) -> str:
+    return yaml.safe_dump({"version": version, **_changes("", config)}, sort_keys=False)
+
+
+def _changes(prefix: str, section: Any) -> dict[str, object]:
+    """The fields of a dataclass that are not at their defaults, ready to write."""
+    return {
+        field.name: _plain(prefix + field.name, value)
+        for field in fields(section)
+        if (value := getattr(section, field.name)) != field.default
+    }
+
+
+def _plain(key: str, value: Any) -> object:
+    if callable(value):
+        raise ValueError(
+            f"{key} is the Python function {getattr(value, '__name__', type(value).__name__)}, "
+            "which a file cannot hold; save the config without it and set it in code"
+        )
+    if key.endswith("layers"):
+        return spell_layers(value) or []
+    if isinstance(value, tuple):
+        return [_plain(f"{key}[{index}]", item) for index, item in enumerate(value)]
+    if not is_dataclass(value):
+        return value
+    changed = _changes(f"{key}.", value)
+    if name := name_of(value):
+        # The amount is written even at its default, since it is what a reader looks for.
+        amount = next(iter(ALGORITHMS[name].model_fields))
+        shown = {amount: getattr(value, amount)} if hasattr(value, amount) else {}
+        return {"algorithm": name, **shown, **changed}
+    return (changed or True) if isinstance(value, Sage) else changed

@@ -1,15 +1,19 @@
 """`fovea.Config`: its files, its refusals, and what it means for a call site."""
 
 import dataclasses
+import functools
 import re
 import time
 from pathlib import Path
 
 import pytest
+import torch
 
-from fovea import Config, Sage, SkipSoftmax, Sol, Vsa
+from fovea import BlockSparse, Config, Sage, SkipSoftmax, Sol, Vsa
 from fovea.config import Calibrated, Override, Parallel
 from fovea.config._policy import Place, Policy, Setting, Traits
+
+pytestmark = pytest.mark.oldest
 
 TEXT = """\
 version: 1
@@ -173,7 +177,7 @@ def test_tensorrt_llm_sparse(load, section, expected):
         ("sparse: sol\ndense_layers: 0-999999999", "layers below 4,096"),
         ("sparse: sol\ndense_layers: [-1]", "dense_layers is ['-1']"),
         ("sparse: sol\ndisabled_until_timestep: 600", "disabled_until_timestep is '600'"),
-        ("sparse: sol\ndisabled_until_timestep: 0", "SOL would never run"),
+        ("sparse: sol\ndisabled_until_timestep: 0", "use above 0, or nothing would be sparse"),
         ("sparse: vsa\ndense_layers: 0", "dense_layers is set with vsa"),
         ("disabled_until_timestep: 0.5", "disabled_until_timestep is set but sparse is not"),
         ("max_quant_error: 0", "max_quant_error is '0'; use a number above 0"),
@@ -232,6 +236,36 @@ def test_inherit_in_any_case(load):
     text = "overrides: [{layers: 1, quant: Inherit, sparse: INHERIT, kernel: Inherit}]"
     assert load(text).overrides == (Override(layers=[1]),)
     assert load("preset: fast\nquant: Inherit\nsparse: inherit") == Config("fast")
+
+
+def top_k(q, k, place, keep=1):
+    return None
+
+
+@pytest.mark.parametrize("router", [top_k, functools.partial(top_k, keep=2), torch.nn.Identity()])
+def test_router_is_held_as_it_is_and_never_saved(router, tmp_path):
+    config = Config(sparse=router, dense_layers=[0], overrides=[{"layers": 1, "sparse": router}])
+    assert config.sparse is config.overrides[0].sparse is router
+    assert dataclasses.replace(config) == config
+    with pytest.raises(ValueError, match=r"^overrides\[0\]\.sparse is the Python function"):
+        dataclasses.replace(config, sparse=None).save(tmp_path / "saved.yaml")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("settings", "saying"),
+    [
+        ({"sparse": top_k, "kernel": "sdpa"}, "kernel is sdpa"),
+        ({"sparse": top_k, "disabled_until_timestep": 0}, "use above 0"),
+        ({"overrides": [{"roles": "cross", "sparse": top_k}]}, "only on the role self"),
+        ({"sparse": "tests.python.tools.test_config.top_k"}, "use one of auto, vsa"),
+        ({"sparse": Sol}, "sparse is the class Sol"),
+        ({"sparse": BlockSparse(torch.ones(1, 1, 1, 1, dtype=torch.bool))}, "give a function"),
+    ],
+)
+def test_router_refusals(settings, saying):
+    with pytest.raises(ValueError, match=saying):
+        Config(**settings)
 
 
 def test_merge_keys(load):
