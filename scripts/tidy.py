@@ -16,7 +16,7 @@ FOLDERS = ("src", "python", "tests", "examples")
 def cuda_flags(entry: dict[str, str]) -> list[str]:
     """Restates an nvcc command for clang, which reads both host and device code in one pass."""
     toolkit = Path(re.findall(r"(\S*)/bin/nvcc ", entry["command"])[0]).resolve()
-    paths = re.findall(r" (-I|-isystem)[ =]?(\S+)", entry["command"])
+    options = re.findall(r" (-D|-I|-isystem)[ =]?(\S+)", entry["command"])
     return [
         "-xcuda",
         "-std=c++20",
@@ -24,7 +24,7 @@ def cuda_flags(entry: dict[str, str]) -> list[str]:
         "--cuda-gpu-arch=sm_90a",
         f"--cuda-path={toolkit}",
         "-Wno-unknown-cuda-version",
-        *(word for path in paths for word in path),
+        *(word for option in options for word in option),
     ]
 
 

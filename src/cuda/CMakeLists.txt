@@ -1,19 +1,27 @@
-set(formats bf16 fp16 fp8 fp8_fp16 int8 int8_fp16)
-list(TRANSFORM formats APPEND .cu)
-
 function(fovea_cuda_objects name options)
   add_library(${name} OBJECT ${ARGN})
   target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
+  target_include_directories(${name} SYSTEM PRIVATE ${FOVEA_CUTLASS_INCLUDE_DIR})
   target_link_libraries(${name} PRIVATE CUDA::cudart_static)
   set_property(TARGET ${name} PROPERTY CUDA_ARCHITECTURES OFF)
   foreach(option IN LISTS options ITEMS --expt-relaxed-constexpr -Xfatbin=-compress-all)
     target_compile_options(${name} PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${option}>")
   endforeach()
-  if(FOVEA_STRICT_KERNELS)
+  if(FOVEA_STRICT_KERNELS AND NOT name MATCHES sm80)  # That loop may spill.
     set_property(TARGET ${name} PROPERTY CUDA_COMPILER_LAUNCHER
       bash ${CMAKE_CURRENT_SOURCE_DIR}/strict_nvcc.sh)
   endif()
   target_sources(fovea PRIVATE $<TARGET_OBJECTS:${name}>)
+endfunction()
+
+# A family's launch.cu is compiled once for each number format, so that they build side by side.
+function(fovea_family family options)
+  fovea_cuda_objects(fovea_${family} "${options}" ${family}/attend.cpp ${ARGN})
+  foreach(numbers Bf16 Fp16 Int8Fp8 Fp8Fp8 Int8Fp16 Fp8Fp16)
+    fovea_cuda_objects(fovea_${family}_${numbers} "${options}" ${family}/launch.cu)
+    target_compile_definitions(fovea_${family}_${numbers} PRIVATE FOVEA_NUMBERS=k${numbers})
+    add_dependencies(fovea_${family} fovea_${family}_${numbers})
+  endforeach()
 endfunction()
 
 # PTX serves later GPUs. That of Hopper, or of the newest architecture before it, serves the most.
@@ -33,16 +41,14 @@ foreach(architecture IN LISTS binaries)
   list(APPEND codes "-gencode=arch=compute_${architecture}$<COMMA>code=sm_${architecture}")
 endforeach()
 
-list(TRANSFORM formats PREPEND sm80/units/ OUTPUT_VARIABLE units)
 set(sm80_options ${codes} ${FOVEA_SM80_FLAGS})
-fovea_cuda_objects(fovea_sm80 "${sm80_options}" ${units} sm80/attend.cpp)
-set_property(TARGET fovea_sm80 PROPERTY CUDA_COMPILER_LAUNCHER "")  # It may spill.
+fovea_family(sm80 "${sm80_options}")
 
 fovea_cuda_objects(fovea_cuda "${codes}"
   ../ops/norm_rope/cuda.cu
-  describe.cpp
   division.cpp
   engine.cpp
+  family.cpp
   finish/merge.cu
   prepare/copy.cu
   prepare/header.cu
@@ -68,8 +74,5 @@ set_property(SOURCE engine.cpp PROPERTY COMPILE_DEFINITIONS
   "FOVEA_BINARIES=${binary_list}" FOVEA_PORTABLE=${portable} FOVEA_SM90=${has_sm90})
 
 if(has_sm90)
-  list(TRANSFORM formats PREPEND sm90/units/ OUTPUT_VARIABLE units)
-  fovea_cuda_objects(fovea_sm90 "-gencode=arch=compute_90a$<COMMA>code=sm_90a"
-    ${units} sm90/attend.cpp sm90/tensor_map.cpp)
-  target_include_directories(fovea_sm90 SYSTEM PRIVATE ${FOVEA_CUTLASS_INCLUDE_DIR})
+  fovea_family(sm90 "-gencode=arch=compute_90a$<COMMA>code=sm_90a" sm90/tensor_map.cpp)
 endif()

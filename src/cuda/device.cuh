@@ -8,14 +8,11 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "core/numerics.hpp"
+#include "cuda/portable.hpp"
 #include "cuda/runtime.hpp"
-
-#define FOVEA_INLINE __device__ __forceinline__
 
 namespace fovea::cuda {
 
-using detail::ceil_div;
 using detail::kBlock;
 using detail::View;
 
@@ -26,7 +23,6 @@ constexpr bool kHasFp8 = false;
 constexpr bool kHasFp8 = true;
 #endif
 
-constexpr int kWarp = 32;
 constexpr unsigned kAllLanes = 0xffffffff;
 
 FOVEA_INLINE int lane() { return static_cast<int>(threadIdx.x % kWarp); }
@@ -129,6 +125,17 @@ FOVEA_INLINE void widen_fp8(std::uint32_t bytes, std::uint32_t (&pairs)[2]) {
   __trap();
 #endif
 }
+
+/// `Switch<Key, Case<A, T>, Case<B, U>>` is the type of Key's case. Without one it does not
+/// compile.
+template <auto Key, class T>
+struct Case {};
+template <class... Each>
+struct Cases : Each... {};
+template <auto Key, class T>
+T* type_of_case(Case<Key, T> /*found*/);
+template <auto Key, class... Each>
+using Switch = std::remove_pointer_t<decltype(cuda::type_of_case<Key>(Cases<Each...>{}))>;
 
 /// Calls `use` with a value of the C++ type of a floating-point `dtype`.
 template <class Use>

@@ -112,6 +112,7 @@ class GpuEngine final : public detail::Engine {
   }
 
   [[nodiscard]] detail::KernelChoice choose(const detail::Problem& problem) const override {
+    family_.require(problem);
     detail::KernelChoice choice = describe(problem);
     Division division = family_.divide(problem);
     division.splits = choose_splits(problem, division, multiprocessors_ * family_.residents);
@@ -152,11 +153,7 @@ class GpuEngine final : public detail::Engine {
   }
 
   [[nodiscard]] detail::KernelChoice choose_sparse(const detail::Problem& problem) const override {
-    if (problem.q.head_dim > kMaxSparseHeadDim) {
-      throw NotImplementedError("the head size is " + std::to_string(problem.q.head_dim) +
-                                ", and sparse attention on a GPU takes at most " +
-                                std::to_string(kMaxSparseHeadDim) + "; use sparse=None");
-    }
+    family_.require(problem);
     if (problem.sparse.kind == detail::Sparsity::Kind::kSkip) {
       detail::KernelChoice choice = choose(problem);
       choice.scratch_bytes += problem.kv.bytes;
@@ -202,7 +199,7 @@ class GpuEngine final : public detail::Engine {
 
  private:
   [[nodiscard]] detail::KernelChoice describe(const detail::Problem& problem) const {
-    detail::KernelChoice choice = cuda::describe(family_.backend, problem);
+    detail::KernelChoice choice = family_.describe(problem);
     const KvFormat& kv = problem.kv;
     if ((uses_fp8(kv) && fp8_ == Products::kEmulated) ||
         (kv.quantized && kv.qk == QkFormat::kInt8 && int8_ == Products::kEmulated)) {

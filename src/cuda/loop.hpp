@@ -1,14 +1,15 @@
-// A family of attention loops, as the engine sees it.
+// What an attention loop is given, and the way from there to its kernel.
 #pragma once
 
 #include <cuda_runtime_api.h>
 
+#include "cuda/family.hpp"
 #include "cuda/routed.hpp"
 
 namespace fovea::cuda {
 
 /// An attend stage whose operands are all in the form that the kernel reads.
-struct Call {
+struct LoopInput {
   const detail::Problem& problem;
   /// With the aligned copies, where any were made, in place of the caller's tensors.
   const detail::AttendArgs& args;
@@ -22,47 +23,46 @@ struct Call {
   std::uint8_t* visited = nullptr;
 };
 
-struct Family {
-  Backend backend;
-  /// Thread blocks that a multiprocessor runs at once, in dense attention.
-  int residents;
-  /// Whether the exact kernel can read this tensor where it lies.
-  bool (*reads_in_place)(const detail::View& view, const detail::Shape& shape);
-  /// The tiles of the kernel that `attend` runs, with the keys unsplit.
-  Division (*divide)(const detail::Problem& problem);
-  void (*attend)(const Call& call);
-};
-
-namespace sm90 {
-Family family();
-}
-namespace sm80 {
-Family family();
-}
-
-/// The kernels of a number format and a head size.
-enum class Variant : std::uint8_t { kPlain, kGeneral, kSkip, kRouted };
-
-inline Variant variant_of(const detail::Problem& problem) {
-  using Kind = detail::Sparsity::Kind;
-  if (problem.dense_mask || problem.softcap != 0 || problem.q.head_dim > kMaxSlice) {
-    return Variant::kGeneral;
+/// Calls `use.operator()<N>()` with `numbers` as a constant.
+void with_numbers(Numbers numbers, auto use) {
+  using enum Numbers;
+  switch (numbers) {
+    case kBf16:
+      return use.template operator()<kBf16>();
+    case kFp16:
+      return use.template operator()<kFp16>();
+    case kInt8Fp8:
+      return use.template operator()<kInt8Fp8>();
+    case kFp8Fp8:
+      return use.template operator()<kFp8Fp8>();
+    case kInt8Fp16:
+      return use.template operator()<kInt8Fp16>();
+    case kFp8Fp16:
+      return use.template operator()<kFp8Fp16>();
   }
-  const Kind kind = problem.sparse.kind;
-  if (kind == Kind::kDense) return Variant::kPlain;
-  return kind == Kind::kSkip ? Variant::kSkip : Variant::kRouted;
 }
 
-inline int slices_of(const detail::Problem& problem) {
-  const int head_dim = padded_head_dim(problem.q.head_dim);
-  return problem.kv.quantized ? head_dim / slice_channels(head_dim)
-                              : detail::ceil_div(head_dim, kMaxSlice);
+/// Calls `use.operator()<K>()` with `kernel` as a constant. It instantiates `use` for exactly the
+/// kernels of format `N` that `WidestHead` declares.
+template <Numbers N, auto WidestHead, int HeadDim = padded_head_dim(1)>
+void with_kernel(Kernel kernel, auto use) {
+  if constexpr (HeadDim < detail::kMaxHeadDim) {
+    if (kernel.head_dim > HeadDim) return with_kernel<N, WidestHead, 2 * HeadDim>(kernel, use);
+  }
+  const auto with = [&]<Variant V>() {
+    if constexpr (HeadDim <= WidestHead(N, V)) use.template operator()<Kernel{N, HeadDim, V}>();
+  };
+  using enum Variant;
+  switch (kernel.variant) {
+    case kPlain:
+      return with.template operator()<kPlain>();
+    case kGeneral:
+      return with.template operator()<kGeneral>();
+    case kSkip:
+      return with.template operator()<kSkip>();
+    case kRouted:
+      return with.template operator()<kRouted>();
+  }
 }
-
-/// Whether each thread's keys of a block have one scale.
-inline bool has_shared_scales(const KvFormat& format) { return format.k_block == kSharedScaleKeys; }
-
-/// The name of a family's kernel for a problem, and why it is the one.
-detail::KernelChoice describe(Backend backend, const detail::Problem& problem);
 
 }  // namespace fovea::cuda

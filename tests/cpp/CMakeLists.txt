@@ -15,6 +15,12 @@ file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_executable(fovea_tests ${sources})
 target_include_directories(fovea_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(fovea_tests PRIVATE fovea::fovea GTest::gtest_main OpenMP::OpenMP_CXX)
+# The GPU's schedule, key walks and choice of kernel also run on the host, in a build without CUDA.
+if(NOT fovea_GPU_ARCHITECTURES)
+  target_sources(fovea_tests PRIVATE ../../src/cuda/division.cpp ../../src/cuda/family.cpp)
+endif()
+set_property(SOURCE gpu_schedule_test.cpp gpu_walk_test.cpp PROPERTY COMPILE_OPTIONS
+  -Wno-unknown-pragmas -Wno-missing-field-initializers -Wno-sign-compare)
 gtest_discover_tests(fovea_tests DISCOVERY_MODE PRE_TEST)
 
 add_test(NAME Build.ChoosesArchitectures COMMAND ${CMAKE_COMMAND}

@@ -1,7 +1,7 @@
-// What every 8-bit number format shares: where its blocks lie, its scores' scales, and its finish.
+// The arithmetic that every 8-bit number format shares: its scores' scales, and its finish.
 #pragma once
 
-#include "cuda/attend/params.cuh"
+#include "cuda/attend/prepared_blocks.cuh"
 
 namespace fovea::cuda {
 
@@ -9,48 +9,24 @@ namespace fovea::cuda {
 /// those 1, 4 and 5 after it.
 FOVEA_INLINE constexpr int first_of_bytes(int i) { return value_at(i % 2, i / 2 * 4); }
 
-template <QkFormat Kind, PvFormat Pv, int HeadDim, int Blocks, bool Routed>
+/// `Blocks` is a family's loads of `PreparedBlocks`.
+template <QkFormat Kind, class Blocks>
 class EightBit {
  public:
-  static constexpr int D = HeadDim;
-  static constexpr int kBlocks = Blocks;
-  static constexpr int kKeys = kBlocks * kBlock;
-  static constexpr int kChannels = slice_channels(D);
-  static constexpr int kValues = kChannels / 2;
-  static constexpr int kValueBlockBytes = value_block_bytes(D, Pv);
-  static constexpr int kSlices = D / kChannels;
-
-  using Operands = QuantizedOperands;
-  using P = Params<Operands>;
-  struct StepNotes : Notes<kBlocks> {
-    alignas(16) float scales[kKeys];
-  };
-  using KeyStep = Step<kBlocks>;
+  using Source = Blocks;
+  using P = Params<QuantizedOperands>;
+  using StepNotes = Source::StepNotes;
+  using Element =
+      Switch<Kind, Case<QkFormat::kInt8, std::int8_t>, Case<QkFormat::kFp8, __nv_fp8_e4m3>>;
+  static constexpr bool kIntegers = std::is_integral_v<Element>;
+  static constexpr int kBlocks = Source::kBlocks, kKeys = kBlocks * kBlock;
+  static constexpr int kChannels = Source::kChannels, kValues = kChannels / 2;
   /// The bits of integers or of floats.
   using Scores = std::uint32_t[kKeys / 2];
 
  protected:
   FOVEA_INLINE EightBit(const P& p, const Tile& tile)
       : p_(p), query_scale_(per_query(p.operands.q.scales, tile)) {}
-
-  /// The tile's `part`th block of queries.
-  static FOVEA_INLINE const std::uint8_t* queries(const P& p, const Tile& tile, int part) {
-    return p.operands.q.blocks + query_block(p, tile, part) * kBlock * D;
-  }
-
-  /// One of the step's blocks.
-  static FOVEA_INLINE QuantizedRows keys(const P& p, const Tile& tile, const KeyStep& step,
-                                         int block) {
-    const QuantizedRows& k = source(p, step).k;
-    const std::int64_t row = key_block(p, kv_head(p, tile), step, block) * kBlock;
-    return {.blocks = k.blocks + row * D, .scales = k.scales + row};
-  }
-
-  static FOVEA_INLINE const std::uint8_t* value_block(const P& p, const Tile& tile,
-                                                      const KeyStep& step, int block) {
-    const auto index = key_block(p, kv_head(p, tile) * kSlices + tile.slice, step, block);
-    return source(p, step).v + index * kValueBlockBytes;
-  }
 
   /// What turns the thread's products of a block into scores, if its keys share a scale.
   [[nodiscard]] FOVEA_INLINE PerRow factors_of(const StepNotes& notes, int block) const {
@@ -68,11 +44,6 @@ class EightBit {
     return static_cast<int>(signs) < 0;
   }
 
-  /// The index of the first channel of the tile's head, in the arrays with one entry for each.
-  static FOVEA_INLINE std::int64_t first_channel(const P& p, const Tile& tile) {
-    return std::int64_t{kv_head(p, tile)} * D;
-  }
-
   /// Replaces the products with the bits of masked scores, to be read times `factors`. Returns
   /// their peak.
   template <bool Shifted = false, class Modifier>
@@ -85,11 +56,11 @@ class EightBit {
       if (Shifted) {
         scores[i] = __uint_as_float(products[i]) - ByteWeights::kShift;
       } else {
-        scores[i] = Kind == QkFormat::kFp8 ? __uint_as_float(products[i])
-                                           : static_cast<float>(static_cast<int>(products[i]));
+        scores[i] = kIntegers ? static_cast<float>(static_cast<int>(products[i]))
+                              : __uint_as_float(products[i]);
       }
     }
-    if (Kind == QkFormat::kFp8 || !p_.operands.shared_scales) {
+    if (!kIntegers || !p_.operands.shared_scales) {
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block) {
         each_with_key<PreparedOrder>(scores + block * kPerBlock, notes.scales + block * kBlock,
@@ -119,10 +90,10 @@ class EightBit {
       lse[row] = weight == 0 ? -INFINITY : lse[row] + sum.reference[row] + __log2f(weight);
       kept[row] = weight == 0 ? 0 : ~0U;
     }
-    const PerRow gain = add_sink<Routed>(p_.store, tile, lse);
-    const ValueChannel* channels =
-        p_.operands.kv.channels + first_channel(p_, tile) + tile.slice * kChannels + first_column();
-    store_rows<kValues, Routed>(p_.store, tile, lse, [&](int i) {
+    const PerRow gain = add_sink<Source::kRouted>(p_.store, tile, lse);
+    const ValueChannel* channels = p_.operands.kv.channels + Source::first_channel(p_, tile) +
+                                   tile.slice * kChannels + first_column();
+    store_rows<kValues, Source::kRouted>(p_.store, tile, lse, [&](int i) {
       const int row = row_of(i);
       // Read-only, so that the load need not wait for the stores before it.
       const auto channel = __builtin_bit_cast(
@@ -138,32 +109,10 @@ class EightBit {
   const P& p_;
 
  private:
-  static FOVEA_INLINE int kv_head(const P& p, const Tile& tile) {
-    return tile.batch * p.operands.kv_heads + tile.kv_head;
-  }
-
-  static FOVEA_INLINE bool of_proxies(const KeyStep& step) {
-    return Routed && (step.flags & kProxies) != 0;
-  }
-
-  static FOVEA_INLINE const QuantizedKv& source(const P& p, const KeyStep& step) {
-    return of_proxies(step) ? p.operands.proxies : p.operands.kv;
-  }
-
-  // A block past the last stands in as the last one: its keys are hidden, its rows not stored.
-  static FOVEA_INLINE std::int64_t key_block(const P& p, int head, const KeyStep& step, int block) {
-    const int blocks = of_proxies(step) ? p.walk.proxies.blocks : p.walk.keys.blocks;
-    return head * blocks + min(block, blocks - 1);
-  }
-  static FOVEA_INLINE std::int64_t query_block(const P& p, const Tile& tile, int group) {
-    const int blocks = ceil_div(p.schedule.queries, kBlock);
-    return (tile.batch * p.schedule.heads + tile.head) * blocks +
-           min(tile.first_row / kBlock + group, blocks - 1);
-  }
-
   [[nodiscard]] FOVEA_INLINE PerRow per_query(const float* numbers, const Tile& tile) const {
     const int row = first_row();
-    const float* first = numbers + query_block(p_, tile, row / kBlock) * kBlock + row % kBlock;
+    const float* first =
+        numbers + Source::query_block(p_, tile, row / kBlock) * kBlock + row % kBlock;
     return {first[0], first[8]};
   }
 

@@ -3,8 +3,9 @@
 #pragma once
 
 #include "cuda/attend/fragment.cuh"
-#include "cuda/attend/key_walk.cuh"
+#include "cuda/attend/key_walk.hpp"
 #include "cuda/attend/softmax.cuh"
+#include "cuda/loop.hpp"
 
 namespace fovea::cuda {
 
@@ -72,6 +73,20 @@ struct ModifierParams {
   std::uint8_t* visited;
   int heads, query_blocks;
 };
+
+inline ModifierParams modifier_params(const LoopInput& in) {
+  const detail::Problem& problem = in.problem;
+  // Within these limits, the cap and its reciprocal are both finite.
+  const float softcap = std::clamp(problem.softcap, 0x1p-120F, 0x1p120F) * detail::kLog2E;
+  return {.keys = in.kv.keys,
+          .mask = in.args.dense_mask,
+          .softcap = problem.softcap != 0 ? softcap : 0,
+          .inverse_softcap = 1 / softcap,
+          .skip_factor = problem.sparse.skip_factor,
+          .visited = in.visited,
+          .heads = static_cast<int>(problem.q.heads),
+          .query_blocks = ceil_div(static_cast<int>(problem.q.tokens), kBlock)};
+}
 
 /// A modifier may also leave a step out, once it has seen each row's peak.
 struct NeverSkips {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/attend/fragment.cuh"
-#include "cuda/attend/key_walk.cuh"
+#include "cuda/attend/key_walk.hpp"
 #include "cuda/finish/gates.cuh"
 
 namespace fovea::cuda {

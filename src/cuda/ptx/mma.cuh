@@ -40,6 +40,7 @@ FOVEA_INLINE void mma(Sum* d, const std::uint32_t* a, const std::uint32_t* b) {
   } else if constexpr (std::is_same_v<T, __nv_bfloat16>) {
     FOVEA_MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f", d);
   } else if constexpr (kHasFp8) {
+    static_assert(std::is_same_v<T, __nv_fp8_e4m3>);
     FOVEA_MMA("m16n8k32.row.col.f32.e4m3.e4m3.f32", "+f", reinterpret_cast<float*>(d));
   }
 }

@@ -14,6 +14,10 @@ namespace gmma = cute::SM90::GMMA;
 constexpr int kGroupWarps = 4;
 constexpr int kGroupThreads = kGroupWarps * kWarp;
 
+/// In shared memory a 16-bit matrix is panels of 64 channels: [panel][token][128 bytes], swizzled.
+constexpr int kRowBytes = 128;
+constexpr int kBoxBytes = kBlock * kRowBytes;
+
 /// Tells wgmma where a matrix lies in shared memory.
 class Descriptor {
  public:

@@ -12,13 +12,40 @@
 
 namespace fovea::cuda::sm80 {
 
-template <class Format>
+/// The whole thread block starts each load. Keys and values come as the `i`th block of a step.
+template <class S>
+concept OperandSource = requires(const LoopInput& in, const S::P& p, const Tile& tile, int i,
+                                 S::StepNotes& notes, std::uint8_t* to) {
+  S::operands(in);
+  S::load_queries(p, tile, to);
+  S::load_keys(p, tile, notes.step, i, to, notes);
+  S::load_values(p, tile, notes, i, to);
+};
+
+/// An object is one block of queries, and the static members work on all the blocks of a tile.
+template <class F, Tiling Tiles = F::Source::kTiling>
+concept NumberFormat =
+    OperandSource<typename F::Source> &&
+    requires(F part, const Tile& tile, F::Scores (&scores)[Tiles.parts],
+             F::Weights (&weights)[Tiles.parts], PerRow (&factors)[Tiles.blocks], PerRow peak,
+             const F::StepNotes& notes, unsigned flags, const Unmodified& modifier, int first_row,
+             const void* operand) {
+      bool{F::kRuns};  // False where the architecture being compiled lacks its instructions.
+      F::multiply(scores, operand, operand);
+      // Masks the scores, which are to be read times `factors`, and gives each row's maximum.
+      peak = part.mask(scores[0], factors, flags, notes, modifier, first_row);
+      part.weigh(weights[0], scores[0], factors, peak, notes, operand);
+      F::add_values(&part, weights, operand);
+      part.finish(tile, true);  // False makes the rows NaN.
+    };
+
+template <OperandSource Source>
 struct SharedMemory {
-  alignas(128) std::uint8_t queries[Format::kTiling.parts][Format::kKeyBlockBytes];
-  alignas(128) std::uint8_t keys[Format::kTiling.blocks][Format::kKeyBlockBytes];
-  alignas(128) std::uint8_t values[Format::kTiling.blocks][Format::kValueBlockBytes];
+  alignas(128) std::uint8_t queries[Source::kTiling.parts][Source::kKeyBlockBytes];
+  alignas(128) std::uint8_t keys[Source::kTiling.blocks][Source::kKeyBlockBytes];
+  alignas(128) std::uint8_t values[Source::kTiling.blocks][Source::kValueBlockBytes];
   /// Two, because the next step's arrive while this one's are still read.
-  Format::StepNotes notes[2];
+  Source::StepNotes notes[2];
   /// The loop has no registers to spare for it.
   Tile tile;
 };
@@ -30,20 +57,20 @@ FOVEA_INLINE Tile part_of(Tile tile, int part) {
   return tile;
 }
 
-template <class Format, KeyWalk Walk>
-FOVEA_INLINE void load_step(const typename Format::P& p, const Tile& tile, Walk& walk, int index,
-                            SharedMemory<Format>& shared) {
+template <OperandSource Source, KeyWalk Walk>
+FOVEA_INLINE void load_step(const typename Source::P& p, const Tile& tile, Walk& walk, int index,
+                            SharedMemory<Source>& shared) {
   const Keys& keys = p.walk.keys;
   const Step<Walk::kBlocks> step = walk.step(index);
   auto& notes = shared.notes[index & 1];
   if (threadIdx.x == 0) notes.step = step;
 #pragma unroll
   for (int i = 0; i < Walk::kBlocks; ++i)
-    Format::load_keys(p, tile, step, i, shared.keys[i], notes);
+    Source::load_keys(p, tile, step, i, shared.keys[i], notes);
   if ((step.flags & (kDrops | kBiased)) == 0) return;
-  if constexpr (Format::kTiling.routed) {
+  if constexpr (Source::kTiling.routed) {
     if ((step.flags & kProxies) != 0) {
-      if (threadIdx.x < kWarp) walk.write_proxy_biases(step, notes.bias);
+      if (threadIdx.x < kWarp) walk.write_proxy_biases(step, notes.bias, lane());
       return;
     }
   }
@@ -54,35 +81,42 @@ FOVEA_INLINE void load_step(const typename Format::P& p, const Tile& tile, Walk&
   }
 }
 
-template <class Format, KeyWalk Walk, class Modifier, int... Part>
-FOVEA_INLINE void attend_tile(const typename Format::P& p, SharedMemory<Format>& shared,
+template <NumberFormat Format, KeyWalk Walk, class Modifier, class Source, int... Part>
+FOVEA_INLINE void attend_tile(const typename Source::P& p, SharedMemory<Source>& shared,
                               std::integer_sequence<int, Part...> /*parts*/) {
   constexpr int kParts = sizeof...(Part);
   static_assert(kParts == 1 || std::is_same_v<Modifier, Unmodified>);
-  if (!p.schedule.has_tile(0)) return;
-  if (threadIdx.x == 0) shared.tile = p.schedule.tile(0);
+  if (!p.schedule.has_tile(blockIdx.x, 0)) return;
+  if (threadIdx.x == 0) shared.tile = p.schedule.tile(blockIdx.x, 0);
   __syncthreads();
   const Tile& tile = shared.tile;
   Walk walk(p.walk, tile);
   const Modifier modifier(p.modifier, tile);
   Format parts[] = {Format(p, part_of(tile, Part))...};
   if (walk.steps() > 0) {
-    (Format::load_queries(p, part_of(tile, Part), shared.queries[Part]), ...);
+    (Source::load_queries(p, part_of(tile, Part), shared.queries[Part]), ...);
     load_step(p, tile, walk, 0, shared);
   }
 #pragma unroll 1
   for (int index = 0; index < walk.steps(); ++index) {
-    const auto& notes = shared.notes[index & 1];
+    auto& notes = shared.notes[index & 1];
     typename Format::Scores scores[kParts];
     typename Format::Weights weights[kParts];
 
     await_copies();
 #pragma unroll
     for (int i = 0; i < Walk::kBlocks; ++i)
-      Format::load_values(p, tile, notes, i, shared.values[i]);
+      Source::load_values(p, tile, notes, i, shared.values[i]);
     Format::multiply(scores, shared.queries, shared.keys);
-    if constexpr (Format::kTiling.head_dim > kMaxSlice) {
-      Format::add_second_half(p, tile, notes.step, scores, shared.queries[0], shared.keys[0]);
+    if constexpr (Source::kTiling.head_dim > kMaxSlice) {
+      // The widest heads do not fit, so their two halves take turns in shared memory.
+      __syncthreads();
+      Source::load_queries(p, tile, shared.queries[0], kMaxSlice);
+      Source::load_keys(p, tile, notes.step, 0, shared.keys[0], notes, kMaxSlice);
+      await_copies();
+      Format::template multiply<true>(scores, shared.queries, shared.keys);
+      __syncthreads();
+      Source::load_queries(p, tile, shared.queries[0]);
     }
 
     await_copies();
@@ -102,14 +136,15 @@ FOVEA_INLINE void attend_tile(const typename Format::P& p, SharedMemory<Format>&
   (parts[Part].finish(part_of(tile, Part), walk.valid()), ...);
 }
 
-template <class Format, KeyWalk Walk, class Modifier>
-__global__ void __launch_bounds__(kThreads, Format::kTiling.routed ? 3 : 2)
-    attend_kernel(const __grid_constant__ typename Format::P p) {
-  static_assert(sizeof(SharedMemory<Format>) <= 97 * 1024, "must fit every GPU, beside a vote");
+template <NumberFormat Format, KeyWalk Walk, class Modifier>
+__global__ void __launch_bounds__(kThreads, Format::Source::kTiling.routed ? 3 : 2)
+    attend_kernel(const __grid_constant__ typename Format::Source::P p) {
+  using Source = Format::Source;
+  static_assert(sizeof(SharedMemory<Source>) <= 97 * 1024, "must fit every GPU, beside a vote");
   extern __shared__ __align__(128) std::uint8_t memory[];
   if constexpr (Format::kRuns) {
-    attend_tile<Format, Walk, Modifier>(p, *reinterpret_cast<SharedMemory<Format>*>(memory),
-                                        std::make_integer_sequence<int, Format::kTiling.parts>{});
+    attend_tile<Format, Walk, Modifier>(p, *reinterpret_cast<SharedMemory<Source>*>(memory),
+                                        std::make_integer_sequence<int, Source::kTiling.parts>{});
   } else {
     __trap();  // Planning refuses such a call.
   }

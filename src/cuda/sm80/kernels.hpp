@@ -1,10 +1,23 @@
-// The list of mma.sync kernels: a number format, times a head size, times a variant. The formats
-// are compiled in units of their own, under units/.
+// The mma.sync kernels: which there are, and how each is tiled.
 #pragma once
 
-#include "cuda/loop.hpp"
+#include "cuda/family.hpp"
 
 namespace fovea::cuda::sm80 {
+
+/// See `Family::widest_head`.
+constexpr int widest_head(Numbers numbers, Variant variant) {
+  switch (variant) {
+    case Variant::kPlain:
+      return kMaxSlice;
+    case Variant::kGeneral:
+      return is_exact(numbers) ? 2 * kMaxSlice : kMaxSlice;
+    case Variant::kSkip:
+    case Variant::kRouted:
+      return kMaxSparseHeadDim;
+  }
+  return 0;
+}
 
 struct Tiling {
   int head_dim;
@@ -15,17 +28,15 @@ struct Tiling {
   bool routed = false;
 };
 
-constexpr Tiling tiling_of(int head_dim, Variant variant) {
-  return {.head_dim = head_dim,
-          .parts = variant == Variant::kPlain && head_dim < 256 ? 2 : 1,
-          .blocks = variant == Variant::kSkip ? 2 : 1,
-          .routed = variant == Variant::kRouted};
+constexpr Tiling tiling_of(Kernel kernel) {
+  return {.head_dim = kernel.head_dim,
+          .parts = kernel.variant == Variant::kPlain && kernel.head_dim < 256 ? 2 : 1,
+          .blocks = kernel.variant == Variant::kSkip ? 2 : 1,
+          .routed = kernel.variant == Variant::kRouted};
 }
 
-template <DType Type>
-void attend_exact(const Call& call);
-
-template <QkFormat Kind, PvFormat Pv>
-void attend_quantized(const Call& call);
+/// Each format is compiled in a unit of its own, from launch.cu.
+template <Numbers N>
+void attend_in(const LoopInput& in);
 
 }  // namespace fovea::cuda::sm80

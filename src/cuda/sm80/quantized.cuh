@@ -4,8 +4,8 @@
 #include "cuda/attend/eight_bit.cuh"
 #include "cuda/attend/wide_softmax.cuh"
 #include "cuda/attend/widened.cuh"
-#include "cuda/sm80/kernels.hpp"
 #include "cuda/sm80/products.cuh"
+#include "cuda/sm80/sources.cuh"
 
 namespace fovea::cuda::sm80 {
 
@@ -89,45 +89,21 @@ class ByteSum : public RunningSum<Channels / 2> {
   PerRow own_, share_;
 };
 
-/// An object is one block of queries; the static members work on a whole tile.
 template <QkFormat Kind, PvFormat Pv, Tiling Tiles>
-class Quantized : public EightBit<Kind, Pv, Tiles.head_dim, Tiles.blocks, Tiles.routed> {
-  using Base = EightBit<Kind, Pv, Tiles.head_dim, Tiles.blocks, Tiles.routed>;
-  using Base::D, Base::kBlocks, Base::kChannels, Base::kKeys;
-  using Sum = std::conditional_t<Pv == PvFormat::kFp8, ByteSum<kChannels, kKeys>,
-                                 WideSoftmax<__half, kChannels, kKeys>>;
+class Quantized : public EightBit<Kind, BlockSource<Pv, Tiles>> {
+  using Base = EightBit<Kind, BlockSource<Pv, Tiles>>;
+  using Base::kBlocks, Base::kChannels, Base::kKeys;
+  using Sum = Switch<Pv, Case<PvFormat::kFp8, ByteSum<kChannels, kKeys>>,
+                     Case<PvFormat::k16Bit, WideSoftmax<__half, kChannels, kKeys>>>;
 
  public:
-  using P = Base::P;
   using StepNotes = Base::StepNotes;
   using Scores = Base::Scores;
   using Weights = Sum::Weights;
-  using Base::kValueBlockBytes;
-
-  static constexpr Tiling kTiling = Tiles;
-  /// False where the architecture being compiled has no such instructions.
-  static constexpr bool kRuns = kHasFp8 || (Kind == QkFormat::kInt8 && Pv == PvFormat::k16Bit);
-  static constexpr int kKeyBlockBytes = kBlock * D;
-
-  static FOVEA_INLINE void load_queries(const P& p, const Tile& part, std::uint8_t* to) {
-    copy_bytes<kKeyBlockBytes>(to, Base::queries(p, part, 0));
-  }
-
-  static FOVEA_INLINE void load_keys(const P& p, const Tile& tile, const Step<kBlocks>& step, int i,
-                                     std::uint8_t* to, StepNotes& notes) {
-    const QuantizedRows keys = Base::keys(p, tile, step, step.blocks[i]);
-    copy_bytes<kKeyBlockBytes>(to, keys.blocks);
-    copy_bytes<kBlock * sizeof(float)>(notes.scales + i * kBlock, keys.scales);
-  }
-
-  static FOVEA_INLINE void load_values(const P& p, const Tile& tile, const StepNotes& notes, int i,
-                                       std::uint8_t* to) {
-    copy_bytes<kValueBlockBytes>(to, Base::value_block(p, tile, notes.step, notes.step.blocks[i]));
-  }
+  static constexpr bool kRuns = kHasFp8 || (Base::kIntegers && Pv == PvFormat::k16Bit);
 
   static FOVEA_INLINE void multiply(Scores (&scores)[Tiles.parts], const void* q, const void* k) {
-    using Element = std::conditional_t<Kind == QkFormat::kFp8, __nv_fp8_e4m3, std::int8_t>;
-    multiply_keys<Element, CoreMatrices<D>>(scores, q, k);
+    multiply_keys<typename Base::Element, CoreMatrices<Tiles.head_dim>>(scores, q, k);
   }
 
   static FOVEA_INLINE void add_values(Quantized* parts, const Weights (&weights)[Tiles.parts],
@@ -140,7 +116,7 @@ class Quantized : public EightBit<Kind, Pv, Tiles.head_dim, Tiles.blocks, Tiles.
         Matrices b[kBlocks];
 #pragma unroll
         for (int i = 0; i < kBlocks; ++i) {
-          b[i] = Matrices::load(v + i * kValueBlockBytes + group * 8 * kBlock);
+          b[i] = Matrices::load(v + i * Base::Source::kValueBlockBytes + group * 8 * kBlock);
         }
 #pragma unroll
         for (int part = 0; part < Tiles.parts; ++part)
@@ -152,9 +128,8 @@ class Quantized : public EightBit<Kind, Pv, Tiles.head_dim, Tiles.blocks, Tiles.
     }
   }
 
-  FOVEA_INLINE Quantized(const P& p, const Tile& part) : Base(p, part) {}
+  FOVEA_INLINE Quantized(const Base::P& p, const Tile& part) : Base(p, part) {}
 
-  /// Applies the masks to `scores * factors`, and returns each row's peak.
   template <class Modifier>
   FOVEA_INLINE PerRow mask(Scores& scores, PerRow (&factors)[kBlocks], unsigned flags,
                            const StepNotes& notes, const Modifier& modifier, int first_row) const {

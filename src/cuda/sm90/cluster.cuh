@@ -11,7 +11,7 @@ template <Tiling Tiles>
 class Cluster {
  public:
   [[nodiscard]] static FOVEA_INLINE bool exists() {
-    return Tiles.can_team() && ptx::get_sreg_cluster_nctarank() > 1;
+    return Tiles.clusters && ptx::get_sreg_cluster_nctarank() > 1;
   }
 
   /// Arrives on the other thread block's `barrier`, and waits for it to arrive on this one.
@@ -23,8 +23,8 @@ class Cluster {
   /// Calls `copy(i, blocks[i], multicast...)` for each of a step's blocks that are ours to fetch.
   template <int Blocks, class Copy>
   static FOVEA_INLINE void fetch(const int (&blocks)[Blocks], Copy copy) {
-    static_assert(!Tiles.can_team() || Blocks == 2);
-    if constexpr (Tiles.can_team()) {
+    static_assert(!Tiles.clusters || Blocks == 2);
+    if constexpr (Tiles.clusters) {
       if (exists()) return copy(rank(), rank() == 0 ? blocks[0] : blocks[1], std::uint16_t{0b11});
     }
 #pragma unroll

@@ -47,9 +47,9 @@ class Turns {
 };
 
 /// What a warpgroup with none of a tile's rows does instead: it only keeps in step.
-template <class Format, int Stages>
-FOVEA_INLINE void stand_by(SharedMemory<Format>& shared, const Turns<Format::kTiling>& turns,
-                           Cursor<Stages>& at, int steps) {
+template <class Format, Tiling Tiles>
+FOVEA_INLINE void stand_by(SharedMemory<Format>& shared, const Turns<Tiles>& turns,
+                           Cursor<Tiles.stages>& at, int steps) {
 #pragma unroll 1
   for (; steps > 0; --steps, at.advance()) {
     shared.key_slots[at.stage].full.wait(at.lap);
@@ -61,24 +61,26 @@ FOVEA_INLINE void stand_by(SharedMemory<Format>& shared, const Turns<Format::kTi
   }
 }
 
-template <class Format, class Modifier>
-FOVEA_INLINE void compute(const typename Format::P& p, SharedMemory<Format>& shared, int group) {
+template <NumberFormat Format, class Modifier, class Source = Format::Source>
+FOVEA_INLINE void compute(const typename Source::P& p, SharedMemory<Format>& shared, int group) {
+  constexpr Tiling kTiling = Source::kTiling;
+  constexpr StepOrder kOrder = Format::kOrder;
   constexpr bool kUnmodified = std::is_same_v<Modifier, Unmodified>;
   Slot& query_slot = shared.query_slots[group];
-  const Turns<Format::kTiling> turns(group);
-  Cursor<Format::kTiling.stages> at;
+  const Turns<kTiling> turns(group);
+  Cursor<kTiling.stages> at;
 #pragma unroll 1
   for (unsigned parity = 0;; parity ^= 1) {
     query_slot.full.wait(parity);
     const Job& job = shared.jobs[group][parity];
     if (job.steps == Job::kNone) return;
-    if (!Format::kTiling.routed() && group * kBlock >= uniform(job.tile.rows)) {
+    if (kTiling.groups > 1 && group * kBlock >= uniform(job.tile.rows)) {
       query_slot.empty.arrive_as_warp();
       stand_by(shared, turns, at, uniform(job.steps));
       continue;
     }
-    if constexpr (Format::kInPlace) {
-      Format::clear_other_queries(p, job.tile, group, shared.queries[group]);
+    if constexpr (Source::kInPlace) {
+      Source::clear_other_queries(p, job.tile, group, shared.queries[group]);
     }
     const Modifier modifier(p.modifier, job.tile);
     Format rows(p, job.tile, job.steps, shared.of_group[group]);
@@ -97,7 +99,7 @@ FOVEA_INLINE void compute(const typename Format::P& p, SharedMemory<Format>& sha
       Format::start_scores(scores, shared.queries[group], shared.keys[at.stage]);
       flags = notes.step.flags;
       auto preview = rows.preview(flags, notes);
-      if (Format::kEarlyValues) values.full.wait(at.lap);
+      if (kOrder.early_values) values.full.wait(at.lap);
       await_wgmma(scores);
       query_slot.empty.arrive_as_warp((flags & kLastStep) != 0);
 
@@ -107,18 +109,18 @@ FOVEA_INLINE void compute(const typename Format::P& p, SharedMemory<Format>& sha
         return shared.values[at.stage];
       };
       typename Format::Weights weights;
-      if constexpr (kUnmodified && Format::kMakesBytes) {
+      if constexpr (kUnmodified && kOrder.own_softmax) {
         rows.softmax(weights, scores, preview, flags, notes, modifier, release_keys, await_values);
         pin(weights);
         rows.add_values(weights, shared.values[at.stage], flags);
       } else {
-        if (!Format::kLateTurn) turns.take(scores);
+        if (!kOrder.late_turn) turns.take(scores);
         // Most steps need no mask, and fit under the reference as it is.
         bool skipped = false;
         if (!kUnmodified || !rows.fits(scores, preview, flags)) {
           PerRow peak = rows.mask(scores, preview, flags, notes, modifier);
           skipped = modifier.skips(peak, notes.step);
-          if constexpr (Format::kOnesBytes > 0) {
+          if constexpr (kOrder.sinks) {
             if (!skipped) rows.take_sinks(scores, preview, peak, notes, await_values);
           }
           if (!skipped) rows.make_room(peak, flags);
@@ -129,9 +131,9 @@ FOVEA_INLINE void compute(const typename Format::P& p, SharedMemory<Format>& sha
         const auto move_to_values = [&] {
           turns.pass();
           if (!kUnmodified) release_keys();
-          if (!Format::kEarlyValues) await_values();
+          if (!kOrder.early_values) await_values();
         };
-        if (Format::kLateTurn) turns.take(scores);
+        if (kOrder.late_turn) turns.take(scores);
         if (skipped) {
           move_to_values();
         } else {
@@ -148,20 +150,21 @@ FOVEA_INLINE void compute(const typename Format::P& p, SharedMemory<Format>& sha
   }
 }
 
-template <class Format>
-constexpr int kThreads = (Format::kTiling.groups + 1) * kGroupThreads;
+constexpr int threads_of(Tiling tiling) { return (tiling.groups + 1) * kGroupThreads; }
 
-template <class Format, KeyWalk Walk, class Modifier>
-__global__ void __launch_bounds__(kThreads<Format>, Format::kTiling.residents())
-    attend_kernel(const __grid_constant__ typename Format::P p) {
-  constexpr int kGroups = Format::kTiling.groups;
-  // The 512 registers that a multiprocessor has for one thread of each warpgroup.
+template <NumberFormat Format, KeyWalk Walk, class Modifier>
+__global__ void __launch_bounds__(threads_of(Format::Source::kTiling),
+                                  Format::Source::kTiling.residents)
+    attend_kernel(const __grid_constant__ typename Format::Source::P p) {
+  constexpr Tiling kTiling = Format::Source::kTiling;
+  constexpr int kGroups = kTiling.groups;
+  // A multiprocessor has 512 registers for one thread of each of its warpgroups.
   constexpr int kLoadingRegisters = std::array{56, 40, 32}[kGroups - 1];
   constexpr int kComputingRegisters = std::array{200, 232, 160}[kGroups - 1];
+  static_assert((kLoadingRegisters + kGroups * kComputingRegisters) * kTiling.residents <= 512);
   // Of its 228 KiB of shared memory, the system takes one for each thread block.
   constexpr int kStaticBytes = detail::round_up(Modifier::kSharedBytes, 1024);
-  static_assert((sizeof(SharedMemory<Format>) + kStaticBytes + 1024) *
-                    Format::kTiling.residents() <=
+  static_assert((sizeof(SharedMemory<Format>) + kStaticBytes + 1024) * kTiling.residents <=
                 228 * 1024);
 
   extern __shared__ __align__(1024) std::uint8_t memory[];
@@ -169,7 +172,7 @@ __global__ void __launch_bounds__(kThreads<Format>, Format::kTiling.residents())
   const int address = uniform(static_cast<int>(shared_address(memory)));
   auto& shared = *static_cast<SharedMemory<Format>*>(__cvta_shared_to_generic(address));
   if (threadIdx.x == 0) shared.init();
-  if (Cluster<Format::kTiling>::exists()) {
+  if (Cluster<kTiling>::exists()) {
     sync_cluster();
   } else {
     __syncthreads();

@@ -1,10 +1,23 @@
-// The list of Hopper kernels: a number format, times a head size, times a variant. Each format is
-// compiled in a unit of its own, under units/.
+// The Hopper kernels: which there are, and how each is tiled.
 #pragma once
 
-#include "cuda/loop.hpp"
+#include "cuda/family.hpp"
 
 namespace fovea::cuda::sm90 {
+
+/// See `Family::widest_head`.
+constexpr int widest_head(Numbers numbers, Variant variant) {
+  switch (variant) {
+    case Variant::kPlain:
+      return kMaxSlice;
+    case Variant::kGeneral:
+      return is_exact(numbers) ? 2 * kMaxSlice : kMaxSlice;
+    case Variant::kSkip:
+    case Variant::kRouted:
+      return kMaxSparseHeadDim;
+  }
+  return 0;
+}
 
 struct Tiling {
   int head_dim;
@@ -15,60 +28,57 @@ struct Tiling {
   int blocks;
   /// Steps that shared memory holds.
   int stages;
-  /// Whether the warpgroups enter their softmax one at a time.
-  bool take_turns;
-
-  [[nodiscard]] FOVEA_HOST_DEVICE constexpr bool routed() const { return groups == 1; }
-  /// Whether two thread blocks can share their loads.
-  [[nodiscard]] FOVEA_HOST_DEVICE constexpr bool can_team() const { return groups == 3; }
   /// Thread blocks to a multiprocessor.
-  [[nodiscard]] FOVEA_HOST_DEVICE constexpr int residents() const { return routed() ? 2 : 1; }
+  int residents = 1;
+  /// Whether the keys are walked along routes, and not as a range.
+  bool routed = false;
+  /// Whether thread blocks may share a tile's rows, and two of them their loads, as a cluster.
+  bool clusters = false;
+  /// Whether the warpgroups enter their softmax one at a time: a ping-pong schedule.
+  bool take_turns = false;
 };
 
 /// Routes are bound by the L2 cache, so these keep as many loads in flight as shared memory holds.
-constexpr Tiling routed_tiling(int head_dim, bool quantized) {
-  return {.head_dim = head_dim,
+constexpr Tiling routed_tiling(Kernel kernel) {
+  const bool exact = is_exact(kernel.numbers);
+  return {.head_dim = kernel.head_dim,
           .groups = 1,
-          .blocks = quantized ? 2 : 1,
-          .stages = (quantized ? 256 : 384) / head_dim - (head_dim == 64 ? 1 : 0),
-          .take_turns = false};
+          .blocks = exact ? 1 : 2,
+          .stages = (exact ? 384 : 256) / kernel.head_dim - (kernel.head_dim == 64 ? 1 : 0),
+          .residents = 2,
+          .routed = true};
 }
 
-constexpr Tiling exact_tiling(int head_dim, Variant variant) {
-  if (variant == Variant::kRouted) return routed_tiling(head_dim, false);
-  const bool general = variant == Variant::kGeneral;
-  const int wide_stages = head_dim > kMaxSlice ? 1 : 2;
-  return {.head_dim = head_dim,
-          .groups = head_dim >= 256 || general ? 2 : 3,
-          .blocks = head_dim >= 256 ? 1 : 2,
-          .stages = head_dim == 64 ? 4 : wide_stages,
-          .take_turns = !general};
-}
-
-constexpr Tiling quantized_tiling(int head_dim, Variant variant) {
-  if (variant == Variant::kRouted) return routed_tiling(head_dim, true);
-  return {.head_dim = head_dim,
-          .groups = head_dim == 256 || variant == Variant::kGeneral ? 2 : 3,
-          .blocks = 2,
-          .stages = head_dim == 256 ? 2 : 384 / head_dim,
-          .take_turns = false};
-}
-
-constexpr Tiling mixed_tiling(int head_dim, Variant variant) {
-  Tiling tiling = quantized_tiling(head_dim, variant);
-  if (variant == Variant::kRouted) return tiling;
-  if (head_dim == 128) tiling.groups = 2;
-  tiling.take_turns = variant != Variant::kGeneral;
+constexpr Tiling tiling_of(Kernel kernel) {
+  if (kernel.variant == Variant::kRouted) return routed_tiling(kernel);
+  const int head_dim = kernel.head_dim;
+  const bool general = kernel.variant == Variant::kGeneral;
+  Tiling tiling{.head_dim = head_dim,
+                .groups = head_dim >= 256 || general ? 2 : 3,
+                .blocks = 2,
+                .stages = head_dim == 256 ? 2 : 384 / head_dim,
+                .take_turns = !general};
+  switch (kernel.numbers) {
+    case Numbers::kBf16:
+    case Numbers::kFp16:
+      if (head_dim >= 256) tiling.blocks = 1;
+      tiling.stages = head_dim == 64 ? 4 : (head_dim > kMaxSlice ? 1 : 2);
+      break;
+    case Numbers::kInt8Fp8:
+    case Numbers::kFp8Fp8:
+      tiling.take_turns = false;
+      break;
+    case Numbers::kInt8Fp16:
+    case Numbers::kFp8Fp16:
+      if (head_dim == 128) tiling.groups = 2;
+      break;
+  }
+  tiling.clusters = tiling.groups == 3;
   return tiling;
 }
 
-template <DType Type>
-void attend_exact(const Call& call);
-
-template <QkFormat Kind>
-void attend_quantized(const Call& call);
-
-template <QkFormat Kind>
-void attend_mixed(const Call& call);
+/// Each format is compiled in a unit of its own, from launch.cu.
+template <Numbers N>
+void attend_in(const LoopInput& in);
 
 }  // namespace fovea::cuda::sm90

@@ -3,45 +3,46 @@
 #pragma once
 
 #include "cuda/ptx/tma.cuh"
+#include "cuda/sm90/cluster.cuh"
 #include "cuda/sm90/shared_memory.cuh"
 
 namespace fovea::cuda::sm90 {
 
 /// Hands each warpgroup its jobs and their queries, as one thread.
-template <class Format, KeyWalk Walk>
-FOVEA_INLINE void load_queries(const typename Format::P& p, SharedMemory<Format>& shared) {
+template <NumberFormat Format, KeyWalk Walk, class Source = Format::Source>
+FOVEA_INLINE void load_queries(const typename Source::P& p, SharedMemory<Format>& shared) {
 #pragma unroll 1
   for (int round = 0;; ++round) {
     Job job{.steps = Job::kNone};
-    if (p.schedule.has_tile(round)) {
-      job.tile = p.schedule.tile(round);
+    if (p.schedule.has_tile(blockIdx.x, round)) {
+      job.tile = p.schedule.tile(blockIdx.x, round);
       const Walk walk(p.walk, job.tile);
       job.steps = walk.steps();
       job.valid = walk.valid();
-      if (Format::kTiling.can_team()) p.schedule.keep_own_rows(round, job.tile);
+      if (Source::kTiling.clusters) p.schedule.keep_own_rows(blockIdx.x, round, job.tile);
     }
 #pragma unroll 1
-    for (int group = 0; group < Format::kTiling.groups; ++group) {
+    for (int group = 0; group < Source::kTiling.groups; ++group) {
       Slot& slot = shared.query_slots[group];
       slot.empty.wait((round & 1) ^ 1);
       shared.jobs[group][round & 1] = job;
-      slot.full.arrive_expecting(job.steps > 0 ? Format::kQueryBytes : 0);
-      if (job.steps > 0) Format::load_queries(p, job.tile, group, shared.queries[group], slot.full);
+      slot.full.arrive_expecting(job.steps > 0 ? Source::kQueryBytes : 0);
+      if (job.steps > 0) Source::load_queries(p, job.tile, group, shared.queries[group], slot.full);
     }
     if (job.steps == Job::kNone) return;
   }
 }
 
 /// Zeroes the values of a step's dropped keys, as one warp.
-template <class Format>
-FOVEA_INLINE void clear_dropped(const Keys& keys, int batch, const typename Format::KeyStep& step,
+template <OperandSource Source>
+FOVEA_INLINE void clear_dropped(const Keys& keys, int batch, const typename Source::KeyStep& step,
                                 std::uint8_t* values) {
 #pragma unroll
-  for (int i = 0; i < Format::kTiling.blocks; ++i) {
+  for (int i = 0; i < Source::kTiling.blocks; ++i) {
 #pragma unroll 1
     for (int key = static_cast<int>(thread_index() % kWarp); key < kBlock; key += kWarp) {
       if (keys.role({.end = step.end}, batch, step.blocks[i] * kBlock + key) == KeyRole::kDropped) {
-        Format::clear_value(values, i * kBlock + key);
+        Source::clear_value(values, i * kBlock + key);
       }
     }
   }
@@ -51,15 +52,17 @@ FOVEA_INLINE void clear_dropped(const Keys& keys, int batch, const typename Form
 enum class Operand : std::uint8_t { kKeys, kValues };
 
 /// Fills the stages with one operand, as one warp.
-template <class Format, KeyWalk Walk, class Modifier, Operand Own>
+template <NumberFormat Format, KeyWalk Walk, class Modifier, Operand Own>
 class Loader {
+  using Source = Format::Source;
+
  public:
-  FOVEA_INLINE Loader(const Format::P& p, SharedMemory<Format>& shared) : p_(p), shared_(shared) {}
+  FOVEA_INLINE Loader(const Source::P& p, SharedMemory<Format>& shared) : p_(p), shared_(shared) {}
 
   FOVEA_INLINE void run() {
 #pragma unroll 1
-    for (int round = 0; p_.schedule.has_tile(round); ++round) {
-      const Tile tile = p_.schedule.tile(round);
+    for (int round = 0; p_.schedule.has_tile(blockIdx.x, round); ++round) {
+      const Tile tile = p_.schedule.tile(blockIdx.x, round);
       Walk walk(p_.walk, tile);
       // Only the keys' notes hold the flags of stretches.
       const int stretch = Own == Operand::kKeys ? Format::stretch(p_, tile) : 1;
@@ -80,7 +83,7 @@ class Loader {
 
  private:
   static constexpr int kBlocks = Walk::kBlocks;
-  using Pair = Cluster<Format::kTiling>;
+  using Pair = Cluster<Source::kTiling>;
 
   FOVEA_INLINE void await_peer() {
     if (Pair::exists())
@@ -90,34 +93,34 @@ class Loader {
   FOVEA_INLINE void load_keys(const Tile& tile, const Walk& walk, Step<kBlocks> step) {
     constexpr int kBiasBytes = kBlock * sizeof(float);
     // Beside rows of ones, a dropped key has no weight, and needs no mask of its own.
-    if (Format::kOnesBytes > 0 && !Modifier::kActive && (step.flags & (kBiased | kCut)) == 0) {
+    if (Source::kOnesBytes > 0 && !Modifier::kActive && (step.flags & (kBiased | kCut)) == 0) {
       step.flags &= ~kDrops;
     }
     const Keys& keys = p_.walk.keys;
-    const bool proxies = of_proxies<Format::kTiling>(step);
+    const bool proxies = of_proxies<Source::kTiling.routed>(step);
     const bool biased = (step.flags & (kDrops | kBiased)) != 0 && !proxies;
     auto& notes = shared_.notes[at_.stage];
     Slot& slot = shared_.key_slots[at_.stage];
     std::uint8_t* to = shared_.keys[at_.stage];
-    if constexpr (Format::kTiling.routed()) {
+    if constexpr (Source::kTiling.routed) {
       if (proxies) {
         slot.empty.wait(at_.lap ^ 1);
-        walk.write_proxy_biases(step, notes.bias);
+        walk.write_proxy_biases(step, notes.bias, lane());
         fence_async();
         __syncwarp();
       }
     }
     [[maybe_unused]] detail::KeyPlace box{};
-    if constexpr (Format::kInPlace) box = Format::own_box(p_, p_.operands.k_map, tile, step);
+    if constexpr (Source::kInPlace) box = Source::own_box(p_, p_.operands.k_map, tile, step);
     if (elected()) {
       slot.empty.wait(at_.lap ^ 1);
       // The warpgroups read the scales and biases with ordinary loads, and TMA overwrites them.
-      if (!Format::kInPlace || biased) fence_async();
+      if (!Source::kInPlace || biased) fence_async();
       notes.step = step;
-      slot.full.arrive_expecting(Format::kKeyBytes +
-                                 kBlocks * (Format::scale_bytes(p_) + (biased ? kBiasBytes : 0)));
+      slot.full.arrive_expecting(Source::kKeyBytes +
+                                 kBlocks * (Source::scale_bytes(p_) + (biased ? kBiasBytes : 0)));
       await_peer();
-      Format::load_keys(p_, tile, step, to, notes, slot.full);
+      Source::load_keys(p_, tile, step, to, notes, slot.full);
 #pragma unroll
       for (int i = 0; i < kBlocks; ++i) {
         const float* bias = keys.block_bias(tile.batch, min(step.blocks[i], keys.blocks - 1));
@@ -125,7 +128,7 @@ class Loader {
       }
     }
     __syncwarp();
-    if constexpr (Format::kInPlace) Format::load_key_box(p_, tile, box, to, slot.full);
+    if constexpr (Source::kInPlace) Source::load_key_box(p_, tile, box, to, slot.full);
   }
 
   FOVEA_INLINE void load_values(const Tile& tile, const Step<kBlocks>& step) {
@@ -136,37 +139,37 @@ class Loader {
         slot.empty.wait(at_.lap ^ 1);
         landed.arrive_expecting(bytes);
         await_peer();
-        Format::load_values(p_, tile, step, to, landed, options...);
+        Source::load_values(p_, tile, step, to, landed, options...);
       }
       __syncwarp();
     };
-    if constexpr (Format::kInPlace) {
-      const detail::KeyPlace box = Format::own_box(p_, p_.operands.v_map, tile, step);
-      const bool clear = Format::loads_dropped(p_, step);
+    if constexpr (Source::kInPlace) {
+      const detail::KeyPlace box = Source::own_box(p_, p_.operands.v_map, tile, step);
+      const bool clear = Source::loads_dropped(p_, step);
       Barrier& landed = clear ? shared_.values_landed : slot.full;
-      start(landed, Format::kValueBytes);
-      Format::load_value_box(p_, tile, box, to, landed);
+      start(landed, Source::kValueBytes);
+      Source::load_value_box(p_, tile, box, to, landed);
       if (clear) {
         landed.wait(clearings_++ & 1);
-        clear_dropped<Format>(p_.walk.keys, tile.batch, step, to);
+        clear_dropped<Source>(p_.walk.keys, tile.batch, step, to);
         slot.full.arrive_as_warp();
       }
-    } else if constexpr (Format::kOnesBytes > 0) {
+    } else if constexpr (Source::kOnesBytes > 0) {
       // Blocks that drop no key all end in the same ones, which a stage may still hold.
       const unsigned stage = 1U << at_.stage;
       const bool whole = (step.flags & kMaskFlags) == 0;
       const bool has_ones = whole && (stages_with_ones_ & stage) != 0;
       stages_with_ones_ = whole ? stages_with_ones_ | stage : stages_with_ones_ & ~stage;
-      start(slot.full, Format::kValueBytes - (has_ones ? kBlocks * Format::kOnesBytes : 0),
+      start(slot.full, Source::kValueBytes - (has_ones ? kBlocks * Source::kOnesBytes : 0),
             has_ones);
     } else {
-      start(slot.full, Format::kValueBytes);
+      start(slot.full, Source::kValueBytes);
     }
   }
 
-  const Format::P& p_;
+  const Source::P& p_;
   SharedMemory<Format>& shared_;
-  Cursor<Format::kTiling.stages> at_;
+  Cursor<Source::kTiling.stages> at_;
   unsigned clearings_ = 0;
   unsigned stages_with_ones_ = 0;
 };

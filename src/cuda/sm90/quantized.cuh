@@ -10,28 +10,23 @@ namespace fovea::cuda::sm90 {
 template <QkFormat Kind, Tiling Tiles>
 class Quantized : public QuantizedScores<Kind, PvFormat::kFp8, Tiles> {
   using Base = QuantizedScores<Kind, PvFormat::kFp8, Tiles>;
-  using Base::kBlocks, Base::kChannels, Base::kKeys, Base::kValueBlockBytes, Base::kValues,
-      Base::p_;
+  using Base::kBlocks, Base::kChannels, Base::kKeys, Base::kValues, Base::p_;
   static constexpr WeightRange kRange{.fresh = detail::kFreshWeight, .most = detail::kMostWeight};
 
   using ValueOp = std::conditional_t<kChannels == 64, gmma::MMA_64x72x32_F32E4M3E4M3_RS_TN<>,
                                      gmma::MMA_64x136x32_F32E4M3E4M3_RS_TN<>>;
 
  public:
+  using Source = Base::Source;
   using P = Base::P;
   using StepNotes = Base::StepNotes;
   using Scores = Base::Scores;
   using Weights = std::uint32_t[kKeys / 8];
   using GroupMemory = Totals<kValues>;
 
-  static FOVEA_INLINE void load_values(const P& p, const Tile& tile, const Step<kBlocks>& step,
-                                       std::uint8_t* to, Barrier& done, bool has_ones) {
-    const int bytes = kValueBlockBytes - (has_ones ? Base::kOnesBytes : 0);
-    Cluster<Tiles>::fetch(step.blocks, [&](int i, int block, auto... multicast) {
-      copy_bulk(to + i * kValueBlockBytes, Base::value_block(p, tile, step, block), bytes, done,
-                multicast...);
-    });
-  }
+  /// Only INT8 waits early for its values. In the other formats they arrive too late for that.
+  static constexpr StepOrder kOrder{
+      .early_values = Base::kIntegers, .sinks = true, .own_softmax = Base::kMakesBytes};
 
   FOVEA_INLINE Quantized(const P& p, const Tile& tile, int steps, GroupMemory& totals)
       : Base(p, tile), totals_(totals) {
@@ -41,10 +36,10 @@ class Quantized : public QuantizedScores<Kind, PvFormat::kFp8, Tiles> {
   /// The steps to a stretch of the tile's head, found by a whole warp.
   static FOVEA_INLINE int stretch(const P& p, const Tile& tile) {
     if (p.operands.kv.leans == nullptr) return detail::kLongestStretch;
-    const float* leans = p.operands.kv.leans + Base::first_channel(p, tile) + lane();
+    const float* leans = p.operands.kv.leans + Source::first_channel(p, tile) + lane();
     float squares = 0;
 #pragma unroll
-    for (int i = 0; i < Base::D; i += kWarp) squares += __ldg(leans + i) * __ldg(leans + i);
+    for (int i = 0; i < Tiles.head_dim; i += kWarp) squares += __ldg(leans + i) * __ldg(leans + i);
     return uniform(
         detail::stretch_steps(__fdividef(warp_sum(squares), static_cast<float>(p.store.head_dim))));
   }
@@ -61,7 +56,6 @@ class Quantized : public QuantizedScores<Kind, PvFormat::kFp8, Tiles> {
     sum_.clear();
   }
 
-  /// What the softmax needs of the notes, read while the score product runs.
   struct Preview {
     /// This thread's weights can come from ByteWeights, with these factors for each block.
     bool as_bytes;
@@ -71,7 +65,7 @@ class Quantized : public QuantizedScores<Kind, PvFormat::kFp8, Tiles> {
     Preview preview{};
     // Dropped keys are stored so that they need no mask.
     preview.as_bytes =
-        Kind == QkFormat::kInt8 && p_.operands.shared_scales && (flags & (kBiased | kCut)) == 0;
+        Base::kMakesBytes && p_.operands.shared_scales && (flags & (kBiased | kCut)) == 0;
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
       preview.factors[block] = this->factors_of(notes, block);
@@ -85,7 +79,7 @@ class Quantized : public QuantizedScores<Kind, PvFormat::kFp8, Tiles> {
 
   [[nodiscard]] FOVEA_INLINE bool fits(const Scores& scores, const Preview& preview,
                                        unsigned /*flags*/) const {
-    if (Kind != QkFormat::kInt8) return false;
+    if (!Base::kMakesBytes) return false;
     // No branch comes before the peak, so the compiler keeps it for `mask`.
     const PerRow peak = peak_of_products(scores, preview.factors);
     bool fits = preview.as_bytes;
@@ -94,13 +88,12 @@ class Quantized : public QuantizedScores<Kind, PvFormat::kFp8, Tiles> {
     return !any_lane(!fits);
   }
 
-  /// Applies the masks, and returns each row's peak.
   template <class Modifier>
   FOVEA_INLINE PerRow mask(Scores& scores, Preview& preview, unsigned flags, const StepNotes& notes,
                            const Modifier& modifier) const {
     const bool small = Base::has_small_value(notes);
     preview.as_bytes =
-        Kind == QkFormat::kInt8 && !Modifier::kActive && !any_lane(!preview.as_bytes || small);
+        Base::kMakesBytes && !Modifier::kActive && !any_lane(!preview.as_bytes || small);
     return preview.as_bytes ? peak_of_products(scores, preview.factors)
                             : this->template to_floats<Base::kMakesBytes>(scores, preview.factors,
                                                                           flags, notes, modifier);
@@ -175,7 +168,7 @@ class Quantized : public QuantizedScores<Kind, PvFormat::kFp8, Tiles> {
       for (int i = 0; i < kKeys / 32; ++i) {
         const std::uint32_t* w = weights + 4 * i;
         wgmma<ValueOp>(sum_.out, true, w[0], w[1], w[2], w[3],
-                       v.at(i / 2 * kValueBlockBytes + i % 2 * 256));
+                       v.at(i / 2 * Source::kValueBlockBytes + i % 2 * 256));
       }
     });
     await_wgmma(sum_.out);
@@ -185,7 +178,7 @@ class Quantized : public QuantizedScores<Kind, PvFormat::kFp8, Tiles> {
 
   FOVEA_INLINE void finish(const Tile& tile, bool valid) {
     if (const float* leans = p_.operands.kv.leans; leans != nullptr) {
-      leans += Base::first_channel(p_, tile) + tile.slice * kChannels + first_column();
+      leans += Source::first_channel(p_, tile) + tile.slice * kChannels + first_column();
       const PerRow loss{detail::loss_of(ones(0), probe(0)), detail::loss_of(ones(1), probe(1))};
 #pragma unroll
       for (int i = 0; i < kValues; i += 2) {

@@ -3,9 +3,9 @@
 
 #include <array>
 
-#include "cuda/ptx/barrier.cuh"
 #include "cuda/ptx/wgmma.cuh"
-#include "cuda/sm90/params.cuh"
+#include "cuda/sm90/format.cuh"
+#include "cuda/sm90/kernels.hpp"
 
 namespace fovea::cuda::sm90 {
 
@@ -43,15 +43,16 @@ struct Job {
   bool valid;
 };
 
-template <class Format>
+template <NumberFormat Format>
 struct SharedMemory {
-  static constexpr Tiling kTiling = Format::kTiling;
+  using Source = Format::Source;
+  static constexpr Tiling kTiling = Source::kTiling;
 
-  alignas(1024) std::uint8_t queries[kTiling.groups][Format::kQueryBytes];
-  alignas(1024) std::uint8_t keys[kTiling.stages][Format::kKeyBytes];
-  alignas(1024) std::uint8_t values[kTiling.stages][Format::kValueBytes];
+  alignas(1024) std::uint8_t queries[kTiling.groups][Source::kQueryBytes];
+  alignas(1024) std::uint8_t keys[kTiling.stages][Source::kKeyBytes];
+  alignas(1024) std::uint8_t values[kTiling.stages][Source::kValueBytes];
   /// Part of the keys' slot.
-  Format::StepNotes notes[kTiling.stages];
+  Source::StepNotes notes[kTiling.stages];
   /// Two, because the next job arrives with its queries while this one's rows are still stored.
   Job jobs[kTiling.groups][2];
   Slot query_slots[kTiling.groups];
@@ -60,7 +61,7 @@ struct SharedMemory {
   /// Values that the loader must still clear land on this, instead of on their slot's `full`.
   Barrier values_landed;
   /// Two to a stage: the other thread block of a cluster has emptied its keys, and its values.
-  std::array<Barrier, kTiling.can_team() ? 2 * kTiling.stages : 0> peer_emptied;
+  std::array<Barrier, kTiling.clusters ? 2 * kTiling.stages : 0> peer_emptied;
   Format::GroupMemory of_group[kTiling.groups];
 
   FOVEA_INLINE void init() {

@@ -6,10 +6,6 @@
 
 namespace fovea::cuda::sm90 {
 
-/// In shared memory a 16-bit matrix is panels of 64 channels: [panel][token][128 bytes], swizzled.
-constexpr int kRowBytes = 128;
-constexpr int kBoxBytes = kBlock * kRowBytes;
-
 template <class T, int Channels, int Keys>
 class WideSum : public WideSoftmax<T, Channels, Keys> {
   static constexpr auto kK = gmma::Major::K;
@@ -23,8 +19,12 @@ class WideSum : public WideSoftmax<T, Channels, Keys> {
  public:
   using Weights = WideSoftmax<T, Channels, Keys>::Weights;
   static constexpr int kPanelBytes = Keys * kRowBytes;
+
   /// The fp32 accumulator needs no relief, so one stretch spans the walk.
-  static constexpr int kStretch = detail::kMaxTokens;
+  static FOVEA_INLINE int stretch(const auto& /*p*/, const Tile& /*tile*/) {
+    return detail::kMaxTokens;
+  }
+  FOVEA_INLINE void end_step(unsigned /*flags*/) {}
 
   FOVEA_INLINE void add_values(Weights& weights, const void* values, unsigned flags) {
     const bool opens_stretch = (flags & kOpensStretch) != 0;

@@ -5,7 +5,7 @@
 #include <concepts>
 
 #include "core/fp8_values.hpp"
-#include "cuda/device.cuh"
+#include "cuda/portable.hpp"
 #include "cuda/routed.hpp"
 
 namespace fovea::cuda {
@@ -55,20 +55,18 @@ struct Step {
   int end, diagonal;
 };
 
+/// `Routed` lets the compiler drop the test from the kernels that meet no proxies.
+template <bool Routed, int Blocks>
+FOVEA_INLINE bool of_proxies(const Step<Blocks>& step) {
+  return Routed && (step.flags & kProxies) != 0;
+}
+
 /// What the loader leaves beside a step's keys.
 template <int Blocks>
 struct alignas(16) Notes {
   /// Each key's bias, if the step has kDrops or kBiased.
   float bias[Blocks * kBlock];
   Step<Blocks> step;
-};
-
-/// Steps are asked for in order, each once.
-template <class W>
-concept KeyWalk = requires(W walk, int index) {
-  { walk.steps() } -> std::same_as<int>;
-  { walk.step(index) } -> std::same_as<Step<W::kBlocks>>;
-  { walk.valid() } -> std::same_as<bool>;  // False makes the tile's rows NaN.
 };
 
 struct WalkParams {
@@ -93,6 +91,28 @@ struct WalkParams {
     return left < 0 ? -division.tile_rows : max(position(span, tile) - left, -division.tile_rows);
   }
 };
+
+inline WalkParams walk_params(const detail::Problem& problem, const Division& division,
+                              const Keys& keys, const Routing& routing) {
+  return {.keys = keys,
+          .heads = static_cast<int>(problem.q.heads),
+          .division = division,
+          .left = static_cast<int>(problem.window.left),
+          .right = problem.causal ? 0 : static_cast<int>(problem.window.right),
+          .routes = routing.routes,
+          .proxies = routing.proxies.keys,
+          .proxy_span = routing.proxies.span};
+}
+
+/// Each warp that loads makes its own walk of a tile, and asks for its steps in order, each once.
+/// No key may lie in two steps, and a step that any row sees only in part must have `kMaskFlags`.
+template <class W>
+concept KeyWalk =
+    std::constructible_from<W, const WalkParams&, const Tile&> && requires(W walk, int index) {
+      { walk.steps() } -> std::same_as<int>;
+      { walk.step(index) } -> std::same_as<Step<W::kBlocks>>;
+      { walk.valid() } -> std::same_as<bool>;  // False makes the tile's rows NaN.
+    };
 
 /// The mask flags of a block, in a tile whose every row sees the keys below `seen_by_all`.
 FOVEA_INLINE unsigned block_flags(const Keys& keys, int batch, int block, int seen_by_all) {

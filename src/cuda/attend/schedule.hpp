@@ -1,7 +1,7 @@
 // Which tiles a thread block works on.
 #pragma once
 
-#include "cuda/attend/key_walk.cuh"
+#include "cuda/attend/key_walk.hpp"
 
 namespace fovea::cuda {
 
@@ -17,39 +17,39 @@ struct Schedule {
   /// Causal tiles are dealt in pairs of a long and a short one, so that every thread block has as
   /// much work, and all stay on the same few heads.
   bool paired = false;
-  /// The thread blocks of a team, 1 or 2, share each of its tiles' rows.
-  int members = 1, teams = tiles;
-  /// From this tile on, `last_teams` teams share each: the last round has too few for all.
-  int first_shared = tiles, last_teams = 1;
+  /// A cluster is 1 or 2 thread blocks, which share the rows of each of its tiles.
+  int cluster_size = 1, clusters = tiles;
+  /// From this tile on, `last_sharers` clusters share each: the last round has too few for all.
+  int first_shared = tiles, last_sharers = 1;
 
-  /// This thread block's tile in a round. Unpaired, odd rounds are dealt backwards.
-  [[nodiscard]] FOVEA_INLINE unsigned tile_number(int round) const {
+  /// The tile of thread block `block` in a round. Unpaired, odd rounds are dealt backwards.
+  [[nodiscard]] FOVEA_INLINE unsigned tile_number(unsigned block, int round) const {
     const unsigned odd = round & 1;
-    const unsigned team = blockIdx.x >> (members - 1);
-    if (paired) return (round - odd) * teams + 2 * team + odd;
-    if (round * teams >= first_shared) return round * teams + team / last_teams;
-    return round * teams + (odd == 0 ? team : teams - 1 - team);
+    const unsigned cluster = block >> (cluster_size - 1);
+    if (paired) return (round - odd) * clusters + 2 * cluster + odd;
+    if (round * clusters >= first_shared) return round * clusters + cluster / last_sharers;
+    return round * clusters + (odd == 0 ? cluster : clusters - 1 - cluster);
   }
 
-  /// Cuts a round's tile down to this thread block's share, which may have no rows.
-  FOVEA_INLINE void keep_own_rows(int round, Tile& tile) const {
-    const unsigned shares = members * (round * teams >= first_shared ? last_teams : 1);
+  /// Cuts a round's tile down to the thread block's share, which may have no rows.
+  FOVEA_INLINE void keep_own_rows(unsigned block, int round, Tile& tile) const {
+    const unsigned shares = cluster_size * (round * clusters >= first_shared ? last_sharers : 1);
     const auto size = static_cast<int>(ceil_div<unsigned>(tile.rows, shares * kBlock) * kBlock);
-    const int before = static_cast<int>(blockIdx.x % shares) * size;
+    const int before = static_cast<int>(block % shares) * size;
     tile.first_row += before;
     tile.rows = min(tile.rows - before, size);
   }
 
-  [[nodiscard]] FOVEA_INLINE bool has_tile(int round) const {
-    const unsigned number = tile_number(round);
+  [[nodiscard]] FOVEA_INLINE bool has_tile(unsigned block, int round) const {
+    const unsigned number = tile_number(block, round);
     return number < tiles &&
            (!requests.exist() || requests.owners[number / siblings] != Requests::kNoOwner);
   }
 
   /// A head's tiles are neighbours, so that they share its keys in L2; the last rows come first.
   /// Only the first rows may leave whole blocks of a tile empty: they see the fewest causal keys.
-  [[nodiscard]] FOVEA_INLINE Tile tile(int round) const {
-    unsigned number = tile_number(round);
+  [[nodiscard]] FOVEA_INLINE Tile tile(unsigned block, int round) const {
+    unsigned number = tile_number(block, round);
     const unsigned position = number / siblings;
     const int batch =
         requests.exist() ? requests.owners[position] : static_cast<int>(position / row_tiles);
@@ -78,5 +78,20 @@ struct Schedule {
             .queries = request.queries};
   }
 };
+
+/// One round, with a thread block for each tile.
+inline Schedule schedule_of(const detail::Problem& problem, const Division& division,
+                            const Requests& requests) {
+  const int queries = static_cast<int>(problem.q.tokens);
+  const int heads = static_cast<int>(problem.q.heads);
+  return {.queries = queries,
+          .heads = heads,
+          .heads_per_kv = static_cast<int>(heads / problem.kv.heads),
+          .division = division,
+          .row_tiles = ceil_div(queries, division.tile_rows),
+          .siblings = heads * division.slices * division.splits,
+          .tiles = static_cast<int>(division.tiles(problem)),
+          .requests = requests};
+}
 
 }  // namespace fovea::cuda

@@ -1,8 +1,7 @@
 // The key walk of sparse attention: a query block's routes in ascending order, then the proxies.
 #pragma once
 
-#include "cuda/attend/key_walk.cuh"
-#include "cuda/routed.hpp"
+#include "cuda/attend/key_walk.hpp"
 
 namespace fovea::cuda {
 
@@ -43,16 +42,16 @@ class RoutedWalk {
     return step;
   }
 
-  /// Writes the biases of a step of proxies, as one warp. A visited block has no proxy.
-  FOVEA_INLINE void write_proxy_biases(const Step<Blocks>& step, float* biases) const {
+  /// Writes a lane's share of the biases of a step of proxies. A visited block has no proxy.
+  FOVEA_INLINE void write_proxy_biases(const Step<Blocks>& step, float* biases, int lane) const {
     const Keys& proxies = p_.proxies;
 #pragma unroll
     for (int i = 0; i < Blocks * kBlock; i += kWarp) {
-      const int proxy = step.blocks[0] * kBlock + i + lane();
+      const int proxy = step.blocks[0] * kBlock + i + lane;
       const int read = min(proxy, proxies.tokens - 1);
       const float bias = proxies.block_bias(batch_, 0)[read];
       const bool visited = Routes::has(bits_, read * p_.proxy_span);
-      biases[i + lane()] = visited || proxy != read ? -INFINITY : bias;
+      biases[i + lane] = visited || proxy != read ? -INFINITY : bias;
     }
   }
 
@@ -61,7 +60,7 @@ class RoutedWalk {
 
   FOVEA_INLINE int next_block() {
     while (unvisited_ == 0) unvisited_ = bits_[++word_];
-    const int bit = __ffs(static_cast<int>(unvisited_)) - 1;
+    const int bit = lowest_bit(unvisited_);
     unvisited_ &= unvisited_ - 1;
     return word_ * 32 + bit;
   }
@@ -72,5 +71,8 @@ class RoutedWalk {
   int word_ = -1;
   std::uint32_t unvisited_ = 0;
 };
+
+template <bool Routed, int Blocks>
+using WalkOf = std::conditional_t<Routed, RoutedWalk<Blocks>, RangeWalk<Blocks>>;
 
 }  // namespace fovea::cuda

@@ -1,0 +1,83 @@
+// Where the 8-bit blocks that prepare wrote lie, for any family's loads.
+#pragma once
+
+#include "cuda/attend/params.cuh"
+
+namespace fovea::cuda {
+
+struct QuantizedOperands {
+  QuantizedRows q;
+  const float* shifts;
+  QuantizedKv kv, proxies;
+  int kv_heads;
+  /// A thread's 16 keys of a block share a scale, which ByteWeights need.
+  bool shared_scales;
+};
+
+template <PvFormat Pv, int D, int Blocks, bool Routed>
+struct PreparedBlocks {
+  static constexpr int kBlocks = Blocks;
+  static constexpr bool kRouted = Routed;
+  static constexpr int kChannels = slice_channels(D), kSlices = D / kChannels;
+  static constexpr int kKeyBlockBytes = kBlock * D, kValueBlockBytes = value_block_bytes(D, Pv);
+
+  using P = Params<QuantizedOperands>;
+  using KeyStep = Step<Blocks>;
+  struct StepNotes : Notes<Blocks> {
+    alignas(16) float scales[Blocks * kBlock];
+  };
+
+  static QuantizedOperands operands(const LoopInput& in) {
+    return {.q = in.scratch.quantized,
+            .shifts = in.scratch.shifts,
+            .kv = in.kv.quantized,
+            .proxies = in.routing.proxies.quantized,
+            .kv_heads = static_cast<int>(in.problem.kv.heads),
+            .shared_scales = has_shared_scales(in.problem.kv)};
+  }
+
+  /// The tile's `part`th block of queries.
+  static FOVEA_INLINE const std::uint8_t* queries(const P& p, const Tile& tile, int part) {
+    return p.operands.q.blocks + query_block(p, tile, part) * kBlock * D;
+  }
+
+  /// One of the step's blocks.
+  static FOVEA_INLINE QuantizedRows keys(const P& p, const Tile& tile, const KeyStep& step,
+                                         int block) {
+    const QuantizedRows& k = source(p, step).k;
+    const std::int64_t row = key_block(p, kv_head(p, tile), step, block) * kBlock;
+    return {.blocks = k.blocks + row * D, .scales = k.scales + row};
+  }
+
+  static FOVEA_INLINE const std::uint8_t* value_block(const P& p, const Tile& tile,
+                                                      const KeyStep& step, int block) {
+    const auto index = key_block(p, kv_head(p, tile) * kSlices + tile.slice, step, block);
+    return source(p, step).v + index * kValueBlockBytes;
+  }
+
+  /// The index of the first channel of the tile's head, in the arrays with one entry for each.
+  static FOVEA_INLINE std::int64_t first_channel(const P& p, const Tile& tile) {
+    return std::int64_t{kv_head(p, tile)} * D;
+  }
+
+  static FOVEA_INLINE int kv_head(const P& p, const Tile& tile) {
+    return tile.batch * p.operands.kv_heads + tile.kv_head;
+  }
+
+  static FOVEA_INLINE const QuantizedKv& source(const P& p, const KeyStep& step) {
+    return of_proxies<Routed>(step) ? p.operands.proxies : p.operands.kv;
+  }
+
+  // A block past the last stands in as the last one: its keys are hidden, its rows not stored.
+  static FOVEA_INLINE std::int64_t key_block(const P& p, int head, const KeyStep& step, int block) {
+    const int blocks = of_proxies<Routed>(step) ? p.walk.proxies.blocks : p.walk.keys.blocks;
+    return head * blocks + min(block, blocks - 1);
+  }
+  static FOVEA_INLINE std::int64_t query_block(const P& p, const Tile& tile, int group) {
+    const int blocks = ceil_div(p.schedule.queries, kBlock);
+    return (tile.batch * p.schedule.heads + tile.head) * blocks +
+           min(tile.first_row / kBlock + group, blocks - 1);
+  }
+};
+
+}  // namespace fovea::cuda

@@ -1,0 +1,148 @@
+// Finds the kernel that a problem needs, and then describes it or refuses.
+#include "cuda/family.hpp"
+
+#include "core/check/messages.hpp"
+
+namespace fovea::cuda {
+namespace {
+
+using detail::fail;
+using detail::Problem;
+
+Numbers numbers_of(const KvFormat& format) {
+  using enum Numbers;
+  if (!format.quantized && format.dtype == DType::kBFloat16) return kBf16;
+  if (!format.quantized && format.dtype == DType::kFloat16) return kFp16;
+  const auto by_values = [&](Numbers with_fp8, Numbers with_fp16) {
+    switch (format.pv) {
+      case PvFormat::kFp8:
+        return with_fp8;
+      case PvFormat::k16Bit:
+        return with_fp16;
+      case PvFormat::kAuto:
+        break;
+    }
+    fail<Error>("a kernel was chosen before pv was resolved");
+  };
+  if (format.quantized) {
+    switch (format.qk) {
+      case QkFormat::kInt8:
+        return by_values(kInt8Fp8, kInt8Fp16);
+      case QkFormat::kFp8:
+        return by_values(kFp8Fp8, kFp8Fp16);
+    }
+  }
+  fail<Error>("no GPU kernel reads keys of ", format.dtype, " in this format");
+}
+
+Variant variant_of(const Problem& problem) {
+  using Kind = detail::Sparsity::Kind;
+  const Kind kind = problem.sparse.kind;
+  if (kind != Kind::kDense) return kind == Kind::kSkip ? Variant::kSkip : Variant::kRouted;
+  const bool general = problem.dense_mask || problem.softcap != 0 || problem.q.head_dim > kMaxSlice;
+  return general ? Variant::kGeneral : Variant::kPlain;
+}
+
+/// A part of a kernel's name, and what it adds to the reason.
+struct Words {
+  const char *name, *reason;
+};
+
+Words format_words(const Family& family, const Problem& problem, Kernel kernel) {
+  const char* exact =
+      problem.kv.in_place && problem.q_in_place
+          ? "The kernel reads Q, K and V where they lie."
+          : "The kernel reads aligned copies of the tensors that it cannot read where they lie.";
+  const char* fp16 = "V is scaled by channel into fp16.";
+  const char* fp8 = "Each step's FP8 product is added to the output in fp32.";
+  if (family.byte_weights) {
+    fp8 = has_shared_scales(problem.kv) && kernel.variant != Variant::kGeneral
+              ? "INT8 with a scale to 16 keys allows the softmax without exponentials."
+              : "The softmax uses exponentials: the faster one needs INT8, k_block=16, no dense "
+                "mask and no softcap.";
+  }
+  switch (kernel.numbers) {
+    case Numbers::kBf16:
+      return {"bf16", exact};
+    case Numbers::kFp16:
+      return {"fp16", exact};
+    case Numbers::kInt8Fp8:
+      return {"int8_fp8", fp8};
+    case Numbers::kFp8Fp8:
+      return {"fp8_fp8", fp8};
+    case Numbers::kInt8Fp16:
+      return {"int8_fp16", fp16};
+    case Numbers::kFp8Fp16:
+      return {"fp8_fp16", fp16};
+  }
+  __builtin_unreachable();
+}
+
+/// With what a refusal calls the variant, and what it suggests instead.
+struct VariantWords : Words {
+  const char *subject, *remedy;
+};
+
+VariantWords variant_words(Variant variant) {
+  switch (variant) {
+    case Variant::kPlain:
+      return {{"", ""}, "dense attention", "another quant or backend"};
+    case Variant::kGeneral:
+      return {{"_general",
+               " A mask that varies over heads or queries, a softcap or a head size over 256 takes "
+               "the slower, general kernel."},
+              "attention with a dense mask, a softcap or a head size over 256",
+              "another backend"};
+    case Variant::kSkip:
+      return {{"_skip", " Each 64 queries vote on whether to skip each 128 keys."},
+              "sparse attention by skip-softmax",
+              "sparse=None"};
+    case Variant::kRouted:
+      return {{"_routed", " Each 64 queries load the key blocks of their own routes."},
+              "sparse attention along routes",
+              "sparse=None"};
+  }
+  __builtin_unreachable();
+}
+
+}  // namespace
+
+Kernel kernel_for(const Problem& problem) {
+  return {numbers_of(problem.kv), padded_head_dim(problem.q.head_dim), variant_of(problem)};
+}
+
+void Family::require(const Problem& problem) const {
+  const Kernel kernel = kernel_for(problem);
+  const int widest = widest_head(kernel.numbers, kernel.variant);
+  if (kernel.head_dim <= widest) return;
+  const VariantWords variant = variant_words(kernel.variant);
+  if (widest == 0) {
+    fail<NotImplementedError>("backend ", name, " has no ",
+                              format_words(*this, problem, kernel).name, " kernel for ",
+                              variant.subject, "; use ", variant.remedy);
+  }
+  fail<NotImplementedError>("the head size is ", problem.q.head_dim, ", and on backend ", name, " ",
+                            variant.subject, " takes at most ", widest, "; use ", variant.remedy);
+}
+
+Division Family::divide(const Problem& problem) const {
+  const Kernel kernel = kernel_for(problem);
+  const int slice = is_exact(kernel.numbers) ? kMaxSlice : slice_channels(kernel.head_dim);
+  return {.tile_rows = tile_rows(kernel), .slices = detail::ceil_div(kernel.head_dim, slice)};
+}
+
+detail::KernelChoice Family::describe(const Problem& problem) const {
+  const Kernel kernel = kernel_for(problem);
+  const Words format = format_words(*this, problem, kernel);
+  const VariantWords variant = variant_words(kernel.variant);
+  const std::string head_dim = std::to_string(kernel.head_dim);
+  detail::KernelChoice choice{.name = name, .reason = format.reason};
+  choice.name.append("_").append(format.name).append("_d").append(head_dim).append(variant.name);
+  if (kernel.head_dim != problem.q.head_dim) {
+    choice.reason += " The head size is padded to " + head_dim + ".";
+  }
+  choice.reason += variant.reason;
+  return choice;
+}
+
+}  // namespace fovea::cuda

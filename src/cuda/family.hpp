@@ -1,0 +1,65 @@
+// A family of attention kernels, as the engine sees it. Each family's kernels.hpp says which
+// kernels it has; the dispatch, the instantiations and the refusals all follow from that.
+#pragma once
+
+#include "cuda/prepared.hpp"
+
+namespace fovea::cuda {
+
+/// A number format: of every operand, or of the scores' operands and then of the values'.
+enum class Numbers : std::uint8_t { kBf16, kFp16, kInt8Fp8, kFp8Fp8, kInt8Fp16, kFp8Fp16 };
+
+constexpr bool is_exact(Numbers numbers) {
+  return numbers == Numbers::kBf16 || numbers == Numbers::kFp16;
+}
+
+/// A key walk together with a score modifier.
+enum class Variant : std::uint8_t { kPlain, kGeneral, kSkip, kRouted };
+
+struct Kernel {
+  Numbers numbers;
+  /// Padded.
+  int head_dim;
+  Variant variant;
+};
+
+/// The kernel that a problem needs, in any family.
+Kernel kernel_for(const detail::Problem& problem);
+
+struct LoopInput;
+
+struct Family {
+  Backend backend;
+  /// As the backend is spelled in options.
+  const char* name;
+  /// Thread blocks that a multiprocessor runs at once, in dense attention.
+  int residents;
+  /// Whether it can make E4M3 weights from INT8 scores without exponentials.
+  bool byte_weights;
+  /// The family has a kernel for each padded head size up to this one. 0 declines the variant.
+  int (*widest_head)(Numbers numbers, Variant variant);
+  /// The queries to a tile.
+  int (*tile_rows)(Kernel kernel);
+  /// Whether the exact kernel can read this tensor where it lies.
+  bool (*reads_in_place)(const detail::View& view, const detail::Shape& shape);
+  void (*attend)(const LoopInput& in);
+
+  /// Throws NotImplementedError, naming what is missing, unless the family has a kernel for this.
+  void require(const detail::Problem& problem) const;
+  /// The tiles of that kernel, with the keys unsplit.
+  [[nodiscard]] Division divide(const detail::Problem& problem) const;
+  /// Its name, and why it is the one.
+  [[nodiscard]] detail::KernelChoice describe(const detail::Problem& problem) const;
+};
+
+namespace sm90 {
+Family family();
+}
+namespace sm80 {
+Family family();
+}
+
+/// Whether each thread's keys of a block have one scale.
+inline bool has_shared_scales(const KvFormat& format) { return format.k_block == kSharedScaleKeys; }
+
+}  // namespace fovea::cuda
