@@ -138,6 +138,7 @@ lint: $(BUILD)/installed-dev $(TOOLKIT)
 	clang-format --dry-run --Werror $(CXX_FILES)
 	ruff check .
 	ruff format --check .
+	cp $(BUILD)/python/python/bindings/_core.pyi python/fovea
 	mypy
 	$(CONFIGURE) -B $(BUILD)/lint -DCMAKE_CUDA_ARCHITECTURES=90a -DFOVEA_CUDA=$(FOVEA_CUDA) \
 		-DFOVEA_BUILD_PYTHON=ON -DCMAKE_EXPORT_COMPILE_COMMANDS=ON

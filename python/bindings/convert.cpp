@@ -63,27 +63,4 @@ Buffer to_buffer(std::string_view name, const std::optional<Array>& array) {
   return {array->data(), array->nbytes()};
 }
 
-Scale to_scale(std::string_view name, double number, const std::optional<Array>& array) {
-  if (array) return to_tensor(name, *array);
-  return number;
-}
-
-BlockPattern to_pattern(const Array& blocks, const std::optional<Array>& indices,
-                        const std::optional<Array>& k_summary,
-                        const std::optional<Array>& v_summary) {
-  BlockPattern pattern{.indices = to_tensor("indices", indices),
-                       .k_summary = to_tensor("k_summary", k_summary),
-                       .v_summary = to_tensor("v_summary", v_summary)};
-  if (indices) {
-    pattern.format = PatternFormat::kBsr;
-    pattern.blocks = to_tensor("indptr", blocks);
-  } else if (blocks.dtype() == nb::dtype<bool>()) {
-    pattern.blocks = to_tensor("block_mask", blocks);
-  } else {
-    pattern.format = PatternFormat::kBits;
-    pattern.blocks = to_tensor("bits", blocks);
-  }
-  return pattern;
-}
-
 }  // namespace fovea::python

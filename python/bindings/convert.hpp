@@ -19,12 +19,6 @@ using Array = nanobind::ndarray<>;
 Tensor to_tensor(std::string_view name, const Array& array);
 std::optional<Tensor> to_tensor(std::string_view name, const std::optional<Array>& array);
 Buffer to_buffer(std::string_view name, const std::optional<Array>& array);
-/// The array if there is one, and otherwise the number.
-Scale to_scale(std::string_view name, double number, const std::optional<Array>& array);
-/// Blocks with indices are BSR offsets. Without, they are a mask if boolean, and otherwise bits.
-BlockPattern to_pattern(const Array& blocks, const std::optional<Array>& indices,
-                        const std::optional<Array>& k_summary,
-                        const std::optional<Array>& v_summary);
 
 /// The Python spellings of an enumeration, in the order of its values.
 template <class Enum, std::size_t N>

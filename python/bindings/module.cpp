@@ -7,16 +7,16 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
-#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
+#include <nanobind/typing.h>
 
-#include <array>
 #include <cstdint>
 #include <exception>
 #include <span>
 #include <utility>
 #include <vector>
 
+#include "call.hpp"
 #include "convert.hpp"
 #include "parallel.hpp"
 
@@ -26,6 +26,7 @@ namespace {
 namespace nb = nanobind;
 using nb::literals::operator""_a;
 using MaybeArray = std::optional<Array>;
+using Arguments = nb::typed<nb::dict, nb::str, nb::any>;
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 Stream to_stream(std::uintptr_t handle) {
@@ -49,103 +50,12 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
   }
 }
 
-template <class Mode>
-void construct(Mode* self, const Mode& mode) {
-  validate(mode);
-  new (self) Mode(mode);
-}
-
-void bind_sparse_modes(nb::module_& module) {
-  nb::class_<Vsa>(module, "Vsa").def("__init__", [](Vsa* self, double sparsity) {
-    construct(self, {sparsity});
-  });
-  nb::class_<Sol>(module, "Sol")
-      .def("__init__", [](Sol* self, double tau, std::string_view thresh_type, std::int64_t start,
-                          std::int64_t stop, std::string_view token_order) {
-        construct(self, {tau, kSolThresholds.parse(thresh_type), TokenRange{start, stop},
-                         kTokenOrders.parse(token_order)});
-      });
-  nb::class_<SkipSoftmax>(module, "SkipSoftmax")
-      .def("__init__", [](SkipSoftmax* self, double factor) { construct(self, {factor}); });
-  nb::class_<BlockSparse>(module, "BlockSparse")
-      .def("__init__", [](BlockSparse* self, int block_size, bool masked_summaries) {
-        construct(self, {block_size, masked_summaries});
-      });
-  module.def("calibrated_threshold", &calibrated_threshold);
-}
-
-void bind_options(nb::module_& module) {
-  nb::class_<Sage>(module, "Sage")
-      .def(
-          "__init__",
-          [](Sage* self, std::string_view qk, std::string_view pv, int q_block,
-             std::optional<int> k_block, int v_block, bool smooth, bool rotate) {
-            new (self) Sage(resolve({kQkFormats.parse(qk), kPvFormats.parse(pv), q_block, k_block,
-                                     v_block, smooth, rotate}));
-          },
-          "qk"_a, "pv"_a, "q_block"_a, "k_block"_a.none(), "v_block"_a, "smooth"_a, "rotate"_a);
-
-  nb::class_<Options>(module, "Options")
-      .def(
-          "__init__",
-          [](Options* self, std::optional<Sage> quant, std::string_view layout,
-             std::optional<double> scale, bool causal, std::string_view backend,
-             std::optional<Sparse> sparse, std::optional<std::array<std::int64_t, 3>> grid,
-             std::optional<std::array<std::int64_t, 2>> window, std::optional<double> softcap) {
-            new (self) Options{quant,  kLayouts.parse(layout),   scale,
-                               causal, kBackends.parse(backend), sparse};
-            if (grid) self->grid = {(*grid)[0], (*grid)[1], (*grid)[2]};
-            if (window) self->window = {(*window)[0], (*window)[1]};
-            self->softcap = softcap;
-          },
-          "quant"_a.none(), "layout"_a, "scale"_a.none(), "causal"_a, "backend"_a,
-          "sparse"_a.none(), "grid"_a.none(), "window"_a.none(), "softcap"_a.none());
-}
-
-void bind_inputs(nb::module_& module) {
-  nb::class_<Inputs>(module, "Inputs")
-      .def(
-          "__init__",
-          [](Inputs* self, const MaybeArray& q, const MaybeArray& k, const MaybeArray& v,
-             const MaybeArray& mask, const MaybeArray& lengths) {
-            new (self)
-                Inputs{to_tensor("q", q).value_or(Tensor{}), to_tensor("k", k).value_or(Tensor{}),
-                       to_tensor("v", v).value_or(Tensor{}), to_tensor("mask", mask),
-                       to_tensor("kv_lengths", lengths)};
-          },
-          "q"_a.none(), "k"_a.none(), "v"_a.none(), "mask"_a.none(), "kv_lengths"_a.none())
-      .def(
-          "set_sparse",
-          [](Inputs& self, const MaybeArray& gate, const MaybeArray& fine_gate,
-             const MaybeArray& blocks, const MaybeArray& indices, const MaybeArray& k_summary,
-             const MaybeArray& v_summary) {
-            self.gate = to_tensor("gate", gate);
-            self.fine_gate = to_tensor("fine_gate", fine_gate);
-            if (blocks) self.pattern = to_pattern(*blocks, indices, k_summary, v_summary);
-          },
-          "gate"_a.none(), "fine_gate"_a.none(), "blocks"_a.none(), "indices"_a.none(),
-          "k_summary"_a.none(), "v_summary"_a.none())
-      .def("set_sinks",
-           [](Inputs& self, const Array& sinks) { self.sinks = to_tensor("sinks", sinks); })
-      .def(
-          "set_requests",
-          [](Inputs& self, const Array& cu_seqlens_q, const MaybeArray& cu_seqlens_k,
-             const MaybeArray& block_table, const MaybeArray& k_factor, const MaybeArray& v_factor,
-             std::int64_t max_q_len, std::int64_t max_kv_len, double k_scale, double v_scale,
-             bool fp8_output) {
-            self.requests = {to_tensor("cu_seqlens_q", cu_seqlens_q), max_q_len, max_kv_len,
-                             to_tensor("cu_seqlens_k", cu_seqlens_k)};
-            if (!block_table) return;
-            self.requests->pages = {to_tensor("block_table", *block_table),
-                                    to_scale("k_scale", k_scale, k_factor),
-                                    to_scale("v_scale", v_scale, v_factor), fp8_output};
-          },
-          "cu_seqlens_q"_a, "cu_seqlens_k"_a.none(), "block_table"_a.none(), "k_factor"_a.none(),
-          "v_factor"_a.none(), "max_q_len"_a, "max_kv_len"_a, "k_scale"_a, "v_scale"_a,
-          "fp8_output"_a);
-}
-
 void bind_descriptions(nb::module_& module) {
+  nb::class_<Call>(module, "Call")
+      .def("__init__", [](Call* self, const Arguments& tensors, const Arguments& options) {
+        new (self) Call(to_call(tensors, options));
+      });
+
   nb::class_<Plan>(module, "Plan")
       .def_prop_ro("backend", [](const Plan& plan) { return kBackends.name(plan.backend()); })
       .def_prop_ro("kernel", &Plan::kernel)
@@ -182,34 +92,37 @@ void bind_descriptions(nb::module_& module) {
       .def_ro("cpu_kernels", &BuildInfo::cpu_kernels)
       .def_ro("cpu_kernel", &BuildInfo::cpu_kernel);
   module.def("build_info", &build_info);
-  module.attr("__version__") = FOVEA_PACKAGE_VERSION;
+  module.attr("VERSION") = FOVEA_PACKAGE_VERSION;
 }
 
 void bind_stages(nb::module_& module) {
-  module.def("plan", &plan);
-  module.def("plan_prepare", &plan_prepare);
-  module.def("plan_attend", &plan_attend);
-  module.def("plan_route", &plan_route);
+  module.def("plan", [](const Call& call) { return plan(call.inputs, call.options); });
+  module.def("plan_route", [](const Call& call) { return plan_route(call.inputs, call.options); });
+  module.def("plan_prepare",
+             [](const Call& call) { return plan_prepare(call.inputs, call.options); });
+  module.def("plan_attend", [](const KvFormat& format, const Call& call) {
+    return plan_attend(format, call.inputs, call.options);
+  });
+  module.def("calibrated_threshold", &calibrated_threshold);
   module.def("route_shape", &route_shape);
 
   module.def(
       "attention",
-      [](const Plan& plan, const Inputs& inputs, const Array& out, const MaybeArray& lse,
+      [](const Plan& plan, const Call& call, const Array& out, const MaybeArray& lse,
          const MaybeArray& workspace, std::uintptr_t stream) {
-        attention(plan, inputs, to_outputs(out, lse), to_buffer("workspace", workspace),
+        attention(plan, call.inputs, to_outputs(out, lse), to_buffer("workspace", workspace),
                   to_stream(stream));
       },
-      "plan"_a, "inputs"_a, "out"_a, "lse"_a.none(), "workspace"_a.none(), "stream"_a,
-      WithoutGil());
+      "plan"_a, "call"_a, "out"_a, "lse"_a.none(), "workspace"_a.none(), "stream"_a, WithoutGil());
 
   module.def(
       "route",
-      [](const Plan& plan, const Inputs& inputs, const Array& routes, const MaybeArray& workspace,
+      [](const Plan& plan, const Call& call, const Array& routes, const MaybeArray& workspace,
          std::uintptr_t stream) {
-        route(plan, inputs, to_tensor("routes", routes), to_buffer("workspace", workspace),
+        route(plan, call.inputs, to_tensor("routes", routes), to_buffer("workspace", workspace),
               to_stream(stream));
       },
-      "plan"_a, "inputs"_a, "routes"_a, "workspace"_a.none(), "stream"_a, WithoutGil());
+      "plan"_a, "call"_a, "routes"_a, "workspace"_a.none(), "stream"_a, WithoutGil());
 
   module.def(
       "norm_rope",
@@ -226,21 +139,21 @@ void bind_stages(nb::module_& module) {
 
   module.def(
       "prepare",
-      [](const KvFormat& format, const Inputs& inputs, std::string_view layout,
-         const MaybeArray& prepared, std::uintptr_t stream) {
-        prepare(format, inputs, kLayouts.parse(layout), to_buffer("prepared", prepared),
+      [](const KvFormat& format, const Call& call, const MaybeArray& prepared,
+         std::uintptr_t stream) {
+        prepare(format, call.inputs, call.options.layout, to_buffer("prepared", prepared),
                 to_stream(stream));
       },
       WithoutGil());
 
   module.def(
       "attend",
-      [](const Plan& plan, const Inputs& inputs, const MaybeArray& prepared, const Array& out,
+      [](const Plan& plan, const Call& call, const MaybeArray& prepared, const Array& out,
          const MaybeArray& lse, const MaybeArray& workspace, std::uintptr_t stream) {
-        attend(plan, inputs, to_buffer("prepared", prepared), to_outputs(out, lse),
+        attend(plan, call.inputs, to_buffer("prepared", prepared), to_outputs(out, lse),
                to_buffer("workspace", workspace), to_stream(stream));
       },
-      "plan"_a, "inputs"_a, "prepared"_a, "out"_a, "lse"_a, "workspace"_a.none(), "stream"_a,
+      "plan"_a, "call"_a, "prepared"_a, "out"_a, "lse"_a, "workspace"_a.none(), "stream"_a,
       WithoutGil());
 
   module.def(
@@ -262,9 +175,6 @@ void bind_stages(nb::module_& module) {
 
 NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   nanobind::register_exception_translator(fovea::python::translate);
-  fovea::python::bind_sparse_modes(module);
-  fovea::python::bind_options(module);
-  fovea::python::bind_inputs(module);
   fovea::python::bind_descriptions(module);
   fovea::python::bind_stages(module);
   fovea::python::bind_parallel(module);

@@ -1,36 +1,39 @@
 """Exact, 8-bit and sparse attention for video and image diffusion."""
 
+import importlib as _importlib
 import typing as _typing
 
 # Before the extension, so that both use PyTorch's OpenMP runtime and its thread count.
 import torch as _pytorch  # noqa: F401
 
-from fovea import compat, parallel
 from fovea._attention import Plan, attention, explain
-from fovea._core import __version__
+from fovea._core import VERSION as __version__
 from fovea._info import BuildInfo, build_info
 from fovea._norm_rope import norm_rope
-from fovea._options import Sage
 from fovea._packed import paged_attention, varlen_attention
 from fovea._route import route
+from fovea._sage import Sage
 from fovea._sparse import BlockSparse, SkipSoftmax, Sol, Vsa
 from fovea._stages import PreparedKV, attend, merge, prepare
-from fovea.config import Config
 
 if _typing.TYPE_CHECKING:
+    from fovea import compat, parallel
+    from fovea.config import Config
     from fovea.integrations import accelerate
 else:
+    # `attention` does without these, and without all that they import.
+    _LAZY_PACKAGES = ("compat", "config", "parallel")
+    _LAZY_NAMES = {"Config": "config", "accelerate": "integrations"}
 
     def __getattr__(name: str) -> object:
-        """`accelerate` brings in the tuner and every adapter, which `attention` does without."""
-        if name != "accelerate":
-            raise AttributeError(f"module 'fovea' has no attribute {name!r}")
-        from fovea.integrations import accelerate
-
-        return accelerate
+        if name in _LAZY_PACKAGES:
+            return _importlib.import_module(f"fovea.{name}")
+        if name in _LAZY_NAMES:
+            return getattr(_importlib.import_module(f"fovea.{_LAZY_NAMES[name]}"), name)
+        raise AttributeError(f"module 'fovea' has no attribute {name!r}")
 
     def __dir__() -> list[str]:
-        return [*globals(), "accelerate"]
+        return list({*globals(), *_LAZY_PACKAGES, *_LAZY_NAMES})
 
 
 __all__ = [

@@ -13,6 +13,7 @@ FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 FP8 = torch.float8_e4m3fn
 FLOATS_OR_FP8 = (*FLOATS, FP8)
 MASKS = (torch.bool, *FLOATS)
+INDICES = (torch.int32,)
 
 
 def wrong_type(name: str, value: object, expected: str) -> TypeError:
@@ -31,6 +32,10 @@ def check_dtype(name: str, dtype: object, allowed: tuple[torch.dtype, ...]) -> N
 
 
 def check_tensor(name: str, value: object, dtypes: tuple[torch.dtype, ...] = FLOATS) -> None:
+    check_storage(name, to_view(name, value, dtypes))
+
+
+def to_view(name: str, value: object, dtypes: tuple[torch.dtype, ...]) -> Tensor:
     """Refuses what cannot be described to C++ as a strided view."""
     if not isinstance(value, Tensor):
         raise wrong_type(name, value, "a torch.Tensor")
@@ -44,7 +49,7 @@ def check_tensor(name: str, value: object, dtypes: tuple[torch.dtype, ...] = FLO
     # PyTorch would drop the tangent without a word.
     if _torch.has_tangent(value):
         raise NotImplementedError(f"{name} has a forward gradient; fovea is for inference only")
-    check_storage(name, value)
+    return value
 
 
 def check_storage(name: str, x: Tensor) -> None:
@@ -68,26 +73,11 @@ def check_reach(name: str, x: Tensor) -> None:
         )
 
 
-def check_keys(k: object, v: object, mask: object, kv_lengths: object) -> None:
-    check_tensor("k", k)
-    check_tensor("v", v)
-    if mask is not None:
-        check_tensor("mask", mask, MASKS)
-    if kv_lengths is not None:
-        check_tensor("kv_lengths", kv_lengths, (torch.int32,))
-
-
 def check_layout(name: str, layout: object) -> None:
     """For code that must know the layout before C++ has seen it."""
     check_type(name, layout, str)
     if layout not in ("NHD", "HND"):
         raise ValueError(f"{name} is {layout!r}; use 'NHD' or 'HND'")
-
-
-def check_options(layout: object, causal: object, backend: object) -> None:
-    check_type("layout", layout, str)
-    check_type("causal", causal, bool)
-    check_type("backend", backend, str)
 
 
 def check_copy(out: Tensor, q: Tensor, name: str = "q") -> None:
@@ -99,6 +89,18 @@ def check_copy(out: Tensor, q: Tensor, name: str = "q") -> None:
         )
 
 
+def to_bool(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise wrong_type(name, value, "a bool")
+    return value
+
+
+def to_str(name: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise wrong_type(name, value, "a str")
+    return value
+
+
 def to_number(name: str, value: object, expected: str = "a number") -> float:
     if isinstance(value, bool) or not isinstance(value, (float, int, numbers.Real)):
         raise wrong_type(name, value, expected)
@@ -106,12 +108,6 @@ def to_number(name: str, value: object, expected: str = "a number") -> float:
         return float(value)
     except OverflowError:
         raise ValueError(f"{name} is too large for a float; it must be finite") from None
-
-
-def to_scale(scale: object) -> float | None:
-    if scale is None or isinstance(scale, float):
-        return scale
-    return to_number("scale", scale, "a number or None")
 
 
 def to_int(name: str, value: object) -> int:
@@ -133,13 +129,3 @@ def to_ints(name: str, values: object, *parts: str) -> tuple[int, ...]:
     if len(values) != len(parts):
         raise ValueError(f"{name} has {len(values)} entries; expected ({', '.join(parts)})")
     return tuple(to_int(f"{name}[{index}]", value) for index, value in enumerate(values))
-
-
-def to_modifiers(
-    window: object, softcap: object, sinks: object
-) -> tuple[tuple[int, ...] | None, float | None]:
-    """Checks all three, and returns the two that are no tensors."""
-    if sinks is not None:
-        check_tensor("sinks", sinks, (torch.float32,))
-    sides = None if window is None else to_ints("window", window, "left", "right")
-    return sides, None if softcap is None else to_number("softcap", softcap, "a number or None")

@@ -42,8 +42,16 @@ def norm_rope(
         if out is not None:
             torch.autograd.graph.increment_version(out)
         return result
-    traced: Tensor = _ops.norm_rope(*arguments)
+    traced: Tensor = _operator(*arguments)
     if out is None:
         return traced
     check_copy(out, x, "x")
     return out.copy_(traced)
+
+
+_operator = _ops.define(
+    "norm_rope(Tensor x, Tensor? weight, Tensor? cos, Tensor? sin, float eps, str pairs,"
+    " str layout, ScalarType? dtype) -> Tensor",
+    _launch.norm_rope,
+    lambda x, weight, cos, sin, eps, pairs, layout, dtype: _launch.empty_output(x, dtype),
+)

@@ -5,94 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fovea import _ops
-from fovea._checks import (
-    FLOATS,
-    FLOATS_OR_FP8,
-    check_copy,
-    check_dtype,
-    check_options,
-    check_tensor,
-    check_type,
-    to_int,
-    to_modifiers,
-    to_number,
-    to_scale,
-)
-from fovea._options import Sage, to_mode, to_recipe
+from fovea._attention import run
+from fovea._call import describe
+from fovea._checks import FLOATS_OR_FP8, FP8, INDICES, check_dtype, check_tensor, to_view
+from fovea._sage import Sage
 from fovea._sparse import SkipSoftmax
-
-_INDICES = (torch.int32,)
-
-
-def _to_factor(name: str, scale: object) -> tuple[Tensor | None, float]:
-    """A scale as a tensor on the device, or as a number on the host."""
-    if isinstance(scale, Tensor):
-        check_tensor(name, scale, (torch.float32,))
-        return scale, 1.0
-    return None, 1.0 if scale is None else to_number(name, scale, "a number, a tensor or None")
-
-
-def _run(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    kv_lengths: Tensor | None,
-    cu_seqlens_q: Tensor,
-    *,
-    max_q_len: int,
-    max_kv_len: int,
-    quant: Sage | None,
-    sparse: SkipSoftmax | None,
-    scale: float | None,
-    causal: bool,
-    window: tuple[int, int] | None,
-    softcap: float | None,
-    sinks: Tensor | None,
-    return_lse: bool,
-    out: Tensor | None,
-    backend: str,
-    cu_seqlens_k: Tensor | None = None,
-    block_table: Tensor | None = None,
-    k_scale: float | Tensor | None = None,
-    v_scale: float | Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
-    layout: str = "NHD",
-) -> Any:
-    """Checks what the two calls share, and runs either."""
-    check_tensor("cu_seqlens_q", cu_seqlens_q, _INDICES)
-    check_options(layout, causal, backend)
-    check_type("return_lse", return_lse, bool)
-    k_factor, k_number = _to_factor("k_scale", k_scale)
-    v_factor, v_number = _to_factor("v_scale", v_scale)
-    requests = (cu_seqlens_q, cu_seqlens_k, block_table, k_factor, v_factor)
-    tensors = (q, k, v, kv_lengths, sinks, *requests)
-    arguments = (
-        *tensors,
-        to_int("max_q_len", max_q_len),
-        to_int("max_kv_len", max_kv_len),
-        k_number,
-        v_number,
-        *to_mode(sparse, None),
-        *to_modifiers(window, softcap, sinks),
-        to_recipe(quant),
-        to_scale(scale),
-        causal,
-        backend,
-        layout,
-        (out_dtype or q.dtype) if out is None else out.dtype,
-        return_lse,
-    )
-    if _ops.can_bypass(*tensors, out):
-        result, lse = _ops.run_packed(*arguments, out=out)
-        if out is not None:
-            torch.autograd.graph.increment_version(out)
-    else:
-        result, lse = _ops.packed_attention(*arguments)
-        if out is not None:
-            check_copy(out, q)
-            result = out.copy_(result)
-    return (result, lse) if return_lse else result
 
 
 def varlen_attention(
@@ -130,20 +47,14 @@ def varlen_attention(
 
     The other arguments are those of `attention`, and apply to each request by itself.
     """
-    check_tensor("q", q)
-    check_tensor("k", k)
-    check_tensor("v", v)
-    check_tensor("cu_seqlens_k", cu_seqlens_k, _INDICES)
-    if kv_lengths is not None:
-        check_tensor("kv_lengths", kv_lengths, _INDICES)
-    if out is not None:
-        check_tensor("out", out, FLOATS)
-    return _run(
-        q, k, v, kv_lengths, cu_seqlens_q,
-        max_q_len=max_q_len, max_kv_len=max_kv_len, quant=quant, sparse=sparse, scale=scale,
-        causal=causal, window=window, softcap=softcap, sinks=sinks, return_lse=return_lse, out=out,
-        backend=backend, cu_seqlens_k=cu_seqlens_k,
+    call = describe(
+        q=q, k=k, v=v, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, max_q_len=max_q_len,
+        max_kv_len=max_kv_len, quant=quant, sparse=sparse, scale=scale, causal=causal,
+        window=window, softcap=softcap, sinks=sinks, kv_lengths=kv_lengths, backend=backend,
     )  # fmt: skip
+    if out is not None:
+        check_tensor("out", out)
+    return run(call, return_lse, out)
 
 
 def paged_attention(
@@ -189,11 +100,8 @@ def paged_attention(
 
     The other arguments are those of `varlen_attention`.
     """
-    check_tensor("q", q, FLOATS_OR_FP8)
-    check_tensor("k_cache", k_cache, FLOATS_OR_FP8)
-    check_tensor("v_cache", v_cache, FLOATS_OR_FP8)
-    check_tensor("block_table", block_table, _INDICES)
-    check_tensor("kv_lengths", kv_lengths, _INDICES)
+    # Only here may Q be E4M3, and only here are the lengths needed.
+    q, kv_lengths = to_view("q", q, FLOATS_OR_FP8), to_view("kv_lengths", kv_lengths, INDICES)
     if out_dtype is not None:
         check_dtype("out_dtype", out_dtype, FLOATS_OR_FP8)
     if out is not None:
@@ -203,10 +111,11 @@ def paged_attention(
                 f"out has dtype {out.dtype} but out_dtype is {out_dtype}; "
                 "make them equal, or leave out_dtype as None"
             )
-    return _run(
-        q, k_cache, v_cache, kv_lengths, cu_seqlens_q,
-        max_q_len=max_q_len, max_kv_len=max_kv_len, quant=quant, sparse=sparse, scale=scale,
-        causal=causal, window=window, softcap=softcap, sinks=sinks, return_lse=return_lse, out=out,
-        backend=backend, block_table=block_table, k_scale=k_scale, v_scale=v_scale,
-        out_dtype=out_dtype, layout=layout,
+    dtype = (out_dtype or q.dtype) if out is None else out.dtype
+    call = describe(
+        k_cache=k_cache, v_cache=v_cache, block_table=block_table, cu_seqlens_q=cu_seqlens_q,
+        max_q_len=max_q_len, max_kv_len=max_kv_len, causal=causal, k_scale=k_scale,
+        v_scale=v_scale, quant=quant, sparse=sparse, layout=layout, scale=scale, window=window,
+        softcap=softcap, sinks=sinks, backend=backend, fp8_output=dtype == FP8,
     )  # fmt: skip
+    return run(call.replace(q=q, kv_lengths=kv_lengths), return_lse, out, dtype)

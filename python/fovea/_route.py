@@ -2,18 +2,19 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
-from fovea import _ops
-from fovea._checks import check_keys, check_tensor, check_type, to_scale, wrong_type
-from fovea._options import SPARSE_MODES, Sage, to_mode, to_pattern, to_recipe
-from fovea._sparse import Sparse
+from fovea import _launch, _ops
+from fovea._call import Call, describe
+from fovea._sage import Sage
+from fovea._sparse import Method, to_method
 
 
 def route(
     q: Tensor,
     k: Tensor,
-    sparse: Sparse,
+    sparse: Method,
     *,
     grid: Sequence[int] | None = None,
     layout: str = "NHD",
@@ -26,19 +27,27 @@ def route(
     """Says which blocks `attention` computes exactly with these arguments.
 
     Returns:
-        Boolean [B,H,Nq,Nk], over the query heads. The blocks are `Vsa`'s tiles, runs of 64 tokens
-        in `Sol`'s token order, runs of 64 for `SkipSoftmax`, and `BlockSparse`'s own. Only the
-        routes of `SkipSoftmax` depend on `quant`.
+        Boolean [B,H,Nq,Nk], over the query heads. The blocks are the method's own, in its order
+        of the tokens. Only the routes of `SkipSoftmax` depend on `quant`.
     """
-    check_tensor("q", q)
-    check_keys(k, k, mask, kv_lengths)
-    if sparse is None:
-        raise wrong_type("sparse", sparse, SPARSE_MODES)
-    check_type("layout", layout, str)
-    check_type("causal", causal, bool)
-    mode = to_mode(sparse, grid)
-    blocks, indices, _, _ = to_pattern(sparse)
-    tensors = (q, k, mask, kv_lengths, blocks, indices)
-    run = _ops.run_route if _ops.can_bypass(*tensors) else _ops.route
-    routes: Tensor = run(*tensors, to_recipe(quant), to_scale(scale), causal, layout, *mode)
+    call = describe(
+        q=q, k=k, sparse=to_method("sparse", sparse, ""), grid=grid, layout=layout, scale=scale,
+        causal=causal, mask=mask, kv_lengths=kv_lengths, quant=quant,
+    )  # fmt: skip
+    if _ops.can_bypass(*call.tensors.values()):
+        return _launch.route(call)
+    routes: Tensor = _route(*call.flatten())
     return routes
+
+
+def _empty_routes(call: Call) -> Tensor:
+    """Bad arguments get some shape, and are refused when run."""
+    q, k, options = call.q, call.tensors["k"], call.options
+    if q.dim() != 4 or k.dim() != 4:
+        return q.new_empty(0, 0, 0, 0, dtype=torch.bool)
+    heads, tokens = (1, 2) if options["layout"] == "HND" else (2, 1)
+    blocks = (options["sparse"]._count_blocks(x.shape[tokens], options.get("grid")) for x in (q, k))
+    return q.new_empty(q.shape[0], q.shape[heads], *blocks, dtype=torch.bool)
+
+
+_route = _ops.define("route(Call call) -> Tensor", _launch.route, _empty_routes)

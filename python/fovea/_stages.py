@@ -9,18 +9,9 @@ import torch
 from torch import Tensor
 
 from fovea import _core, _launch, _ops, _torch
-from fovea._checks import (
-    FLOATS,
-    MASKS,
-    check_dtype,
-    check_keys,
-    check_tensor,
-    check_type,
-    to_modifiers,
-    to_scale,
-    wrong_type,
-)
-from fovea._options import Sage, core_options, to_recipe
+from fovea._call import Call, describe, read_options
+from fovea._checks import FLOATS, check_dtype, check_tensor, check_type, wrong_type
+from fovea._sage import Sage
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -76,24 +67,25 @@ class PreparedKV:
         )
 
 
-def _describe(tensor: Tensor | None) -> Any:
-    if tensor is None:
-        return None
+def _traced_header(call: Call) -> str:
     # `index` fixes a symbolic size: the buffer's size is no formula that the compiler could follow.
-    return tuple(operator.index(size) for size in tensor.shape), tensor.dtype, tensor.device
+    form, sizes, numbers, *_ = call.flatten()
+    tensors = {
+        name: ([operator.index(size) for size in x.shape], x.dtype, x.device)
+        for name, x in call.tensors.items()
+    }
+    return _plan_on_stand_ins(tensors, form, [operator.index(size) for size in sizes], numbers)
 
 
 @_torch.constant_result
-def _traced_header(tensors: Sequence[Any], recipe: str | None, layout: str, backend: str) -> str:
-    """Plans `prepare` for tensors that may hold no data, on stand-ins of one element."""
-
-    def stand_in(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
-        return torch.empty((), dtype=dtype, device=device).expand(shape)
-
+def _plan_on_stand_ins(tensors: dict[str, Any], *options: Any) -> str:
+    """Traced tensors may hold no data. Each stand-in holds one element."""
     with _torch.untraced():
-        k, v, mask, kv_lengths = (tensor and stand_in(*tensor) for tensor in tensors)
-        options = core_options(recipe, layout, None, False, backend)
-        return _launch.plan_prepare(k, v, mask, kv_lengths, options)
+        stand_ins = {
+            name: torch.empty((), dtype=dtype, device=device).expand(shape)
+            for name, (shape, dtype, device) in tensors.items()
+        }
+        return _launch.plan_prepare(Call(stand_ins, read_options(*options)))
 
 
 def prepare(
@@ -110,16 +102,26 @@ def prepare(
 
     The arguments are those of `attention`, but `mask` must broadcast to [B,1,1,Sk].
     """
-    check_keys(k, v, mask, kv_lengths)
-    check_type("layout", layout, str)
-    check_type("backend", backend, str)
-    recipe, tensors = to_recipe(quant), (k, v, mask, kv_lengths)
-    if _ops.can_bypass(*tensors):
-        header = _launch.plan_prepare(*tensors, core_options(recipe, layout, None, False, backend))
-        return PreparedKV(_launch.prepare(*tensors, header, layout), header)
-    header = _traced_header(tuple(map(_describe, tensors)), recipe, layout, backend)
-    buffer, link = _ops.prepare(*tensors, header, layout)
+    call = describe(
+        k=k, v=v, quant=quant, layout=layout, mask=mask, kv_lengths=kv_lengths, backend=backend
+    )
+    if _ops.can_bypass(*call.tensors.values()):
+        header = _launch.plan_prepare(call)
+        return PreparedKV(_launch.prepare(call, header), header)
+    header = _traced_header(call)
+    buffer, link = _prepare(*call.flatten(), header)
     return PreparedKV(buffer, header, link)
+
+
+# Bytes carry no gradient. The empty `link` ties attend's results to K and V for autograd.
+_prepare = _ops.define(
+    "prepare(Call call, str header) -> (Tensor buffer, Tensor link)",
+    lambda call, header: (_launch.prepare(call, header), call.tensors["k"].new_empty(0)),
+    lambda call, header: (
+        call.tensors["k"].new_empty(_launch.read_header(header).nbytes, dtype=torch.uint8),
+        call.tensors["k"].new_empty(0),
+    ),
+)
 
 
 def attend(
@@ -140,19 +142,23 @@ def attend(
     and needs values that were not smoothed: exact, or `Sage(smooth=False)`. `softcap` needs keys
     that were not. Give `sinks` to only one of the parts that are merged.
     """
-    check_tensor("q", q)
+    call = describe(
+        q=q, layout=layout, scale=scale, causal=causal, mask=mask, window=window, softcap=softcap,
+        sinks=sinks,
+    )  # fmt: skip
     check_type("prepared", prepared, PreparedKV)
-    check_type("layout", layout, str)
-    check_type("causal", causal, bool)
-    if mask is not None:
-        check_tensor("mask", mask, MASKS)
-    link = prepared._autograd_link
-    settings = (layout, to_scale(scale), causal, *to_modifiers(window, softcap, sinks))
-    arguments = (q, prepared.buffer, mask, prepared._header, *settings, sinks)
-    if _ops.can_bypass(link, q, prepared.buffer, mask, sinks):
-        return _launch.attend(*arguments)
-    out, lse = _ops.attend(link, *arguments)
+    buffer, link = prepared.buffer, prepared._autograd_link
+    if _ops.can_bypass(buffer, link, *call.tensors.values()):
+        return _launch.attend(call, buffer, prepared._header)
+    out, lse = _attend(*call.flatten(), buffer, prepared._header, link)
     return out, lse
+
+
+_attend = _ops.define(
+    "attend(Call call, Tensor prepared, str header, Tensor? link) -> (Tensor, Tensor)",
+    lambda call, prepared, header, link: _launch.attend(call, prepared, header),
+    lambda call, *_: (_launch.empty_output(call.q, torch.float32), _launch.empty_call_lse(call)),
+)
 
 
 def _check_parts(name: str, parts: object, dtypes: tuple[torch.dtype, ...]) -> None:
@@ -187,6 +193,16 @@ def merge(
             f"outputs has {len(outputs)} tensors and lses {len(lses)}; "
             "give at least one output, and an LSE for each"
         )
-    run = _launch.merge if _ops.can_bypass(*outputs, *lses) else _ops.merge
+    run = _launch.merge if _ops.can_bypass(*outputs, *lses) else _merge
     out, lse = run(outputs, lses, layout, dtype)
     return out, lse
+
+
+_merge = _ops.define(
+    "merge(Tensor[] outputs, Tensor[] lses, str layout, ScalarType? dtype) -> (Tensor, Tensor)",
+    _launch.merge,
+    lambda outputs, lses, layout, dtype: (
+        _launch.empty_output(outputs[0], dtype),
+        _launch.empty_lse(outputs[0], layout),
+    ),
+)

@@ -1,4 +1,7 @@
-"""What fovea must ask PyTorch by a private name."""
+"""What fovea must ask PyTorch by a private name.
+
+Each is looked up when it is used, so a PyTorch without one fails there, by name, and still imports.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -7,22 +10,17 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
-from torch.utils._python_dispatch import _disable_current_modes
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
 
 #: The types whose memory holds their values.
 PLAIN = (Tensor, torch.nn.Parameter)
-#: What tracers put in their place.
-TRACED = (FakeTensor, FunctionalTensor)
 
-#: PyTorch's own, whatever the name in torch.nn.functional has been patched to.
-scaled_dot_product_attention = torch._C._nn.scaled_dot_product_attention
 
-_PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
+def stock_sdpa() -> Callable[..., Tensor]:
+    """PyTorch's own, whatever torch.nn.functional.scaled_dot_product_attention is patched to."""
+    return torch._C._nn.scaled_dot_product_attention
 
 
 def is_tracing() -> bool:
@@ -31,7 +29,7 @@ def is_tracing() -> bool:
         torch.compiler.is_compiling()
         or torch._C._len_torch_dispatch_stack()
         # Modes that run before autograd have a stack of their own.
-        or torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
+        or torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
         or torch._C._are_functorch_transforms_active()
         or torch._C._get_tracing_state()
     )
@@ -40,6 +38,8 @@ def is_tracing() -> bool:
 @contextmanager
 def untraced() -> Iterator[None]:
     """Here new tensors are real, and nothing records what is done with them."""
+    from torch.utils._python_dispatch import _disable_current_modes
+
     with _disable_current_modes(), torch._C._DisableFuncTorch():
         yield
 
@@ -53,10 +53,18 @@ def has_tangent(x: Tensor) -> bool:
     return forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None
 
 
+def _is_traced(x: object) -> bool:
+    """Whether it is what tracers put in the place of a plain tensor."""
+    from torch._subclasses.fake_tensor import FakeTensor
+    from torch._subclasses.functional_tensor import FunctionalTensor
+
+    return isinstance(x, (FakeTensor, FunctionalTensor))
+
+
 def is_ordinary(x: Any) -> bool:
     """Whether a kernel that reads its memory would see all of it, as it would not a tangent."""
     return (
-        (type(x) in PLAIN or isinstance(x, TRACED))
+        (type(x) in PLAIN or _is_traced(x))
         and not x.is_nested
         and x.layout == torch.strided
         # Under a transform, a tensor does not say what it carries.
@@ -82,14 +90,21 @@ def constant_result(function: _Function) -> _Function:
     return function
 
 
+def keep_in_order(operator: Any) -> None:
+    """Tells the compiler that the operator has an effect, so that none of its calls is moved."""
+    from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
+
+    _register_effectful_op(operator, _EffectType.ORDERED)
+
+
 def current_stream(x: Tensor) -> int:
     # torch.cuda.current_stream builds an object, which takes several microseconds.
     return torch._C._cuda_getCurrentRawStream(x.get_device()) if x.is_cuda else 0
 
 
 def timeout_of(group: Any) -> timedelta | None:
-    """That of a process group, or None if its backend, such as MPI, has none."""
+    """That of a process group, or None under a backend other than Gloo and NCCL, such as MPI."""
     backend = group._get_backend(group._device_types[0])
-    # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps each backend.
-    options = getattr(getattr(backend, "wrapped_pg", backend), "options", None)
-    return None if options is None else options._timeout
+    if type(backend).__name__ == "_ProcessGroupWrapper":  # Under TORCH_DISTRIBUTED_DEBUG=DETAIL.
+        backend = backend.wrapped_pg
+    return backend.options._timeout if backend.name() in ("gloo", "nccl") else None

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fovea._torch import scaled_dot_product_attention
+from fovea._torch import stock_sdpa
 
 #: Frames, rows and columns.
 Grid = tuple[int, int, int]
@@ -76,7 +76,7 @@ class Problem:
             visible = self.visible(torch.arange(q.shape[2], device=q.device))
             mask, causal = visible if mask is None else _hide(mask, ~visible), False
         grouped = q.shape[1] != k.shape[1]
-        return lambda: scaled_dot_product_attention(
+        return lambda: stock_sdpa()(
             q, k, v, mask, is_causal=causal, scale=self.scale, enable_gqa=grouped
         ).transpose(1, 2)
 

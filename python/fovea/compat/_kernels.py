@@ -7,7 +7,8 @@ from collections.abc import Hashable
 import torch
 
 from fovea import _launch, _torch
-from fovea._options import Sage, operator_options, to_mode, to_recipe
+from fovea._call import Call
+from fovea._sage import Sage
 from fovea._sparse import SkipSoftmax
 
 
@@ -25,21 +26,19 @@ def has_kernel(
 
 
 @_torch.constant_result
-def _uncached(*call: Hashable) -> bool:
-    return _can_plan(*call)  # The compiler would trace through a cache.
+def _uncached(*traits: Hashable) -> bool:
+    return _can_plan(*traits)  # The compiler would trace through a cache.
 
 
 @functools.cache
 def _can_plan(
     device: torch.device, dtype: torch.dtype, head_dim: int, quantized: bool, skips: bool
 ) -> bool:
-    recipe = to_recipe(Sage() if quantized else None)
-    mode = to_mode(SkipSoftmax(1.0) if skips else None, None)
-    options = operator_options(recipe, "NHD", None, False, "auto", mode)
+    quant, sparse = Sage() if quantized else None, SkipSoftmax(1.0) if skips else None
     with _torch.untraced():
         x = torch.empty(1, 1, 1, head_dim, dtype=dtype, device=device)
         try:
-            _launch.plan(x, x, x, None, None, options)
+            _launch.plan(Call({}, {}).replace(q=x, k=x, v=x, quant=quant, sparse=sparse))
         except (NotImplementedError, TypeError, ValueError):  # The core's refusals.
             return False
     return True

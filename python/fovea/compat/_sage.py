@@ -8,8 +8,8 @@ from torch import Tensor
 
 from fovea._attention import attention
 from fovea._checks import MASKS, check_layout, check_tensor
-from fovea._options import Sage
 from fovea._packed import varlen_attention
+from fovea._sage import Sage
 from fovea.compat._kernels import has_kernel
 from fovea.compat._shared import to_host, to_int32, top_left_causal
 

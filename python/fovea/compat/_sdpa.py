@@ -13,6 +13,7 @@ from fovea._checks import MASKS, check_storage
 from fovea.compat._kernels import has_kernel
 from fovea.compat._shared import top_left_causal
 
+_stock = _torch.stock_sdpa()
 _MAX_SCALE = torch.finfo(torch.float32).max
 
 
@@ -32,7 +33,7 @@ def scaled_dot_product_attention(
     runs the calls that fovea has no kernel for, such as those with dropout or a gradient.
     """
     if torch.jit.is_scripting():
-        return _torch.scaled_dot_product_attention(
+        return _stock(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
     if _is_ours(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa):
@@ -108,7 +109,7 @@ def _by_pytorch(
     arguments = (query, key, value, mask, dropout_p, is_causal)
     options: dict[str, Any] = {"scale": scale, "enable_gqa": enable_gqa}
     if not _is_causal_bias(mask):
-        return _torch.scaled_dot_product_attention(*arguments, **options)
+        return _stock(*arguments, **options)
     # It answers only to the function that has this name now, which may be a patch.
     named = torch.nn.functional.scaled_dot_product_attention
     out: Tensor = mask.__torch_function__(named, (type(mask),), arguments, options)

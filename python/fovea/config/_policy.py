@@ -5,9 +5,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
-from fovea import _calibration
-from fovea._options import Sage
-from fovea._sparse import SkipSoftmax, Sol, Vsa
+from fovea._sage import Sage
+from fovea._sparse import SkipSoftmax, Sol, Vsa, _calibration
 from fovea.config import _values as read
 from fovea.config._algorithms import Calibrated, Method
 from fovea.config._config import Config

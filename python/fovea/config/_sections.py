@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, PlainValidator
 
-from fovea._options import Sage
+from fovea._sage import Sage
 from fovea.config import _values as read
 from fovea.config._algorithms import algorithm_of, read_sparse
 from fovea.config._values import HERE, Count, Flag, Size, one_of

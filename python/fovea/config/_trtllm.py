@@ -3,7 +3,7 @@
 from dataclasses import fields
 from typing import Annotated, Any
 
-from fovea._options import Sage
+from fovea._sage import Sage
 from fovea.config import _algorithms
 from fovea.config import _values as read
 from fovea.config._sections import Parallel

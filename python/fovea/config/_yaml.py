@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from fovea._options import Sage
+from fovea._sage import Sage
 from fovea.config._algorithms import ALGORITHMS, name_of
 from fovea.config._values import fold, spell_layers
 

@@ -25,11 +25,11 @@ def compare(
             raise ValueError(f"rank {rank} cannot go on: {theirs}")
     first = reports[0][0]
     for rank, (theirs, _) in zip(group.ranks, reports, strict=True):
-        for name in first:
-            if repr(theirs.get(name)) != repr(first[name]):
+        for name in first | theirs:
+            if repr(theirs.get(name)) != repr(first.get(name)):
                 raise ValueError(
-                    f"{name} is {theirs.get(name)} on rank {rank} but {first[name]} on rank "
-                    f"{group.ranks[0]}; it must be the same on every rank"
+                    f"{name} is {theirs.get(name)} on rank {rank} but {first.get(name)} on "
+                    f"rank {group.ranks[0]}; it must be the same on every rank"
                 )
     return [report[1] for report in reports]
 

@@ -8,20 +8,17 @@ import torch
 from torch import Tensor
 
 from fovea import _core, _launch, _ops
-from fovea._checks import check_layout, check_tensor, check_type
+from fovea._attention import describe_attention
+from fovea._checks import check_layout, check_storage, check_tensor, check_type
 from fovea.parallel import _run
 from fovea.parallel._agreement import share_lengths
-from fovea.parallel._call import Call, check_like
 from fovea.parallel._context import ring_headers
 from fovea.parallel._mesh import Mesh
-from fovea.parallel._options import Options
+from fovea.parallel._shard import SHARDED, Shard, check_like
 from fovea.parallel._ulysses import Scatter
 
 #: A shard, or what computes it.
 Source = Tensor | Callable[[], Tensor]
-
-_SHARED = tuple(field.name for field in fields(Options))
-_OTHERS = ("gate", "fine_gate", "layout", "return_lse", "out")
 
 
 @dataclass
@@ -35,7 +32,7 @@ class _Request:
     replicated_v: Tensor | None = None
     scheme: str = "auto"
 
-    def call(self, q: Any, k: Any, v: Any, options: dict[str, Any]) -> Call:
+    def shard(self, q: Any, k: Any, v: Any, options: dict[str, Any]) -> Shard:
         """Computes the tensors and checks the types. Ranks that compare calls hear of a fault."""
         mesh, kv_shards = self.mesh, self.kv_shards
         check_type("mesh", mesh, Mesh)
@@ -43,39 +40,37 @@ class _Request:
             kv_shards = (0,) * mesh.sequence_size
         try:
             q, k, v = (x() if callable(x) else x for x in (q, k, v))
-            return self._call(q, k, v, kv_shards, options)
+            return self._shard(q, k, v, kv_shards, options)
         except Exception as error:
             if (self.q_shards is None or kv_shards is None) and not torch.compiler.is_compiling():
                 share_lengths(mesh._groups["sequence"], error)
             raise
 
-    def _call(self, q: Any, k: Any, v: Any, kv_shards: object, options: dict[str, Any]) -> Call:
-        for name in options:
-            if name not in _SHARED and name not in _OTHERS:
-                raise TypeError(f"{name} is no option; use any of {', '.join(_SHARED + _OTHERS)}")
-        mesh, layout = self.mesh, options.get("layout", "NHD")
-        if k is None and v is None and self.replicated_k is not None:
-            check_tensor("replicated_k", self.replicated_k)
-            k = v = self.replicated_k[:, :, :0] if layout == "HND" else self.replicated_k[:, :0]
-        call = Call(
-            *(q, k, v, self.replicated_k, self.replicated_v),
-            *(options.get("gate"), options.get("fine_gate")),
-            mesh,
-            None if self.q_shards is None else mesh._lengths("q_shards", self.q_shards),
-            None if kv_shards is None else mesh._lengths("kv_shards", kv_shards),
-            self.scheme,
-            layout,
-            options.get("return_lse", False),
-            Options(**{name: options[name] for name in _SHARED if name in options}),
-        )
-        call.check_types()
-        out = options.get("out")
+    def _shard(self, q: Any, k: Any, v: Any, kv_shards: object, options: dict[str, Any]) -> Shard:
+        both = {"replicated_k": self.replicated_k, "replicated_v": self.replicated_v}
+        replicated = {name: x for name, x in both.items() if x is not None}
+        for name, x in replicated.items():
+            check_tensor(name, x)
+        if k is None and v is None and (keys := self.replicated_k) is not None:
+            k = v = keys[:, :, :0] if options.get("layout") == "HND" else keys[:, :0]
+        call, return_lse, out = describe_attention(q, k, v, options)
+        for name, x in call.tensors.items():
+            check_storage(name, x)
+        for name, x in {**call.given(*SHARDED), **replicated}.items():
+            if x.dim() != 4:
+                raise ValueError(f"{name} has shape {list(x.shape)}; it needs four dimensions")
+        check_layout("layout", call.options["layout"])
+        check_type("scheme", self.scheme, str)
+        check_type("return_lse", return_lse, bool)
         if out is not None:
             check_tensor("out", out)
             check_like("out", out, "q", q.shape, q.dtype)
             if out.device != q.device:
                 raise ValueError(f"out is on {out.device} but q is on {q.device}; use one device")
-        return call
+        mesh = self.mesh
+        queries = None if self.q_shards is None else mesh._lengths("q_shards", self.q_shards)
+        lengths = None if kv_shards is None else mesh._lengths("kv_shards", kv_shards)
+        return Shard(call, replicated, mesh, queries, lengths, self.scheme, return_lse)
 
     def overlaps(self, *sources: object) -> bool:
         """Whether exchanges can start before all three tensors are computed."""
@@ -92,7 +87,7 @@ class _Request:
 
     def overlap(
         self, sources: Sequence[Any], options: dict[str, Any], started: _run.Started | None
-    ) -> Call:
+    ) -> Shard:
         """Async Ulysses: computes each tensor while the exchange of the one before is under way.
 
         The order is V, Q, K if queries and keys are sharded alike, and otherwise Q, K, V.
@@ -109,12 +104,12 @@ class _Request:
         keys = tensors["v" if alike else "k"]
         check_tensor("v" if alike else "k", keys)
         if started is not None and _ops.can_bypass(*tensors.values()):
-            early = self.call(tensors["q"], keys, keys, options).in_nhd()
+            early = self.shard(tensors["q"], keys, keys, options).in_nhd()
             core = early.schedule().core
             if core.ulysses:
                 _run.start(early, core, (first, second), started)
         tensors[last] = makers[last]()
-        return self.call(tensors["q"], tensors["k"], tensors["v"], options)
+        return self.shard(tensors["q"], tensors["k"], tensors["v"], options)
 
     def _start_values(
         self, v: Tensor, shards: Sequence[int], layout: str, started: _run.Started | None
@@ -170,13 +165,13 @@ def attention(
     request = _Request(mesh, q_shards, kv_shards, replicated_k, replicated_v, scheme)
     started: _run.Started = {}
     if request.overlaps(q, k, v):
-        call = request.overlap((q, k, v), options, started)
+        shard = request.overlap((q, k, v), options, started)
     else:
-        call = request.call(q, k, v, options)
-    result, lse = _run.dispatch(call, started)
+        shard = request.shard(q, k, v, options)
+    result, lse = _run.dispatch(shard, started)
     if options.get("out") is not None:
         result = options["out"].copy_(result)
-    return (result, lse) if call.return_lse else result
+    return (result, lse) if shard.return_lse else result
 
 
 @dataclass(frozen=True)
@@ -214,15 +209,15 @@ def explain(q: Source, k: Source | None, v: Source | None, mesh: Mesh, **options
     request = _Request(mesh, **{name: options.pop(name) for name in names if name in options})
     overlaps = request.overlaps(q, k, v)
     given = (
-        request.overlap((q, k, v), options, None) if overlaps else request.call(q, k, v, options)
+        request.overlap((q, k, v), options, None) if overlaps else request.shard(q, k, v, options)
     )
-    call = given.in_nhd()
-    schedule = call.schedule()
+    shard = given.in_nhd()
+    schedule = shard.schedule()
     core = schedule.core
     heads, kv_heads = core.heads.q[core.member], core.heads.kv[core.member]
     sent = core.nbytes
     if core.prepared and heads.stop > heads.start:
-        headers = ring_headers(schedule, call.k, call.options)
+        headers = ring_headers(schedule, shard.call.tensors["k"], shard.call)
         sent += sum(_launch.read_header(header).nbytes for header in headers[:-1])
     form = "async" if overlaps else "fused" if core.fused else "separate"
     return Plan(

@@ -6,38 +6,38 @@ gather the blocks' means and route with them, and what remains is a `BlockSparse
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from fovea._attention import attention
+from fovea._call import Call
 from fovea._route import route
 from fovea._sparse import BlockSparse, Sol, Vsa
 from fovea.parallel import _wire
 from fovea.parallel._context import Stage
-from fovea.parallel._options import Options
+from fovea.parallel._narrow import for_queries
+from fovea.parallel._shard import GATES
 
 _BLOCK = 64
 _TILE_SIDE = 4
 _SOL_EPSILON = 1e-6
 
 
-def attend_blocks(
-    stage: Stage, q: Tensor, k: Tensor, v: Tensor, options: Options, **gates: Tensor
-) -> list[Tensor]:
-    """The results of `Stage.across`, for the tokens of `q`."""
-    schedule, sparse = stage.schedule, options.sparse
+def attend_blocks(stage: Stage, call: Call) -> list[Tensor]:
+    """The results of `Stage.across`, for the tokens of the call's Q."""
+    schedule, sparse = stage.schedule, call.options["sparse"]
+    q, k, v = call.given("q", "k", "v").values()
     if not schedule.core.routed:
         q = _to_slots(stage, _wire.to_rows(q)).transpose(0, 1)
-        options = options.for_queries(schedule.core.rows)
-        return _to_tokens(stage, stage.across(q, k, v, lambda _: options, schedule.keys))
+        call = for_queries(call, schedule.core.rows)
+        return _to_tokens(stage, stage.across(q, k, v, lambda _: call, schedule.keys))
     heads = [x.shape[2] for x in (q, k, v)]
     rows = _to_slots(stage, _wire.join(q, k, v))
     if isinstance(sparse, Vsa):
-        return _vsa(stage, rows, heads, sparse, options, **gates)
+        return _vsa(stage, rows, heads, sparse, call, **call.given(*GATES))
     assert isinstance(sparse, Sol)
-    return _sol(stage, rows, heads, sparse, options)
+    return _sol(stage, rows, heads, sparse, call)
 
 
 def _own_slots(stage: Stage) -> slice:
@@ -99,7 +99,7 @@ def _vsa(
     rows: Tensor,
     heads: Sequence[int],
     vsa: Vsa,
-    options: Options,
+    call: Call,
     gate: Tensor | None = None,
     fine_gate: Tensor | None = None,
 ) -> list[Tensor]:
@@ -111,22 +111,21 @@ def _vsa(
     copies = [x.repeat_interleave(_TILE_SIDE, 1) for x in (q_means, k_means)]
     routes = route(copies[0], copies[1], vsa, grid=(1, 1, copies[0].shape[1]))
     mask = present if len(present) > schedule.keys else None
-    fine = replace(options, sparse=BlockSparse(routes), mask=mask).for_queries(core.rows)
+    fine = call.replace(sparse=BlockSparse(routes), block_mask=routes, mask=mask)
+    fine = for_queries(fine.replace(gate=None, fine_gate=None), core.rows)
     q, k, v = _wire.split(rows, heads)
     out, *lse = _to_tokens(stage, stage.across(q, k, v, lambda _: fine, len(present)))
     if fine_gate is not None:
         out.mul_(fine_gate)
     if gate is not None:
-        coarse = attention(q_means, k_means, v_means, backend=options.backend)
+        coarse = attention(q_means, k_means, v_means, backend=call.options["backend"])
         out.addcmul_(gate, coarse.index_select(1, schedule.table("token_blocks", out.device)))
     return [out, *lse]
 
 
-def _sol(
-    stage: Stage, rows: Tensor, heads: Sequence[int], sol: Sol, options: Options
-) -> list[Tensor]:
+def _sol(stage: Stage, rows: Tensor, heads: Sequence[int], sol: Sol, call: Call) -> list[Tensor]:
     schedule, device = stage.schedule, rows.device
-    keys, lengths, mask = schedule.keys, options.kv_lengths, options.mask
+    keys, lengths, mask = schedule.keys, call.tensors.get("kv_lengths"), call.tensors.get("mask")
     masked = mask is not None or lengths is not None
     present = torch.ones(1, keys, dtype=torch.bool, device=device)
     if mask is not None:
@@ -145,13 +144,13 @@ def _sol(
     k_means, v_means = _wire.split(_gather_means(stage, keys_and_values, present.T), heads[1:])
     filled = _block_sums(present.T).T > 0
 
-    def select(q: Tensor) -> Options:
+    def select(q: Tensor) -> Call:
         always = schedule.table("always_exact", device, torch.bool)
-        scale = 1 / math.sqrt(q.shape[3]) if options.scale is None else options.scale
+        scale = call.options.get("scale", 1 / math.sqrt(q.shape[3]))
         routes = sol_routes(q, k_means, filled, always, sol, scale)
         pattern = BlockSparse(routes, k_summary=k_means, v_summary=v_means)
         pattern._masked_summaries = True
-        return replace(options, sparse=pattern, mask=mask, kv_lengths=lengths)
+        return call.replace(sparse=pattern, **pattern._tensors(), mask=mask, kv_lengths=lengths)
 
     q, k, v = _wire.split(rows, heads)
     return _to_tokens(stage, stage.across(q, k, v, select, keys))

@@ -1,27 +1,26 @@
 """The context stage, in which a rank attends to keys that other ranks hold.
 
 A stage returns its results as NHD tensors: the output, and if asked for the LSE, with one channel.
+It takes Q, K and V as they now are, and every other argument from a `Call`.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from fovea import _core, _launch
-from fovea._attention import attention
-from fovea._options import core_options, to_recipe
-from fovea._stages import PreparedKV, attend, merge, prepare
+from fovea._call import Call
+from fovea._stages import merge
 from fovea.parallel import _wire
-from fovea.parallel._call import Schedule, stand_in
 from fovea.parallel._group import Group
 from fovea.parallel._mesh import Mesh
-from fovea.parallel._options import Options
+from fovea.parallel._narrow import for_keys, mask_for
+from fovea.parallel._shard import Schedule, stand_in
 
-#: The options for the queries that a rank attends with, given those queries.
-Select = Callable[[Tensor], Options]
+#: The call for the queries that a rank attends with, given those queries.
+ForQueries = Callable[[Tensor], Call]
 Part = tuple[Tensor, Tensor]
 
 #: Partial results kept before they are merged. More cost memory, and fewer cost passes over it.
@@ -51,9 +50,7 @@ class Stage:
         """All the members of the stage."""
         return self.mesh._groups["context" if self.schedule.core.ulysses else "sequence"]
 
-    def local(
-        self, q: Tensor, k: Tensor, v: Tensor, options: Options, **gates: Tensor
-    ) -> list[Tensor]:
+    def local(self, q: Tensor, k: Tensor, v: Tensor, call: Call) -> list[Tensor]:
         """Attention over the keys at hand, into a tensor that is ready to send."""
         core = self.schedule.core
         if self.replicated:
@@ -65,17 +62,15 @@ class Stage:
             )
         wants_lse = self.return_lse or len(core.q_sources) > 1
         out = _wire.empty(q) if core.ulysses or core.context != "none" else q.new_empty(q.shape)
-        named: dict[str, Any] = vars(options) | gates
-        result = attention(q, k, v, **named, out=out, return_lse=wants_lse)
-        return _results(out, result[1] if wants_lse else None)
+        return _results(*_launch.attention(call.replace(q=q, k=k, v=v), None, wants_lse, out))
 
-    def across(self, q: Tensor, k: Tensor, v: Tensor, select: Select, keys: int) -> list[Tensor]:
+    def across(self, q: Tensor, k: Tensor, v: Tensor, fit: ForQueries, keys: int) -> list[Tensor]:
         """Attention over every member's keys, of which there are `keys` with the replicated."""
         if self.schedule.core.context == "ring":
-            return self._ring(q, k, v, select(q), keys)
-        return self._grid(q, k, v, select, keys)
+            return self._ring(q, k, v, fit(q), keys)
+        return self._grid(q, k, v, fit, keys)
 
-    def _grid(self, q: Tensor, k: Tensor, v: Tensor, select: Select, keys: int) -> list[Tensor]:
+    def _grid(self, q: Tensor, k: Tensor, v: Tensor, fit: ForQueries, keys: int) -> list[Tensor]:
         """Attention2D (arXiv 2503.15758). With one column it is an all-gather of K and V."""
         core, groups = self.schedule.core, self.mesh._groups
         row, column = groups["row"], groups["column"] if core.context == "attn2d" else self.group
@@ -90,10 +85,10 @@ class Stage:
             q = q_transfer.wait().transpose(0, 1)
         kv_transfer = None if kv is None else column.all_gather(kv, [_size(s) for s in spans])
         first = core.q_sources[0] == core.place
-        options = select(q).for_keys([core.replicated, *spans], keys, sinks=first)
+        call = for_keys(fit(q), [core.replicated, *spans], keys, sinks=first)
         if kv_transfer:
             k, v = _wire.split(kv_transfer.wait(), [k.shape[2]] * 2)
-        results = self.local(q, k, v, options)
+        results = self.local(q, k, v, call)
         if len(queries) == 1:
             return results
         own = [queries[row.index]] * len(queries)
@@ -104,23 +99,15 @@ class Stage:
         ]
         return self._finish(parts, q.dtype)
 
-    def _ring(self, q: Tensor, k: Tensor, v: Tensor, options: Options, keys: int) -> list[Tensor]:
+    def _ring(self, q: Tensor, k: Tensor, v: Tensor, call: Call, keys: int) -> list[Tensor]:
         """Ring attention (arXiv 2310.01889). Each block moves on while it is attended to."""
         core = self.schedule.core
         spans = [core.kv_spans[member] for member in core.kv_sources]
-        steps = [options.for_keys([span], keys, sinks=i == 0) for i, span in enumerate(spans)]
+        steps = [for_keys(call, [span], keys, sinks=i == 0) for i, span in enumerate(spans)]
         if core.prepared:
-            headers = ring_headers(self.schedule, k, options)
+            headers = ring_headers(self.schedule, k, call)
             sizes = [_launch.read_header(header).nbytes for header in headers]
-            first = steps[0]
-            block = prepare(
-                k,
-                v,
-                quant=first.quant,
-                mask=first.mask,
-                kv_lengths=first.kv_lengths,
-                backend=first.backend,
-            ).buffer
+            block = _launch.prepare(steps[0].replace(k=k, v=v), headers[0])
         else:
             sizes, block = [_size(span) for span in spans], _wire.join(k, v)
         parts: list[Part] = []
@@ -129,13 +116,13 @@ class Stage:
             if len(parts) >= _MAX_PARTS:
                 parts = [merge(*zip(*parts, strict=True))]
             if core.prepared:
-                parts.append(
-                    attend(q, PreparedKV(block, headers[step]), scale=own.scale, sinks=own.sinks)
-                )
+                # The block has the keys' mask and lengths in it.
+                rest = own.replace(q=q, k=None, v=None, mask=None, kv_lengths=None, quant=None)
+                parts.append(_launch.attend(rest, block, headers[step]))
             else:
                 parts.append(_partial(q, _wire.split(block, [k.shape[2]] * 2), own))
             if step == 0 and self.replicated:
-                text = options.for_keys([core.replicated], keys, sinks=False)
+                text = for_keys(call, [core.replicated], keys, sinks=False)
                 parts.append(_partial(q, self.replicated, text))
             if transfer:
                 block = transfer.wait()
@@ -146,20 +133,20 @@ class Stage:
         return _results(out, lse if self.return_lse else None)
 
 
-def _partial(q: Tensor, kv: Sequence[Tensor], options: Options) -> Part:
-    out = _launch.empty_output(q, torch.float32)
-    part: Part = attention(q, *kv, **vars(options), out=out, return_lse=True)
-    return part
+def _partial(q: Tensor, kv: Sequence[Tensor], call: Call) -> Part:
+    k, v = kv
+    out, lse = _launch.attention(call.replace(q=q, k=k, v=v), torch.float32, return_lse=True)
+    assert lse is not None
+    return out, lse
 
 
-def ring_headers(schedule: Schedule, k: Tensor, options: Options) -> list[str]:
+def ring_headers(schedule: Schedule, k: Tensor, call: Call) -> list[str]:
     """The header of the prepared keys at each step, so that none is read from the device."""
     core = schedule.core
-    settings = core_options(to_recipe(options.quant), "NHD", None, False, options.backend)
     headers = []
     for member in core.kv_sources:
         span = core.kv_spans[member]
         keys = stand_in(k, _size(span), _size(core.heads.kv[core.member]))
-        mask = options._mask(3, [span])
-        headers.append(_launch.plan_prepare(keys, keys, mask, options.kv_lengths, settings))
+        step = call.replace(k=keys, v=keys, mask=mask_for(call, 3, [span]))
+        headers.append(_launch.plan_prepare(step))
     return headers

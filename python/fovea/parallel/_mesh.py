@@ -15,7 +15,6 @@ from fovea import _core, _ops, _torch
 from fovea._checks import check_storage, check_type, to_int, to_ints, wrong_type
 from fovea.parallel._agreement import compare
 from fovea.parallel._group import Group
-from fovea.parallel._ordered import define_ordered
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -93,10 +92,10 @@ class Mesh:
                     "initialised; start the program with torchrun, and call init_process_group"
                 )
             ordered = (self.ulysses, self.ring, rows, columns, self.tp, self.cfg)
-            self._layout = _core.Mesh(ordered, len(ranks))
+            self._core = _core.Mesh(ordered, len(ranks))
             place = ranks.index(world.index)
             lines = {
-                axis: tuple(ranks[member] for member in self._layout.group(axis, place))
+                axis: tuple(ranks[member] for member in self._core.group(axis, place))
                 for axis in _AXES
             }
             _check_ascending(lines)
@@ -125,7 +124,7 @@ class Mesh:
     def group(self, axis: str) -> "dist.ProcessGroup":
         """This rank's process group along "cfg", "tp", "sequence", "context" or "ulysses"."""
         check_type("axis", axis, str)
-        self._layout.group(axis, 0)  # Refuses an unknown name.
+        self._core.group(axis, 0)  # Refuses an unknown name.
         handle = self._groups[axis].handle
         if handle is None:
             raise ValueError("there are no groups, since torch.distributed is not initialised")
@@ -240,7 +239,7 @@ def _gather(rows: Tensor, mesh: str, lengths: Sequence[int]) -> Tensor:
     return MESHES[mesh]._groups["sequence"].all_gather(rows, lengths).wait()
 
 
-_gather_op = define_ordered(
+_gather_op = _ops.define_ordered(
     "parallel_gather(Tensor rows, str mesh, SymInt[] lengths) -> Tensor",
     _gather,
     lambda rows, mesh, lengths: rows.new_empty(sum(lengths), *rows.shape[1:]),

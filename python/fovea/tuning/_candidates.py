@@ -9,7 +9,7 @@ from torch import Tensor
 from fovea._attention import attention
 from fovea._checks import wrong_type
 from fovea._measure.problem import Problem
-from fovea._options import Sage
+from fovea._sage import Sage
 from fovea.tuning._shape import as_nhd
 
 #: "sdpa", "exact" or an 8-bit recipe.

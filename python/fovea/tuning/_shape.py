@@ -9,8 +9,8 @@ from torch import Tensor
 
 from fovea._checks import (
     FLOATS,
+    MASKS,
     check_dtype,
-    check_keys,
     check_layout,
     check_tensor,
     check_type,
@@ -67,7 +67,10 @@ class Shape:
     ) -> "Shape":
         """The shape of `fovea.attention` with these arguments. It reads no tensor's data."""
         check_tensor("q", q)
-        check_keys(k, v, mask, None)
+        check_tensor("k", k)
+        check_tensor("v", v)
+        if mask is not None:
+            check_tensor("mask", mask, MASKS)
         if q.dim() != 4 or k.dim() != 4 or k.shape != v.shape or q.shape[::3] != k.shape[::3]:
             raise ValueError(
                 f"q, k and v are {list(q.shape)}, {list(k.shape)} and {list(v.shape)}; "

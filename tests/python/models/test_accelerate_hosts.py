@@ -280,7 +280,7 @@ def test_fault_in_foveas_python_is_no_refusal(kind, config, monkeypatch):
 
     model = transformer("wan")
     fovea.accelerate(model, config)
-    monkeypatch.setattr(_launch, "_inputs", broken)
+    monkeypatch.setattr(_launch, "_to_core", broken)
     with pytest.raises(kind, match="a fault"):
         forward(model, inputs("wan", batch=1))
 
@@ -289,7 +289,7 @@ def test_only_the_planner_refuses(monkeypatch):
     x = torch.randn(1, 8, 1, 16)
     problem = choice.Problem(x, x, x, torch.ones(8, 8))
     assert "mask" in choice._refusal(problem, sparse=Sol())
-    monkeypatch.setattr(_core, "plan", _core.Sol)
+    monkeypatch.setattr(_core, "plan", _core.KvFormat)
     with pytest.raises(TypeError, match="incompatible"):
         choice._refusal(problem)
 

@@ -64,7 +64,7 @@ def _call(mesh, changes, ranks):
         ({"k": _zeros(64, 4, 16)}, "it needs four dimensions"),
         ({"gate": _zeros(1, 63, 4, 16)}, "gate has shape [1, 63, 4, 16]"),
         ({"mask": torch.ones(255, dtype=torch.bool)}, "mask's (shape, dtype) is"),
-        ({"quant": fovea.Sage()}, "quant is int8"),
+        ({"quant": fovea.Sage()}, "quant is sage {'qk': 'int8'"),
         ({"scale": 0.5}, "scale is 0.5 on rank 1 but None on rank 0"),
         ({"q_shards": [64, 64, 64, 64]}, "q_shards is (64, 64, 64, 64) on rank 1"),
         ({"replicated_k": _zeros(1, 5, 4, 16)}, "give both"),

@@ -130,7 +130,9 @@ def one_group_at_a_time():
 
 def moved(value, device):
     if isinstance(value, fovea.BlockSparse):
-        return value._with_tensors(*(moved(x, device) for x in value._tensors))
+        pattern = fovea.BlockSparse(torch.ones(1, dtype=torch.bool), value.block_size)
+        pattern._pattern = {name: x.to(device) for name, x in value._pattern.items()}
+        return pattern
     return value.to(device) if torch.is_tensor(value) else value
 
 

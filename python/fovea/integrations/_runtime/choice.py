@@ -15,10 +15,10 @@ from fovea._attention import attention, explain
 from fovea._checks import FLOATS, MASKS
 from fovea._measure.problem import Grid, Problem, Span
 from fovea._route import route
-from fovea._sparse import Sol, Sparse, Vsa
+from fovea._sparse import Method, Sol, Vsa
 from fovea.config._policy import Setting
 from fovea.integrations._runtime import race
-from fovea.tuning._candidates import Candidate, Method
+from fovea.tuning._candidates import Candidate
 
 Gates = tuple[Tensor | None, Tensor | None]
 NO_GATES: Gates = (None, None)
@@ -38,7 +38,7 @@ class Host(NamedTuple):
 class Choice:
     candidate: Candidate
     why: str
-    sparse: Sparse | None = None
+    sparse: Method | None = None
     #: If it is named, the host runs the call in the place of `candidate`.
     host: str | None = None
 
@@ -72,7 +72,7 @@ class Choice:
         return problem.arguments | options
 
 
-def fit(sparse: Sparse, grid: Grid | None, sink: Span | None) -> tuple[Sparse, str]:
+def fit(sparse: Method, grid: Grid | None, sink: Span | None) -> tuple[Method, str]:
     """`sparse` for these tokens, and the reason to report."""
     if isinstance(sparse, Vsa):
         return sparse, f"sparsity {sparse.sparsity:g}"
@@ -159,7 +159,7 @@ def _tuned(setting: Setting, problem: Problem) -> Choice:
         return replace(exact, why=f"not 8-bit: {refusal}; {exact.why}") if is_new else exact
     q, k, v = problem.q, problem.k, problem.v
     shape = tuning.Shape.of(q, k, v, causal=problem.causal, mask=problem.mask)
-    allow: list[Method] = ["sdpa", "exact", *([setting.quant] if setting.quant else [])]
+    allow: list[Any] = ["sdpa", "exact", *([setting.quant] if setting.quant else [])]
     if winner := tuning.lookup(shape, q.device, allow):
         return Choice(winner, "fastest, by the tuning cache")
     if not tuning.can_tune():

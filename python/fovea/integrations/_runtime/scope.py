@@ -18,7 +18,7 @@ from torch.fx.experimental import symbolic_shapes
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 from fovea._measure.problem import Problem
-from fovea._torch import is_ordinary, scaled_dot_product_attention
+from fovea._torch import is_ordinary, stock_sdpa
 from fovea.integrations._runtime.choice import NO_GATES, SDPA, Host
 from fovea.integrations._runtime.site import Site
 
@@ -178,7 +178,7 @@ class _Catcher(TorchFunctionMode):
             return torch.unflatten(*args, **kwargs)
         if func is Tensor.split and len(args) > 1:
             return torch.split(*args, **kwargs)
-        if func is not scaled_dot_product_attention or (scope := _thread.scope) is None:
+        if func is not stock_sdpa() or (scope := _thread.scope) is None:
             return func(*args, **kwargs)
         scope.has_attended, _thread.scope = True, None
         given = {_NAMES[index]: value for index, value in enumerate(args)}

@@ -169,7 +169,7 @@ def _run_note(tag: Tensor | None, shape: Sequence[int], host: str, why: str) -> 
         site.leave(shape, host, why)
 
 
-_attend = _ops._define(
+_attend = _ops.define(
     "model_attention(Tensor? tag, Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? gate,"
     " Tensor? fine_gate, str key, SymInt[]? grid, SymInt[]? sink, float? scale, bool causal,"
     " str host) -> Tensor",
@@ -177,7 +177,7 @@ _attend = _ops._define(
     lambda tag, q, *rest: _launch.empty_output(q, None),
 )
 
-_ops._library.define("model_note(Tensor? tag, SymInt[] shape, str host, str why) -> ()")
-_ops._library.impl("model_note", _run_note, "CompositeExplicitAutograd")
-torch.library.register_fake("fovea::model_note", lambda *_: None, lib=_ops._library)
+_ops.library.define("model_note(Tensor? tag, SymInt[] shape, str host, str why) -> ()")
+_ops.library.impl("model_note", _run_note, "CompositeExplicitAutograd")
+torch.library.register_fake("fovea::model_note", lambda *_: None, lib=_ops.library)
 _note = torch.fx.node.has_side_effect(torch.ops.fovea.model_note.default)

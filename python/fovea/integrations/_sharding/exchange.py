@@ -15,12 +15,12 @@ from torch import Tensor
 
 from fovea import _launch, parallel, tuning
 from fovea._attention import explain
+from fovea._ops import define_ordered
 from fovea.config._policy import Setting
 from fovea.integrations._runtime import guard, guarded, race
 from fovea.integrations._runtime.choice import Choice, Gates, fit
 from fovea.integrations._runtime.log import Entry, Log
 from fovea.integrations._runtime.site import Site, caller, tagged, to_tokens
-from fovea.parallel._ordered import define_ordered
 from fovea.tuning import Candidate
 
 Maker = Callable[[], Tensor]

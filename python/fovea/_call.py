@@ -1,0 +1,194 @@
+"""The one description of a call, which every layer carries from the public functions to C++.
+
+A new argument needs a line in one of the two tables here, and one in bindings/call.cpp.
+"""
+
+import functools
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fovea import _torch
+from fovea._checks import (
+    FLOATS,
+    FLOATS_OR_FP8,
+    INDICES,
+    MASKS,
+    check_storage,
+    to_bool,
+    to_int,
+    to_ints,
+    to_number,
+    to_str,
+    to_view,
+)
+from fovea._record import Record
+from fovea._sage import Sage, to_recipe
+from fovea._sparse import METHODS, to_method
+
+#: The arguments that are tensors, and their dtypes.
+_TENSORS: dict[str, tuple[torch.dtype, ...]] = {
+    "q": FLOATS,
+    "k": FLOATS,
+    "v": FLOATS,
+    "mask": MASKS,
+    "kv_lengths": INDICES,
+    "sinks": (torch.float32,),
+    "gate": FLOATS,
+    "fine_gate": FLOATS,
+    "cu_seqlens_q": INDICES,
+    "cu_seqlens_k": INDICES,
+    "k_cache": FLOATS_OR_FP8,
+    "v_cache": FLOATS_OR_FP8,
+    "block_table": INDICES,
+    "k_scale": (torch.float32,),
+    "v_scale": (torch.float32,),
+}
+#: The other arguments, and what checks each one's type. A name in both tables may be either.
+_OPTIONS: dict[str, Callable[[str, object], object]] = {
+    "quant": to_recipe,
+    "sparse": to_method,
+    "layout": to_str,
+    "scale": lambda name, value: to_number(name, value, "a number or None"),
+    "causal": to_bool,
+    "window": lambda name, value: to_ints(name, value, "left", "right"),
+    "softcap": lambda name, value: to_number(name, value, "a number or None"),
+    "grid": lambda name, value: to_ints(name, value, "frames", "rows", "columns"),
+    "backend": to_str,
+    "max_q_len": to_int,
+    "max_kv_len": to_int,
+    "k_scale": lambda name, value: to_number(name, value, "a number, a tensor or None"),
+    "v_scale": lambda name, value: to_number(name, value, "a number, a tensor or None"),
+    "fp8_output": to_bool,
+}
+#: For these, None is a wrong type. For the rest it means that the argument is left out.
+_NEVER_NONE = {
+    "q", "k", "v", "layout", "causal", "backend",
+    "cu_seqlens_q", "cu_seqlens_k", "k_cache", "v_cache", "block_table", "max_q_len", "max_kv_len",
+}  # fmt: skip
+
+_TENSOR_NAMES = (*_TENSORS, *(name for each in METHODS.values() for name in each._tensor_names))
+
+#: A call as an operator's arguments. Each tensor is one of its own, since autograd and `vmap`
+#: overlook those in a list that may hold None. See `Call.flatten` for the first three.
+SCHEMA = "str form, SymInt[] sizes, float[] numbers, " + ", ".join(
+    f"Tensor? {name}" for name in _TENSOR_NAMES
+)
+
+
+@dataclass
+class Call:
+    """The arguments that were given, by their public names, with their types checked.
+
+    C++ supplies the defaults and checks shapes and values. A call is never changed in place.
+    """
+
+    tensors: dict[str, Tensor]
+    options: dict[str, Any]
+
+    @property
+    def q(self) -> Tensor:
+        return self.tensors["q"]
+
+    def given(self, *names: str) -> dict[str, Tensor]:
+        """Those of these tensors that it has."""
+        return {name: self.tensors[name] for name in names if name in self.tensors}
+
+    def replace(self, **changes: Any) -> "Call":
+        """With these arguments, unchecked, in place of its own. None leaves one out."""
+        call = Call({**self.tensors}, {**self.options})
+        for name, value in changes.items():
+            call.tensors.pop(name, None)
+            call.options.pop(name, None)
+            if value is not None:
+                (call.tensors if isinstance(value, Tensor) else call.options)[name] = value
+        return call
+
+    def flatten(self) -> tuple[Any, ...]:
+        """The arguments of `SCHEMA`.
+
+        An operator takes no objects, so the options cross as JSON: the `form`. Its ints and floats
+        are blanks, which `sizes` and `numbers` fill in order. A compiled graph thus holds the form
+        as a constant, and still serves every size.
+        """
+        sizes: list[int] = []
+        numbers: list[float] = []
+        form = _to_json(_blanked(self.options, sizes, numbers))
+        return (form, sizes, numbers, *[self.tensors.get(name) for name in _TENSOR_NAMES])
+
+
+def describe(**arguments: Any) -> Call:
+    """The call with these arguments of a public function. Raises for one of a wrong type."""
+    tensors: dict[str, Tensor] = {}
+    options: dict[str, Any] = {}
+    for name, value in arguments.items():
+        if value is None and name not in _NEVER_NONE:
+            continue
+        if name in _TENSORS and (name not in _OPTIONS or isinstance(value, Tensor)):
+            tensors[name] = to_view(name, value, _TENSORS[name])
+        else:
+            options[name] = _OPTIONS[name](name, value)
+    if "sparse" in options:
+        for name, x in options["sparse"]._tensors().items():
+            # It was checked when the method was made, and may have been offloaded since.
+            check_storage("a tensor of sparse", x)
+            tensors[name] = x
+    return Call(tensors, options)
+
+
+def unflattening(function: Callable[..., Any], *, symbolic: bool) -> Callable[..., Any]:
+    """Lets a function of a `Call` and further arguments take those of `SCHEMA` in its place."""
+    read, count = read_options if symbolic else _read_options_cached, len(_TENSOR_NAMES)
+
+    def run(form: str, sizes: Sequence[int], numbers: Sequence[float], *rest: Any) -> Any:
+        tensors = {name: x for name, x in zip(_TENSOR_NAMES, rest, strict=False) if x is not None}
+        return function(Call(tensors, read(form, tuple(sizes), tuple(numbers))), *rest[count:])
+
+    return run
+
+
+def _blanked(value: Any, sizes: list[int], numbers: list[float]) -> object:
+    if value is None or isinstance(value, (bool, str)):
+        return value
+    if isinstance(value, Record):
+        return _blanked({"record": value._name, **value._settings()}, sizes, numbers)
+    if isinstance(value, dict):
+        return {name: _blanked(item, sizes, numbers) for name, item in value.items()}
+    if isinstance(value, tuple):
+        return [_blanked(item, sizes, numbers) for item in value]
+    if isinstance(value, float):
+        numbers.append(value)
+        return 0.0
+    sizes.append(value)
+    return 0
+
+
+@_torch.constant_result
+def _to_json(form: object) -> str:
+    return json.dumps(form)
+
+
+def read_options(form: str, sizes: Sequence[int], numbers: Sequence[float]) -> Any:
+    """A call's options, from their part of `Call.flatten`."""
+    ints, floats = iter(sizes), iter(numbers)
+    return json.loads(
+        form, parse_int=lambda _: next(ints), parse_float=lambda _: next(floats), object_hook=_read
+    )
+
+
+def _read(entries: dict[str, Any]) -> object:
+    def frozen(value: object) -> object:
+        return tuple(map(frozen, value)) if isinstance(value, list) else value
+
+    values = {name: frozen(value) for name, value in entries.items() if name != "record"}
+    if "record" not in entries:
+        return values
+    kinds: dict[str, type[Record]] = {Sage._name: Sage, **METHODS}
+    return kinds[entries["record"]]._restore(values)
+
+
+_read_options_cached = functools.lru_cache(maxsize=256)(read_options)

@@ -1,0 +1,54 @@
+"""What the rest of the package may ask of a sparse method."""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from fovea._record import Record
+
+
+class Method(Record):
+    """A way of leaving blocks of the score matrix out. A subclass overrides what differs for it."""
+
+    _option = "sparse"
+    #: The setting that says how sparse it is.
+    _amount: ClassVar[str | None] = None
+    #: It is for self-attention alone, and cuts the tokens into blocks in an order of its own.
+    _reads_tokens: ClassVar[bool] = False
+    #: It has a `sink` of tokens that stay exact, which a model's adapter fills in.
+    _takes_sink: ClassVar[bool] = False
+    #: The weights were trained with it. So it takes gates, and dense attention cannot stand in.
+    _is_trained: ClassVar[bool] = False
+    #: The names that `_tensors` may give.
+    _tensor_names: ClassVar[tuple[str, ...]] = ()
+    #: Tokens to a block.
+    _block_size = 64
+
+    @property
+    def _needs_grid(self) -> bool:
+        return False
+
+    def _tensors(self) -> dict[str, Tensor]:
+        """Those that it holds. A `Call` takes them over, and carries them beside its own."""
+        return {}
+
+    def _count_blocks(self, tokens: int, grid: Sequence[int] | None) -> int:
+        """For sizes that may be symbolic. Bad settings get some count, and are refused when run."""
+        size: int = torch.sym_max(self._block_size, 1)
+        return (tokens + size - 1) // size
+
+    def _fit(
+        self, grid: Sequence[int] | None, sink: tuple[int, int] | None
+    ) -> tuple["Method", str]:
+        """The method for a model's tokens, and the reason to report."""
+        return self, "as configured"
+
+    def _denser(self, halvings: float) -> "Method | None":
+        """Dense enough to halve its error this often, at best. None if that would save nothing."""
+        return None
+
+    def _densest(self) -> "Method":
+        """With a route to every block that has a visible key."""
+        raise NotImplementedError(f"{type(self).__name__} has no setting that keeps every block")
