@@ -126,16 +126,18 @@ FOVEA_INLINE void widen_fp8(std::uint32_t bytes, std::uint32_t (&pairs)[2]) {
 #endif
 }
 
-/// `Switch<Key, Case<A, T>, Case<B, U>>` is the type of Key's case. Without one it does not
-/// compile.
 template <auto Key, class T>
-struct Case {};
-template <class... Each>
-struct Cases : Each... {};
-template <auto Key, class T>
-T* type_of_case(Case<Key, T> /*found*/);
-template <auto Key, class... Each>
-using Switch = std::remove_pointer_t<decltype(cuda::type_of_case<Key>(Cases<Each...>{}))>;
+struct Case;
+template <auto Key, class... Cases>
+struct Match;
+template <auto Key, class T, class... Rest>
+struct Match<Key, Case<Key, T>, Rest...> : std::type_identity<T> {};
+template <auto Key, class Other, class... Rest>
+struct Match<Key, Other, Rest...> : Match<Key, Rest...> {};
+
+/// `Switch<Key, Case<A, T>, Case<B, U>>` is the type in Key's case. With none, it is an error.
+template <auto Key, class... Cases>
+using Switch = Match<Key, Cases...>::type;
 
 /// Calls `use` with a value of the C++ type of a floating-point `dtype`.
 template <class Use>

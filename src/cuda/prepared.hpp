@@ -1,4 +1,4 @@
-// What prepare and route leave in device memory for attend. docs/sm90.md draws the blocks.
+// What prepare and route leave in device memory for attend. docs/sm90.md lists the blocks.
 #pragma once
 
 #include <cstddef>
@@ -45,7 +45,15 @@ constexpr int kWeightRows = 8;
 
 FOVEA_HOST_DEVICE constexpr int value_block_bytes(int head_dim, PvFormat pv) {
   const int channels = slice_channels(head_dim);
-  return (pv == PvFormat::k16Bit ? 2 * channels : channels + kWeightRows) * kBlock;
+  switch (pv) {
+    case PvFormat::kFp8:
+      return (channels + kWeightRows) * kBlock;
+    case PvFormat::k16Bit:
+      return 2 * channels * kBlock;
+    case PvFormat::kAuto:
+      break;
+  }
+  return 0;
 }
 
 /// Offset of a 16-byte unit in the order that wgmma reads without swizzling: 8 rows of one unit,

@@ -44,7 +44,7 @@ struct GpuLaunch {
   std::vector<int> queries;
   /// The most rows that a thread block computes, and the blocks of keys to a step.
   int rows = 0, step_blocks = 0;
-  cuda::Schedule schedule;
+  cuda::Schedule schedule{};
   /// [thread block][round]
   std::vector<std::vector<Work>> work;
 
