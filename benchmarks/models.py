@@ -30,8 +30,7 @@ import fovea.integrations
 from fovea import Config, _display, _files
 from fovea._display import Json, three_digits
 from fovea._files import replacing
-from fovea._measure import devices, reports, timing
-from fovea._measure.charts import bars
+from fovea._measure import charts, devices, reports, timing
 from fovea.integrations._models.wan_gates import Gate
 
 DTYPE = torch.bfloat16
@@ -374,7 +373,7 @@ def draw(report: Json, path: Path) -> None:
     modes = [mode for mode in MODES if any(each["mode"] == mode for each in results)]
     figure = Figure(figsize=(11, 1.5 + 1.4 * len(modes)), layout="constrained")
     panels = figure.subplots(len(modes), 1, sharex=True, sharey=True, squeeze=False)[:, 0]
-    colours = dict(zip(list(CONFIGS)[1:], bars.PALETTE, strict=False))
+    colours = dict(zip(list(CONFIGS)[1:], charts.PALETTE, strict=False))
     legend = {}
     for mode, axes in zip(modes, panels, strict=True):
         for each in results:
@@ -383,7 +382,7 @@ def draw(report: Json, path: Path) -> None:
                 text = f"{each['speedup']:.2f}" if each["passed"] else "wrong"
                 axes.bar_label(bar, [text], padding=2, size=9)
                 legend[config] = bar
-        legend[STOCK] = axes.axhline(1, color=bars.FAINT, linewidth=0.8, linestyle="--", zorder=0)
+        legend[STOCK] = axes.axhline(1, color=charts.FAINT, linewidth=0.8, linestyle="--", zorder=0)
         axes.set_ylabel(mode.capitalize(), weight="bold")
         axes.spines[:].set_visible(False)
         axes.tick_params(bottom=False, labelsize=9)
@@ -393,9 +392,9 @@ def draw(report: Json, path: Path) -> None:
     panels[-1].set(yticks=[], ylim=(0, 1.15 * max(each["speedup"] for each in results)))
     figure.legend(legend.values(), legend, loc="outside right center", frameon=False)
     heading = f"Speed-up over stock diffusers on {devices.label(report['device'])}"
-    figure.suptitle(heading, size=13, weight="bold", color=bars.INK)
+    figure.suptitle(heading, size=13, weight="bold", color=charts.INK)
     note = "Random bfloat16 weights. One forward in the late phase, unless steps are given."
-    figure.supxlabel(note, size=8.5, color=bars.FAINT)
+    figure.supxlabel(note, size=8.5, color=charts.FAINT)
     with replacing(path) as draft:
         figure.savefig(draft, dpi=140, facecolor="white")
 

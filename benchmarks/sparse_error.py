@@ -12,13 +12,13 @@ from torch import Tensor
 import fovea
 from fovea import _display, _files
 from fovea._captures import tokens
-from fovea._captures.selection import Selection, spell
+from fovea._captures.selection import Selection
 from fovea._captures.tensor_file import TensorFile
-from fovea._files import replacing
-from fovea._measure.charts.bars import FAINT, INK, PALETTE
-from fovea._measure.jobs import Job, Settings
-from fovea._measure.modes import MODES
+from fovea._measure.charts import FAINT, INK, PALETTE, save
+from fovea._measure.jobs import Job
+from fovea._measure.modes import MODES, Settings
 from fovea._measure.problem import Problem, accuracy
+from fovea.config._values import spell_layers
 
 TAUS = (-2, -1.5, -1, -0.5, 0, 0.5, 1, 1.5, 2)
 #: Skip-softmax's factor over the number of keys. The kernel clamps it to 1.
@@ -30,11 +30,11 @@ Curves = dict[str, dict[str, list[tuple[float, float]]]]
 
 def sweeps(problem: Problem) -> dict[str, dict[str, Job]]:
     def sol(order: str) -> dict[str, Job]:
-        modes = {f"tau {tau:g}": fovea.Sol(tau, token_order=order) for tau in TAUS}
-        return {label: Job(problem, MODES["sol"], Settings(sol=s)) for label, s in modes.items()}
+        modes = {f"tau {tau:g}": Settings(tau=tau, token_order=order) for tau in TAUS}
+        return {label: Job(problem, MODES["sol"], s) for label, s in modes.items()}
 
     def skip(factor: float) -> Job:
-        return Job(problem, MODES["skip"], Settings(skip=fovea.SkipSoftmax(factor)))
+        return Job(problem, MODES["skip"], Settings(skip_factor=factor))
 
     keys = problem.k.shape[1]
     return {
@@ -90,9 +90,7 @@ def draw(curves: Curves, title: str, method: str, path: Path) -> None:
     panels[0].set_ylabel("Relative error against dense attention", size=9, color=INK)
     panels[0].legend(loc="lower left", frameon=False, fontsize=9)
     figure.suptitle(title, size=12, weight="bold", color=INK, parse_math=False)
-    figure.supxlabel(method, size=8, color=FAINT)
-    with replacing(path) as draft:
-        figure.savefig(draft, dpi=120, facecolor="white")
+    save(figure, method, path, dpi=120, size=8)
 
 
 def sparse_error(
@@ -119,7 +117,7 @@ def sparse_error(
     shape = source.load(numbers[0]).describe()
     model = _display.printable(source.metadata.get("model", capture.name))[-40:]
     method = (
-        f"Layers {spell(numbers)}, {shape['queries']:,} tokens, {shape['dtype']}, "
+        f"Layers {spell_layers(numbers)}, {shape['queries']:,} tokens, {shape['dtype']}, "
         f"{f'{rows:,} sampled' if 0 < rows < shape['queries'] else 'all'} rows. Right to left: "
         f"tau from {TAUS[0]} to {TAUS[-1]}; "
         f"factor from {THRESHOLDS[0]} to {THRESHOLDS[-1]} times the number of keys."

@@ -22,7 +22,7 @@ from fovea._measure.self_test.attention import CASES, DTYPES, Case
 from fovea._measure.self_test.norm_rope import NORM_ROPE_CASES, NormRopeCase
 
 #: Gives the results of some calls on a device and a backend.
-Job = Callable[[torch.device, str], Iterator[Tensor]]
+Launch = Callable[[torch.device, str], Iterator[Tensor]]
 
 _GRID = (3, 7, 9)
 _TOKENS = 189
@@ -134,8 +134,8 @@ def _other_calls(dtype: str, head_dim: int, device: torch.device, backend: str) 
         )
 
 
-def jobs() -> dict[str, Job]:
-    found: dict[str, Job] = {str(case): functools.partial(_checked_case, case) for case in CASES}
+def jobs() -> dict[str, Launch]:
+    found: dict[str, Launch] = {str(case): functools.partial(_checked_case, case) for case in CASES}
     found |= {str(case): functools.partial(_norm_rope, case) for case in NORM_ROPE_CASES}
     # No kernel reads a head of 33 in place.
     for dtype, head_dim in itertools.product(DTYPES, (33, 128)):
@@ -144,7 +144,7 @@ def jobs() -> dict[str, Job]:
     return found
 
 
-def launch(chosen: dict[str, Job], device: torch.device) -> None:
+def launch(chosen: dict[str, Launch], device: torch.device) -> None:
     x = torch.empty(1, 1, 1, 64, dtype=torch.bfloat16, device=device)
     own = fovea.explain(x, x, x).backend
     for name, job in chosen.items():

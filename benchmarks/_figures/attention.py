@@ -29,8 +29,8 @@ def _on_one_input(
     rows: Sequence[Row], modules: Mapping[str, ModuleType], scale: Scale, device: torch.device
 ) -> Iterator[Measured]:
     workload, kind = scale.workload(rows[0].workload), rows[0].input
-    gated = any(name in MODES and MODES[name].router == "vsa" for r in rows for name in r.columns)
-    problem, settings = workload.make(kind, device), workload.settings(kind, device, gated=gated)
+    modes = [MODES[name] for row in rows for name in row.columns if name in MODES]
+    problem, settings = workload.make(kind, device), workload.settings(kind, device, modes)
     comparison = Comparison(problem, CHECKED_ROWS, scale.method)
     done: dict[tuple[str, Backend], Json] = {}
     for row in rows:

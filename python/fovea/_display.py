@@ -21,8 +21,9 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def say(text: str = "") -> None:
-    Console().out(printable(text), highlight=False)
+def say(*lines: str) -> None:
+    for line in lines:
+        Console().out(printable(line), highlight=False)
 
 
 def note(text: str) -> None:
@@ -55,6 +56,13 @@ def three_digits(value: float | None) -> str:
 
 def to_json(report: Json) -> str:
     return json.dumps(report, indent=2, allow_nan=False)
+
+
+def show(report: Json, as_text: Callable[[Json], None], *, as_json: bool) -> None:
+    if as_json:
+        print(to_json(report))
+    else:
+        as_text(report)
 
 
 @contextmanager

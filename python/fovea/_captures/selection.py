@@ -5,9 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from fovea._measure.problem import Problem
-from fovea.config._values import spell_layers as spell
-
-__all__ = ["ALL", "Selection", "spell", "take_heads"]
+from fovea.config._values import spell_layers
 
 
 class Selection:
@@ -38,7 +36,7 @@ class Selection:
                 if number not in present:
                     raise ValueError(
                         f"{self._given}, but there is no {self.noun} {number}; "
-                        f"use any of {spell(present)}"
+                        f"use any of {spell_layers(present)}"
                     )
 
     def numbers(self) -> list[int]:

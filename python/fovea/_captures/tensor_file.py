@@ -2,9 +2,8 @@
 
 import math
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import TypeVar
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -13,22 +12,20 @@ from torch import Tensor
 
 from fovea import _files
 from fovea._captures import tokens
-from fovea._captures.selection import Selection, spell, take_heads
+from fovea._captures.selection import Selection, take_heads
 from fovea._checks import FLOATS
 from fovea._files import replacing
 from fovea._measure.problem import Problem
 from fovea.config import _values
+from fovea.config._values import spell_layers
 
 CAPTURE_FORMAT = "fovea-capture"
 OUTPUT_FORMAT = "fovea-output"
 VERSION = "1"
 
 _TENSORS = ("q", "k", "v", "mask")
-_SETTINGS = ("scale", "causal", "grid", "sink")
 #: Metadata that says where the tensors came from, and changes no result.
 _ABOUT = ("format", "version", "model", "inputs", "size", "heads", "prompt", "step")
-
-_T = TypeVar("_T")
 
 
 def _prefix(layer: int) -> str:
@@ -64,7 +61,7 @@ class TensorFile:
         for layer in self.layers:
             self._check_present(layer)
         self._check_known("a tensor", self._names, _TENSORS)
-        self._check_known("metadata", self.metadata.keys() - _ABOUT, _SETTINGS)
+        self._check_known("metadata", self.metadata.keys() - _ABOUT, tokens.PARSERS)
 
     @property
     def about(self) -> dict[str, str]:
@@ -89,13 +86,12 @@ class TensorFile:
         if len({tensors[part].dtype for part in "qkv"}) > 1:
             types = ", ".join(f"{self.name(layer, part)} {tensors[part].dtype}" for part in "qkv")
             raise TypeError(f"{self.path}: the types differ ({types}); use one for all three")
-        return Problem(
-            **tensors,
-            scale=self._scale(layer),
-            causal=self._causal(layer),
-            grid=self._parsed(layer, "grid", tokens.parse_grid),
-            sink=self._parsed(layer, "sink", tokens.parse_sink),
-        )
+        settings = {
+            part: parse(self.metadata[name], f"{self.path}: {name}")
+            for part, parse in tokens.PARSERS.items()
+            if (name := self.name(layer, part)) in self.metadata
+        }
+        return Problem(**tensors, **settings)
 
     def load_heads(self, layer: int, heads: Selection) -> tuple[Problem, list[int]]:
         """Some heads of a layer, and their numbers in the model."""
@@ -113,53 +109,31 @@ class TensorFile:
         self, path: Path, outputs: Mapping[int, Tensor], mode: str, heads: Selection
     ) -> None:
         tensors = {self.name(layer, "out"): out for layer, out in outputs.items()}
-        some = spell(heads.numbers()) or self.about.get("heads")
+        some = spell_layers(heads.numbers()) or self.about.get("heads")
         about = {"heads": some} if some else {}
         _save(path, tensors, {"format": OUTPUT_FORMAT, "mode": mode, **about})
 
     def _check_known(self, kind: str, names: Collection[str], parts: Collection[str]) -> None:
         """An entry that is not read may be a mask or a flag, without which the result is wrong."""
         known = {self.name(layer, part) for layer in self.layers for part in parts}
-        if unknown := sorted(set(names) - known):
-            listed = ", ".join(f"{name!r:.40}" for name in unknown[:4]) + ", ..." * bool(
-                unknown[4:]
-            )
+        if unknown := set(names) - known:
             raise ValueError(
-                f"{self.path} has {kind} that fovea does not read: {listed}. It reads the tensors "
-                f"{', '.join(_TENSORS)} and the metadata {', '.join(_SETTINGS)}; rename the entry, "
-                "or pass over it with 'run --ignore NAME'"
+                f"{self.path} has {kind} that fovea does not read: {_some(unknown)}. It reads the "
+                f"tensors {', '.join(_TENSORS)} and the metadata {', '.join(tokens.PARSERS)}; "
+                "rename the entry, or pass over it with 'run --ignore NAME'"
             )
 
     def _check_present(self, layer: int) -> None:
         missing = [name for part in "qkv" if (name := self.name(layer, part)) not in self._names]
         if missing:
-            held = ", ".join(f"{name!r:.40}" for name in sorted(self._names)[:4]) or "nothing"
             raise ValueError(
-                f"{self.path} has no tensor {', '.join(missing)} (it holds {held}"
-                f"{', ...' * (len(self._names) > 4)}); give a file of q, k and v, or a capture"
+                f"{self.path} has no tensor {', '.join(missing)} (it holds "
+                f"{_some(self._names) or 'nothing'}); give a file of q, k and v, or a capture"
             )
 
-    def _parsed(self, layer: int, part: str, parse: Callable[[str, str], _T]) -> _T | None:
-        name = self.name(layer, part)
-        return parse(self.metadata[name], f"{self.path}: {name}") if name in self.metadata else None
 
-    def _scale(self, layer: int) -> float | None:
-        name = self.name(layer, "scale")
-        if name not in self.metadata:
-            return None
-        try:
-            if math.isfinite(scale := float(self.metadata[name])):
-                return scale
-        except ValueError:
-            pass
-        raise ValueError(f"{self.path}: {name} is {self.metadata[name]!r:.40}; use a finite number")
-
-    def _causal(self, layer: int) -> bool:
-        name = self.name(layer, "causal")
-        text = self.metadata.get(name, "false")
-        if text.lower() not in ("true", "false"):
-            raise ValueError(f"{self.path}: {name} is {text!r:.40}; use true or false")
-        return text.lower() == "true"
+def _some(names: Collection[str]) -> str:
+    return ", ".join(f"{name!r:.40}" for name in sorted(names)[:4]) + ", ..." * (len(names) > 4)
 
 
 def _check_input(tensor: Tensor, where: str) -> None:

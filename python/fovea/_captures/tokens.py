@@ -1,8 +1,11 @@
-"""Where tokens lie: their grid, and the sink of those outside it, in options and in files."""
+"""A problem's settings in options and in files, above all its grid and the sink outside it."""
 
 import math
 import re
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,6 +33,28 @@ def parse_sink(text: str, where: str) -> Span | None:
         )
     start, stop = map(int, match.groups())
     return (start, stop) if start < stop else None
+
+
+def _parse_scale(text: str, where: str) -> float:
+    with suppress(ValueError):
+        if math.isfinite(scale := float(text)):
+            return scale
+    raise ValueError(f"{where} is {text!r:.40}; use a finite number")
+
+
+def _parse_causal(text: str, where: str) -> bool:
+    if text.lower() not in ("true", "false"):
+        raise ValueError(f"{where} is {text!r:.40}; use true or false")
+    return text.lower() == "true"
+
+
+#: For each setting of a `Problem`, from its text and the name of its option or entry.
+PARSERS: Mapping[str, Callable[[str, str], Any]] = {
+    "scale": _parse_scale,
+    "causal": _parse_causal,
+    "grid": parse_grid,
+    "sink": parse_sink,
+}
 
 
 def spell_grid(grid: Grid) -> str:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import fovea
 from fovea import _display
 from fovea._display import Json
-from fovea._measure import sparse_check, timing, worst
+from fovea._measure import sparse_check, timing
 from fovea._measure.jobs import Job
 from fovea._measure.problem import Problem, accuracy
 
@@ -24,17 +24,18 @@ class Result:
     calls: int
     tops: float
     #: Both are None if the output holds NaN or infinity.
-    error: float | None
-    cosine: float | None
+    error: float | None = None
+    cosine: float | None = None
     #: Memory beyond the inputs and the output.
-    extra_bytes: int | None
+    extra_bytes: int | None = None
     speedup: float | None = None
     kernel: str | None = None
     #: Both are None unless the mode is sparse.
     router: str | None = None
     density: float | None = None
-    worst_head: worst.Head | None = None
-    worst_row: worst.Row | None = None
+    #: A layer's error can hide one bad head, or one bad query in one head.
+    worst_head: Json | None = None
+    worst_row: Json | None = None
 
 
 class Comparison:
@@ -59,36 +60,32 @@ class Comparison:
 
     def sdpa(self) -> Result:
         """PyTorch's attention, on the kernel that PyTorch picks."""
-        result = self.rival("sdpa", self.problem.sdpa())
-        result.speedup = 1.0
-        return result
+        return replace(self.rival("sdpa", self.problem.sdpa()), speedup=1.0)
 
     def cudnn(self) -> Result:
         """PyTorch's attention on cuDNN's kernel; where there is none, as `sdpa`."""
         try:
             with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-                result = self.sdpa()
+                return replace(self.sdpa(), mode="cudnn")
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
             _display.note(f"cuDNN cannot run this, so PyTorch picks the baseline: {error}")
             return self.sdpa()
-        result.mode = "cudnn"
-        return result
 
-    def measure(self, call: Job, baseline: Result | None, *, given_routes: bool = False) -> Result:
+    def measure(self, job: Job, baseline: Result | None, *, given_routes: bool = False) -> Result:
         """The error is against dense attention or, `given_routes`, against the mode's own sum."""
         reference, density = self.reference, None
-        if call.sparse is not None:
-            routes = call.routes()
-            density = call.density(routes)
+        if job.sparse is not None:
+            routes = job.routes()
+            density = job.density(routes)
             if given_routes:
-                reference = sparse_check.reference(call, routes, self.rows)
+                reference = sparse_check.reference(job, routes, self.rows)
             del routes
-        plan = fovea.explain(**call.arguments)
-        attention = partial(fovea.attention, **call.arguments)
-        result = self._measure(call.mode.name, attention, reference)
-        result.router, result.density = call.mode.router, density
+        plan = fovea.explain(**job.arguments)
+        attention = partial(fovea.attention, **job.arguments)
+        result = self._measure(job.mode.name, attention, reference)
+        result.router, result.density = job.mode.router, density
         result.speedup = baseline.ms / result.ms if baseline else None
         result.kernel = plan.kernel
         if result.extra_bytes is None:
@@ -101,27 +98,33 @@ class Comparison:
         out, extra_bytes = _with_extra_bytes(call, device)
         # A GPU's first call is mostly loading kernels, which warms nothing up.
         warmed = time.perf_counter() - start if device.type == "cpu" else 0.0
-        finite = bool(out.isfinite().all())
-        error, cosine = accuracy(out[:, self.rows], reference) if finite else (None, None)
-        head, row = (
-            worst.find(out[:, self.rows], reference, self.rows, self.heads)
-            if finite
-            else (None, None)
-        )
+        errors = self._errors(out[:, self.rows], reference) if out.isfinite().all() else {}
         del out
         seconds, calls = timing.median_time(call, device, self.method, warmed_seconds=warmed)
         tops = self.problem.operations / seconds / 1e12
-        return Result(
-            name,
-            seconds * 1e3,
-            calls,
-            tops,
-            error,
-            cosine,
-            extra_bytes,
-            worst_head=head,
-            worst_row=row,
-        )
+        return Result(name, seconds * 1e3, calls, tops, extra_bytes=extra_bytes, **errors)
+
+    def _errors(self, out: Tensor, reference: Tensor) -> Json:
+        error, cosine = accuracy(out, reference)
+        missed, wanted = (out.double() - reference).square().sum(-1), reference.square().sum(-1)
+        by_head = _relative(missed.sum((0, 1)), wanted.sum((0, 1)))
+        by_row = _relative(missed, wanted)
+        batch, row, head = map(int, torch.unravel_index(by_row.argmax(), by_row.shape))
+        place = {"batch": batch, "row": int(self.rows[row]), "head": self.heads[head]}
+        return {
+            "error": error,
+            "cosine": cosine,
+            "worst_head": {
+                "head": self.heads[int(by_head.argmax())],
+                "error": float(by_head.max()),
+            },
+            "worst_row": {**place, "error": by_row.max().item()},
+        }
+
+
+def _relative(missed: Tensor, wanted: Tensor) -> Tensor:
+    """From sums of squares. Against zeros the error is 0 or 1, as a whole output's is."""
+    return torch.where(wanted > 0, missed.sqrt() / wanted.sqrt(), missed.sign())
 
 
 def _with_extra_bytes(

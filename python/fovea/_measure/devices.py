@@ -1,6 +1,7 @@
 """Choosing a device, and describing the machine in reports."""
 
 import dataclasses
+import os
 import platform
 import re
 
@@ -19,11 +20,16 @@ def gpus() -> list[torch.device]:
     return [torch.device("cuda", index) for index in range(count)]
 
 
+def probe(device: torch.device, backend: str = "auto") -> fovea.Plan:
+    """The plan of a small call. It raises if `backend` cannot serve `device`."""
+    x = torch.empty(1, 128, 1, 128, dtype=torch.bfloat16, device=device)
+    return fovea.explain(x, x, x, backend=backend)
+
+
 def backend(device: torch.device) -> tuple[str | None, str]:
     """The backend that serves `device`, if one does, and why."""
-    probe = torch.empty(1, 128, 1, 128, dtype=torch.bfloat16, device=device)
     try:
-        plan = fovea.explain(probe, probe, probe)
+        plan = probe(device)
     except NotImplementedError as error:
         return None, str(error)
     return plan.backend, plan.reason
@@ -45,6 +51,12 @@ def choose(name: str, *, needs_kernel: bool = True) -> torch.device:
     if candidates:
         _display.note("using the CPU")
     return CPU
+
+
+def choose_for_rank(name: str) -> torch.device:
+    """As `choose`, under torchrun, where each rank takes the GPU of its own number."""
+    is_own = name == "cuda" or (name == "auto" and gpus())
+    return choose(f"cuda:{os.environ.get('LOCAL_RANK', '0')}" if is_own else name)
 
 
 def _named_gpu(name: str) -> torch.device:

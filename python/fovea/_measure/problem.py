@@ -133,6 +133,11 @@ def accuracy(out: Tensor, reference: Tensor) -> tuple[float, float]:
     return error, min((out * reference).sum().item() / size / reference_size, 1.0)
 
 
+def checked_error(out: Tensor, reference: Tensor, rows: Tensor) -> float | None:
+    """The relative error of the given rows, or None if any row holds NaN or infinity."""
+    return accuracy(out[:, rows], reference)[0] if out.isfinite().all() else None
+
+
 def error_bound(*, exact: bool) -> float:
     """The largest relative error against float64 that passes, on N(0,1) inputs."""
     return 0.005 if exact else 0.055

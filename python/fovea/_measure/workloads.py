@@ -4,13 +4,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from fovea import SkipSoftmax, Sol, Vsa
 from fovea._measure import synthetic
-from fovea._measure.jobs import Settings
+from fovea._measure.modes import EXACT, Mode, Settings
 from fovea._measure.problem import Grid, Problem
 
 #: How many keys, the last ones, the key-padding mask drops.
@@ -67,24 +67,18 @@ class Workload:
             k[..., 0] = -size * low[:, None]
         return Problem(q, k, v, causal=self.causal, grid=self.grid)
 
-    def settings(self, kind: str, device: torch.device, *, gated: bool) -> Settings:
+    def settings(self, kind: str, device: torch.device, modes: Sequence[Mode]) -> Settings:
         factor = self.keys * math.exp(-_SKIP_GAP / 2) if kind == SKIPPABLE else _TINY_FACTOR
         gates = {}
-        if gated and self.grid:
+        if self.grid and any(each and each._is_trained for each in map(Mode.method, modes)):
             gates["gate"], gates["fine_gate"] = self._noise([self.queries] * 2, device, seed=1)
-        return Settings(Vsa(self.vsa_sparsity), Sol(tau=1.0), SkipSoftmax(factor), gates)
+        return Settings(self.vsa_sparsity, skip_factor=factor, gates=gates)
 
     def _noise(self, lengths: Sequence[int], device: torch.device, seed: int) -> list[Tensor]:
         generator = torch.Generator(device).manual_seed(seed)
-        return [
-            torch.randn(
-                (self.batch, tokens, self.heads, self.head_dim),
-                dtype=torch.bfloat16,
-                device=device,
-                generator=generator,
-            )
-            for tokens in lengths
-        ]
+        shapes = [(self.batch, tokens, self.heads, self.head_dim) for tokens in lengths]
+        draw = partial(torch.randn, dtype=torch.bfloat16, device=device, generator=generator)
+        return list(map(draw, shapes))
 
 
 WORKLOADS = {
@@ -114,6 +108,17 @@ def select(
         if name not in WORKLOADS:
             raise ValueError(f"WORKLOAD is {name!r}; use any of {', '.join(WORKLOADS)}")
     return {name: WORKLOADS[name] for name in names}
+
+
+def modes_by_input(chosen: Sequence[Mode], inputs: Sequence[Input]) -> dict[str, list[Mode]]:
+    """Skip-softmax has two inputs of its own, and is timed beside the exact call on both."""
+    skipping = [mode for mode in chosen if mode.router == "skip"]
+    others = [mode for mode in chosen if mode not in skipping]
+    plan = {kind.value: others for kind in inputs if others}
+    if skipping:
+        for kind in (Input.GAUSS.value, SKIPPABLE):
+            plan[kind] = list(dict.fromkeys([EXACT, *plan.get(kind, []), *skipping]))
+    return plan
 
 
 def padded(problem: Problem) -> Problem:

@@ -36,10 +36,8 @@ class ClipModel:
         #: The frames, rows and columns of pixels in one token.
         self.tubelet = (depth, *_pair(self.seen.patch_size)) if isinstance(depth, int) else depth
         self.model = encoders.load_encoder(name, config, device)
-        try:
+        with encoders.loading(name):
             self.settings = _processor_settings(name)
-        except Exception as error:  # Each kind of damaged file has its own exception.
-            raise encoders.cannot_load(name, error) from error
         if not {"image_mean", "image_std"} <= self.settings.keys():
             raise ValueError(
                 f"{name} has no video_preprocessor_config.json or preprocessor_config.json with "

@@ -1,8 +1,9 @@
 """Loading a pretrained Hugging Face model of pictures or clips."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,11 +11,17 @@ from transformers import AutoConfig, AutoModel, PreTrainedConfig
 from transformers.utils import logging
 
 from fovea._measure.problem import Grid, Problem
+from fovea._pretrained import check_name
 
 Size = tuple[int, int]
 
 #: The parameters that models put, as tokens, in front of the patches.
 _LEADING_TOKENS = ("cls_token", "class_embedding", "distillation_token", "register_tokens")
+#: What a failure to load means, by a word in its message.
+_CAUSES = {
+    "trust_remote_code": "needs its own code, which fovea never runs",
+    "scaled_dot_product_attention": "does not use PyTorch's attention function",
+}
 _SUGGESTION = "use an image or video model for transformers, such as facebook/dinov2-small"
 
 
@@ -36,8 +43,8 @@ def frames_per_clip(config: Any) -> int | None:
 
 def load_encoder(name: str, config: Any, device: torch.device) -> Any:
     """In float32 on every device, so that a capture does not depend on where it was made."""
-    try:
-        model, loading = AutoModel.from_pretrained(
+    with loading(name):
+        model, found = AutoModel.from_pretrained(
             name,
             config=config,
             dtype=torch.float32,
@@ -45,11 +52,9 @@ def load_encoder(name: str, config: Any, device: torch.device) -> Any:
             trust_remote_code=False,
             output_loading_info=True,
         )
-    except Exception as error:  # Each kind of damaged file has its own exception.
-        raise cannot_load(name, error) from error
     # A pooler or a predictor runs after the encoder, and classifiers are saved without one.
     unused = ("pooler", "predictor")
-    if missing := sorted(k for k in loading["missing_keys"] if not any(u in k for u in unused)):
+    if missing := sorted(k for k in found["missing_keys"] if not any(u in k for u in unused)):
         raise ValueError(
             f"{name} lacks {len(missing)} of its weights, such as {missing[0]}, "
             "so its activations would be random; use a complete checkpoint"
@@ -69,21 +74,21 @@ def place(call: Problem, grid: Grid, model: torch.nn.Module) -> Problem:
     return replace(call, grid=grid, sink=(0, leading) if leading else None)
 
 
-def cannot_load(name: str, error: Exception) -> ValueError:
-    if "trust_remote_code" in str(error):
-        return ValueError(f"{name} needs its own code, which fovea never runs; {_SUGGESTION}")
-    if "scaled_dot_product_attention" in str(error):
-        return ValueError(f"{name} does not use PyTorch's attention function; {_SUGGESTION}")
-    return ValueError(f"cannot load the model {name}: {error}")
+@contextmanager
+def loading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Each kind of damaged file has its own exception.
+        causes = (cause for sign, cause in _CAUSES.items() if sign in str(error))
+        if cause := next(causes, None):
+            raise ValueError(f"{name} {cause}; {_SUGGESTION}") from error
+        raise ValueError(f"cannot load the model {name}: {error}") from error
 
 
 def _any_config(name: str) -> Any:
-    if Path(name).is_file() or (name.startswith((".", "/")) and not Path(name).is_dir()):
-        raise ValueError(f"MODEL is {name}, which is no folder; give a model's folder or hub name")
-    try:
+    check_name(name, "model")
+    with loading(name):
         settings, _ = PreTrainedConfig.get_config_dict(name)
         if "_diffusers_version" not in settings:
             return AutoConfig.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise cannot_load(name, error) from error
     raise NotImplementedError(f"{name} is a part of a diffusers pipeline; name the whole one")

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from fovea import _display, _files
+from fovea._pretrained import check_name, needing_extra
 
 #: The pipeline's argument, and the command's option, for each field of `Request`.
 _ARGUMENTS = {
@@ -67,13 +68,9 @@ def _is_about_gates(warning: str) -> bool:
 @contextmanager
 def libraries(command: str) -> Iterator[None]:
     """Within it, diffusers is there, and its warnings are notes."""
-    try:
+    with needing_extra(command, "diffusers"):
         import diffusers
         import transformers
-    except ImportError as error:
-        raise RuntimeError(
-            f"{command} needs more packages ({error}); install fovea-attention[diffusers]"
-        ) from error
     transformers.utils.logging.set_verbosity_error()
     if not sys.stderr.isatty():
         for library in (diffusers, transformers):
@@ -215,10 +212,7 @@ def _picture(path: Path | None) -> Any:
 def _load(name: str, dtype: torch.dtype) -> Any:
     from diffusers import DiffusionPipeline
 
-    if Path(name).is_file() or (name.startswith((".", "/")) and not Path(name).is_dir()):
-        raise ValueError(
-            f"MODEL is {name}, which is no folder; give a pipeline's folder or hub name"
-        )
+    check_name(name, "pipeline")
     try:
         index = DiffusionPipeline.load_config(name)
         # Wan's VAE is made for float32, and its pipelines cast the latents for it.

@@ -28,10 +28,8 @@ class VisionModel:
         self.name = name
         self.device = device
         self.model = encoders.load_encoder(name, config, device)
-        try:
+        with encoders.loading(name):
             self.processor = AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
-        except Exception as error:  # Each kind of damaged file has its own exception.
-            raise encoders.cannot_load(name, error) from error
         self._resized = False
 
     def read(

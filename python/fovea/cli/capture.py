@@ -1,29 +1,22 @@
 """`fovea capture`."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
-import torch
 import typer
-from torch import Tensor
 
 from fovea import _display, _files
-from fovea._captures import from_pipeline, recorder
-from fovea._captures.selection import Selection, spell
+from fovea._captures import from_pipeline
+from fovea._captures.selection import Selection
 from fovea._captures.tensor_file import TensorFile, save_capture
 from fovea._measure import devices
 from fovea._measure.problem import Problem, shape_label
+from fovea._pretrained import needing_extra
 from fovea._pretrained.pipeline import Pipeline, Request, is_pipeline, libraries
 from fovea.cli import options
 from fovea.cli.outputs import Outputs
-
-if TYPE_CHECKING:
-    from fovea._pretrained.clip_model import ClipModel
-    from fovea._pretrained.vision_model import VisionModel
+from fovea.config._values import spell_layers
 
 _MAX_TOKENS = 2**18
 
@@ -101,7 +94,7 @@ def capture(
         if not path.is_dir():
             _files.check_readable(path)
     about = {"model": _display.printable(name)}
-    with _needing_extra():
+    with needing_extra("capture", "capture"):
         if is_capture := Path(name).is_file():
             Outputs([Path(name)]).claim(output)
         else:
@@ -130,10 +123,12 @@ def capture(
             f"and none was found at {name}"
         )
     elif inputs:
-        with _needing_extra():
-            model = _load(name, target)
+        with needing_extra("capture", "capture"):
+            from fovea._captures import from_encoder
+
+            model = from_encoder.load(name, target)
             batch, files = model.read(inputs, wanted, tokens, frames)
-        recorded = _record(model, batch, selection, kept, stored)
+        recorded = from_encoder.record(model, batch, selection, kept, stored)
         about["inputs"] = json.dumps([path.name for path in files])
         about["size"] = f"{batch[0].shape[-1]}x{batch[0].shape[-2]}"
     else:
@@ -142,20 +137,9 @@ def capture(
             "or videos"
         )
     if heads is not None:
-        about["heads"] = spell(kept.numbers())
+        about["heads"] = spell_layers(kept.numbers())
     save_capture(output, recorded, about)
     _print(output, recorded, about)
-
-
-@contextmanager
-def _needing_extra() -> Iterator[None]:
-    """For imports that need the `capture` extra. They come late, since they take seconds."""
-    try:
-        yield
-    except ImportError as error:
-        raise RuntimeError(
-            f"capture needs more packages ({error}); install fovea-attention[capture]"
-        ) from error
 
 
 def _claim(output: Path, name: str, inputs: list[Path]) -> None:
@@ -164,34 +148,6 @@ def _claim(output: Path, name: str, inputs: list[Path]) -> None:
     # All of a folder's pictures, not only those that are taken.
     pictures = [each for path in inputs if path.is_dir() for each in media.pictures_in(path)]
     Outputs([*inputs, *pictures], name).claim(output)
-
-
-def _load(name: str, device: torch.device) -> "VisionModel | ClipModel":
-    from fovea._pretrained import encoders
-    from fovea._pretrained.clip_model import ClipModel
-    from fovea._pretrained.vision_model import VisionModel
-
-    with _display.progress(1) as begin:
-        begin(f"loading {name}")
-        config = encoders.load_config(name)
-        kind = ClipModel if encoders.frames_per_clip(config) else VisionModel
-        return kind(name, config, device)
-
-
-def _record(
-    model: "VisionModel | ClipModel",
-    batch: list[Tensor],
-    layers: Selection,
-    heads: Selection,
-    dtype: torch.dtype,
-) -> dict[int, Problem]:
-    runs = []
-    with _display.progress(len(batch)) as begin:
-        for pixels in batch:
-            begin("recording")
-            calls = recorder.record(partial(model, pixels), layers, dtype, heads)
-            runs.append({layer: model.place(call, pixels) for layer, call in calls.items()})
-    return recorder.concatenate(runs)
 
 
 def _excerpt(
@@ -210,7 +166,7 @@ def _print(output: Path, recorded: dict[int, Problem], about: dict[str, str]) ->
         step, size = about.get("step"), about.get("size")
         where = f" at step {step}" if step else f" at {size} pixels" if size else ""
         _display.say(f"Model   {about['model']}{where}")
-    _display.say(f"Layers  {spell(recorded)}")
+    _display.say(f"Layers  {spell_layers(recorded)}")
     if "heads" in about:
         _display.say(f"Heads   {about['heads']}")
     for shape in dict.fromkeys(shape_label(problem.describe()) for problem in recorded.values()):

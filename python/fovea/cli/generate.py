@@ -122,11 +122,8 @@ def generate(
             stock = _make(pipeline, "stock", fps, warm=True)
             stock.write(files.lasting_draft(written[1]))
             report["stock"] = {"output": str(written[1]), **_compare(made, stock, target)}
-    if as_json:
-        print(_display.to_json(report))
-    else:
-        for line in [*str(calls).splitlines(), "", *_summary(report)]:
-            _display.say(line)
+    lines = [*str(calls).splitlines(), "", *_summary(report)]
+    _display.show(report, lambda _: _display.say(*lines), as_json=as_json)
 
 
 def _claim(files: Outputs, output: Path, *, compare: bool) -> list[Path]:
@@ -153,9 +150,7 @@ def _ranks(config: Config, device: str) -> Iterator[tuple[torch.device, bool]]:
     if wanted == 1:
         yield devices.choose(device, needs_kernel=False), True
         return
-    if device in ("auto", "cuda") and devices.gpus():
-        device = f"cuda:{os.environ.get('LOCAL_RANK', '0')}"
-    target = devices.choose(device)
+    target = devices.choose_for_rank(device)
     dist.init_process_group("nccl" if target.type == "cuda" else "gloo")
     try:
         yield target, dist.get_rank() == 0

@@ -36,14 +36,8 @@ def _list(*, as_json: bool) -> None:
     for device in (devices.CPU, *devices.gpus()):
         backend, reason = devices.backend(device)
         found.append({**devices.describe(device), "backend": backend, "reason": reason})
-    software = devices.software()
-    if as_json:
-        report = {"format": "fovea-info", "version": 1, "software": software, "devices": found}
-        print(_display.to_json(report))
-    else:
-        _print_software(software)
-        _display.say()
-        _print_devices(found)
+    report = {"format": "fovea-info", "version": 1, "software": devices.software()}
+    _display.show({**report, "devices": found}, _print_devices, as_json=as_json)
 
 
 def _check(name: str, *, as_json: bool) -> None:
@@ -52,10 +46,7 @@ def _check(name: str, *, as_json: bool) -> None:
     # The machine is described first, since a kernel's fault can leave the GPU unable to answer.
     report = reports.header("fovea-check", device)
     report |= runner.run(device)
-    if as_json:
-        print(_display.to_json(report))
-    else:
-        _print_check(report)
+    _display.show(report, _print_check, as_json=as_json)
     if not report["passed"]:
         raise RuntimeError(_verdict(report))
 
@@ -94,12 +85,14 @@ def _print_device(device: Json) -> None:
     _line(device["id"], text)
 
 
-def _print_devices(found: list[Json]) -> None:
-    for device in found:
+def _print_devices(report: Json) -> None:
+    _print_software(report["software"])
+    _display.say("")
+    for device in report["devices"]:
         _print_device(device)
         backend = device["backend"]
         _line("", f"backend {backend}" if backend else f"no backend: {device['reason']}")
-    if len(found) == 1:
+    if len(report["devices"]) == 1:
         _line("cuda", "PyTorch sees no GPU")
 
 
@@ -117,10 +110,10 @@ def _print_check(report: Json) -> None:
     _print_software(report["software"])
     _line("System", report["software"]["platform"])
     _print_device(report["device"])
-    _display.say()
+    _display.say("")
     if kernels := report["kernels"]:
         _display.table(["kernel", "cases", "error", "bound", "check"], map(_cells, kernels))
-        _display.say()
+        _display.say("")
     for kernel in kernels:
         for failure in kernel["failures"][:_SHOWN_FAILURES]:
             _display.say(f"{kernel['kernel']} on {failure['case']}: {failure['reason']}")

@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 import re
+from collections.abc import Collection, Mapping, Sequence
 from enum import Enum
 from pathlib import Path
 from typing import Annotated
@@ -8,7 +9,7 @@ from typing import Annotated
 import torch
 import typer
 
-from fovea._measure import modes
+from fovea._measure.modes import GROUPS, MODES, Mode
 
 _MAX_SIDE = 8192
 
@@ -35,13 +36,29 @@ def parse_size(text: str | None) -> tuple[int, int] | None:
     return width, height
 
 
+def parse_names(
+    option: str, given: Sequence[str], known: Collection[str], groups: Mapping[str, list[str]]
+) -> list[str]:
+    """The names in an option that is repeated or has commas, each once and in the order given."""
+    chosen = []
+    for name in map(str.strip, ",".join(given).split(",")):
+        if name not in known and name not in groups:
+            raise ValueError(f"{option} is {name!r:.40}; use any of {', '.join([*known, *groups])}")
+        chosen += groups.get(name, [name])
+    return list(dict.fromkeys(chosen))
+
+
+def parse_modes(given: Sequence[str]) -> list[Mode]:
+    return [MODES[name] for name in parse_names("--mode", given, MODES, GROUPS)]
+
+
 Modes = Annotated[
     list[str] | None,
     typer.Option(
         "--mode",
         "-m",
         metavar="NAMES",
-        help=f"Modes to compare, repeated or with commas: {modes.NAMES}. "
+        help=f"Modes to compare, repeated or with commas: {', '.join([*MODES, *GROUPS])}. "
         "The default is exact,8bit for bench, and exact,8bit,sparse elsewhere.",
     ),
 ]

@@ -1,8 +1,7 @@
 """`fovea run` and `fovea demo`."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,15 +10,17 @@ import torch
 import typer
 
 import fovea
-from fovea import SkipSoftmax, Sol, Vsa, _display
+from fovea import _display
 from fovea._captures import tokens
 from fovea._captures.selection import Selection
 from fovea._captures.tensor_file import TensorFile
 from fovea._display import Json
 from fovea._measure import devices, modes, synthetic, timing
 from fovea._measure.compare import Comparison
-from fovea._measure.jobs import SKIP_FACTOR, Job, Settings, applicable, skipped_lines
+from fovea._measure.jobs import Job, applicable, skipped_lines
+from fovea._measure.modes import Settings
 from fovea._measure.problem import Grid, Problem
+from fovea._words import prefixing
 from fovea.cli import options, run_report
 from fovea.cli.outputs import Outputs
 
@@ -66,11 +67,11 @@ def run(
     ignore: Annotated[
         str, typer.Option(metavar="NAMES", help="Entries of the file to pass over, with commas.")
     ] = "",
-    sparsity: options.Sparsity = Vsa.sparsity,
-    tau: options.Tau = Sol.tau,
-    thresh_type: options.ThreshType = Sol.thresh_type,
-    token_order: options.TokenOrder = Sol.token_order,
-    skip_factor: options.SkipFactor = SKIP_FACTOR,
+    sparsity: options.Sparsity = Settings.sparsity,
+    tau: options.Tau = Settings.tau,
+    thresh_type: options.ThreshType = Settings.thresh_type,
+    token_order: options.TokenOrder = Settings.token_order,
+    skip_factor: options.SkipFactor = Settings.skip_factor,
     rows: Annotated[
         int, typer.Option(min=0, metavar="N", help="Query rows to check; 0 checks them all.")
     ] = _ROWS,
@@ -87,12 +88,10 @@ def run(
     as_json: options.AsJson = False,
 ) -> None:
     """Compare speed and error with PyTorch's on a file of Q, K and V."""
-    chosen, selection = modes.select(mode or _MODES), Selection(layers)
+    chosen, selection = options.parse_modes(mode or _MODES), Selection(layers)
     kept = Selection(heads, "head")
     saved = chosen[-1] if mode else modes.EIGHT_BIT
-    settings = Settings(
-        Vsa(sparsity), Sol(tau, thresh_type, token_order=token_order), SkipSoftmax(skip_factor)
-    )
+    settings = Settings(sparsity, tau, thresh_type, token_order, skip_factor)
     overrides = _overrides(causal, scale, grid, sink)
     source = TensorFile(file, [name.strip() for name in ignore.split(",")])
     selection.check(set(source.layers))
@@ -110,32 +109,29 @@ def run(
             for layer in numbers:
                 stored, head_numbers = source.load_heads(layer, kept)
                 where = f"{file}, layer {layer}" if source.is_capture else str(file)
-                with _naming(where):
+                with prefixing(f"{where}: ", TypeError):
                     problem = replace(_on_device(stored, target), **overrides)
                     fovea.explain(**problem.arguments)
                     tokens.check(problem)
                     problem = tokens.without_sink(problem) if drop_sink else problem
-                    calls, skipped = applicable(problem, chosen, settings)
-                    if output and (reason := Job(problem, saved, settings).obstacle()):
+                    jobs, skipped = applicable(problem, chosen, settings)
+                    to_save = Job(problem, saved, settings)
+                    if output and (reason := to_save.obstacle()):
                         raise ValueError(f"cannot save the output of {saved.name}: {reason}")
                 if routes and layer == numbers[0]:
-                    _draw(calls, skipped, where, files.draft(routes))
+                    _draw(jobs, skipped, where, files.draft(routes))
                 comparison = Comparison(problem, rows, timing.BRIEF, head_numbers)
-                entry = _compare(layer, comparison, calls, begin)
-                entries.append(
-                    {**entry, "skipped": skipped, "cast": problem.q.dtype != stored.q.dtype}
-                )
+                cast = problem.q.dtype != stored.q.dtype
+                entries.append(_compare(layer, comparison, jobs, begin, skipped=skipped, cast=cast))
                 if output:
-                    outputs[layer] = fovea.attention(
-                        **Job(problem, saved, settings).arguments
-                    ).cpu()
-                del stored, problem, calls, comparison
+                    outputs[layer] = fovea.attention(**to_save.arguments).cpu()
+                del stored, problem, jobs, to_save, comparison
         about = {"name": str(file), "model": source.metadata.get("model"), "synthetic": False}
         report = run_report.build(about, target, timing.BRIEF, settings, entries)
         run_report.check(report, as_json=as_json)
         if output:
             source.save_outputs(files.draft(output), outputs, saved.name, kept)
-    run_report.show(report, as_json=as_json)
+    _display.show(report, run_report.as_text, as_json=as_json)
     if output:
         _display.note(f"saved the output of {saved.name} to {output}")
     if routes:
@@ -153,19 +149,17 @@ def demo(
             help="The input's token grid. The default is 21x30x52 on a GPU, 4x24x32 on the CPU.",
         ),
     ] = None,
-    sparsity: options.Sparsity = Vsa.sparsity,
-    tau: options.Tau = Sol.tau,
-    thresh_type: options.ThreshType = Sol.thresh_type,
-    token_order: options.TokenOrder = Sol.token_order,
-    skip_factor: options.SkipFactor = SKIP_FACTOR,
+    sparsity: options.Sparsity = Settings.sparsity,
+    tau: options.Tau = Settings.tau,
+    thresh_type: options.ThreshType = Settings.thresh_type,
+    token_order: options.TokenOrder = Settings.token_order,
+    skip_factor: options.SkipFactor = Settings.skip_factor,
     routes: options.Routes = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Compare speed and error with PyTorch's on a synthetic input. Needs no download."""
-    chosen, target = modes.select(mode or _MODES), devices.choose(device)
-    settings = Settings(
-        Vsa(sparsity), Sol(tau, thresh_type, token_order=token_order), SkipSoftmax(skip_factor)
-    )
+    chosen, target = options.parse_modes(mode or _MODES), devices.choose(device)
+    settings = Settings(sparsity, tau, thresh_type, token_order, skip_factor)
     shape, heads, method = _demo_size(target)
     shape = shape if grid is None else tokens.parse_grid(grid, "--grid")
     if math.prod(shape) > _MAX_DEMO_TOKENS:
@@ -177,15 +171,15 @@ def demo(
     with files:
         with _display.progress(1 + len(chosen)) as begin:
             problem = Problem(*synthetic.make("video", shape, heads, device=target), grid=shape)
-            calls, skipped = applicable(problem, chosen, settings)
+            jobs, skipped = applicable(problem, chosen, settings)
             if routes:
-                _draw(calls, skipped, name, files.draft(routes))
-            entry = _compare(0, Comparison(problem, _ROWS, method), calls, begin)
+                _draw(jobs, skipped, name, files.draft(routes))
+            comparison = Comparison(problem, _ROWS, method)
+            entry = _compare(0, comparison, jobs, begin, skipped=skipped, cast=False)
         about = {"name": name, "model": None, "synthetic": True}
-        entries = [{**entry, "skipped": skipped, "cast": False}]
-        report = run_report.build(about, target, method, settings, entries)
+        report = run_report.build(about, target, method, settings, [entry])
         run_report.check(report, as_json=as_json)
-    run_report.show(report, as_json=as_json)
+    _display.show(report, run_report.as_text, as_json=as_json)
     if routes:
         _display.note(f"drew the routes in {routes}")
 
@@ -194,27 +188,14 @@ def _overrides(
     causal: bool | None, scale: float | None, grid: str | None, sink: str | None
 ) -> dict[str, Any]:
     """The fields of a `Problem` that the options replace."""
-    fields: dict[str, Any] = {}
-    if causal is not None:
-        fields["causal"] = causal
-    if scale is not None:
-        if not math.isfinite(scale):
-            raise ValueError(f"--scale is {scale}; use a finite number")
-        fields["scale"] = scale
-    if grid is not None:
-        fields["grid"] = tokens.parse_grid(grid, "--grid")
-    if sink is not None:
-        fields["sink"] = tokens.parse_sink(sink, "--sink")
-    return fields
-
-
-@contextmanager
-def _naming(where: str) -> Iterator[None]:
-    """Says which input a refusal is about."""
-    try:
-        yield
-    except (ValueError, TypeError, NotImplementedError) as error:
-        raise type(error)(f"{where}: {error}") from error
+    if scale is not None and not math.isfinite(scale):
+        raise ValueError(f"--scale is {scale}; use a finite number")
+    given = {"causal": causal, "scale": scale, "grid": grid, "sink": sink}
+    return {
+        name: tokens.PARSERS[name](value, f"--{name}") if isinstance(value, str) else value
+        for name, value in given.items()
+        if value is not None
+    }
 
 
 def _demo_size(device: torch.device) -> tuple[Grid, int, timing.Method]:
@@ -231,12 +212,12 @@ def _on_device(problem: Problem, device: torch.device) -> Problem:
     return replace(problem, q=q, k=k, v=v, mask=mask)
 
 
-def _draw(calls: Sequence[Job], skipped: Sequence[Json], title: str, path: Path) -> None:
+def _draw(jobs: Sequence[Job], skipped: Sequence[Json], title: str, path: Path) -> None:
     # Each router once, since 8 bits barely change its routes.
     drawn: dict[str, Job] = {}
-    for call in calls:
-        if call.mode.router:
-            drawn.setdefault(call.mode.router, call)
+    for job in jobs:
+        if job.mode.router:
+            drawn.setdefault(job.mode.router, job)
     if not drawn:
         reasons = skipped_lines(skipped) or ["Add one to --mode"]
         raise ValueError(". ".join(["--routes needs a sparse mode that applies", *reasons]))
@@ -246,11 +227,15 @@ def _draw(calls: Sequence[Job], skipped: Sequence[Json], title: str, path: Path)
 
 
 def _compare(
-    layer: int, comparison: Comparison, calls: Sequence[Job], begin: Callable[[str], None]
+    layer: int,
+    comparison: Comparison,
+    jobs: Sequence[Job],
+    begin: Callable[[str], None],
+    **more: Any,
 ) -> Json:
     begin(f"layer {layer}: sdpa")
     results = [comparison.sdpa()]
-    for call in calls:
-        begin(f"layer {layer}: {call.mode.name}")
-        results.append(comparison.measure(call, results[0]))
-    return {"layer": layer, **comparison.describe(), "results": list(map(asdict, results))}
+    for job in jobs:
+        begin(f"layer {layer}: {job.mode.name}")
+        results.append(comparison.measure(job, results[0]))
+    return {"layer": layer, **comparison.describe(), "results": [*map(asdict, results)], **more}

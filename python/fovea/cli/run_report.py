@@ -7,11 +7,12 @@ from functools import partial
 import torch
 
 from fovea import _display
-from fovea._captures.selection import spell
 from fovea._display import Json, figure, three_digits
 from fovea._measure import devices, reports, timing
-from fovea._measure.jobs import Settings, settings_label, skipped_lines
+from fovea._measure.jobs import skipped_lines
+from fovea._measure.modes import ROUTERS, Settings, settings_label
 from fovea._measure.problem import shape_label
+from fovea.config._values import spell_layers
 
 
 def build(
@@ -61,18 +62,11 @@ def _worst(results: dict[int, Json], key: str) -> Json:
     return {"layer": layer, **results[layer][key]}
 
 
-def show(report: Json, *, as_json: bool) -> None:
-    if as_json:
-        print(_display.to_json(report))
-    else:
-        _print(report)
-
-
 def check(report: Json, *, as_json: bool) -> None:
     """If a mode's output was not finite, shows the report and fails."""
     for result in report["summary"][1:]:
         if result["error"] is None:
-            show(report, as_json=as_json)
+            _display.show(report, as_text, as_json=as_json)
             raise RuntimeError(
                 f"mode {result['mode']} gave NaN or infinity on layer {result['worst_layer']}"
             )
@@ -100,7 +94,7 @@ def _cells(result: Json, *, batched: bool) -> list[str]:
     ]
 
 
-def _print(report: Json) -> None:
+def as_text(report: Json) -> None:
     about, layers = report["input"], report["layers"]
     _display.say(f"Input   {about['name']}")
     if about["model"]:
@@ -109,11 +103,11 @@ def _print(report: Json) -> None:
     for layer in layers:
         shapes.setdefault(shape_label(layer), set()).add(layer["layer"])
     for shape, numbers in shapes.items():
-        _display.say(f"Shape   {shape}" + f" (layers {spell(numbers)})" * (len(shapes) > 1))
+        _display.say(f"Shape   {shape}" + f" (layers {spell_layers(numbers)})" * (len(shapes) > 1))
     _display.say(f"Device  {devices.label(report['device'])}")
     if sparse := settings_label(report["settings"], report["summary"]):
         _display.say(f"Sparse  {sparse}")
-    _display.say()
+    _display.say("")
 
     header = ["mode", "ms", "speed-up", "density", "error", "cosine", "worst head", "worst row"]
     cells = partial(_cells, batched=any(layer["batch"] > 1 for layer in layers))
@@ -123,8 +117,9 @@ def _print(report: Json) -> None:
         rows = [[str(each["layer"]), *cells(r)] for each in layers for r in each["results"]]
         _display.table(["layer", *header], rows, labels=2)
     if len(layers) > 1:
-        _display.say()
-        _display.say(f"All {len(layers)} layers: total time, mean density, worst error and cosine")
+        _display.say(
+            "", f"All {len(layers)} layers: total time, mean density, worst error and cosine"
+        )
         rows = [
             [*cells(result), str(result["worst_layer"]), figure(result["mean_error"], ".5f")]
             for result in report["summary"]
@@ -140,17 +135,16 @@ def _print_skipped(layers: list[Json]) -> None:
         for line in skipped_lines(layer["skipped"]):
             lines.setdefault(line, set()).add(layer["layer"])
     if lines:
-        _display.say()
+        _display.say("")
     for line, numbers in lines.items():
-        _display.say(line + f" (layers {spell(numbers)})" * (len(numbers) < len(layers)))
+        _display.say(line + f" (layers {spell_layers(numbers)})" * (len(numbers) < len(layers)))
 
 
 def _print_notes(report: Json) -> None:
     about, layers = report["input"], report["layers"]
     routers = {result["router"] for result in report["summary"]} - {None}
     sampled = [each["checked_rows"] for each in layers if each["checked_rows"] < each["queries"]]
-    _display.say()
-    _display.say("Times are for the whole call; sdpa is PyTorch's attention.")
+    _display.say("", "Times are for the whole call; sdpa is PyTorch's attention.")
     _display.say("Error (relative L2) and cosine are against float64 dense attention,")
     _display.say(
         f"on {sampled[0]:,} sampled rows, the last included." if sampled else "on all rows."
@@ -159,9 +153,7 @@ def _print_notes(report: Json) -> None:
     _display.say("r the query, b the batch item and L the layer.")
     if routers:
         _display.say("Density is the share of blocks of 64 x 64 scores that are used exactly.")
-    if "vsa" in routers:
-        _display.say("VSA is for weights trained with it, and runs here without their gates.")
-        _display.say("On other weights it is only an approximation, and can be a poor one.")
+    _display.say(*(line for name in ROUTERS if name in routers for line in ROUTERS[name].caveat))
     if any(layer["cast"] for layer in layers):
         _display.say("The float32 inputs were first cast to bfloat16 for the GPU.")
     if about["synthetic"]:

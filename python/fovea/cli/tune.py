@@ -14,6 +14,7 @@ from fovea import Sage, _display, tuning
 from fovea._display import Json, figure, three_digits
 from fovea._measure import devices, modes, reports, timing, workloads
 from fovea._measure.problem import shape_label
+from fovea._measure.workloads import Workload
 from fovea._pretrained.pipeline import Pipeline, Request, libraries
 from fovea.cli import options, tune_model
 from fovea.cli.outputs import Outputs
@@ -23,8 +24,9 @@ from fovea.tuning._shape import describe
 
 _METHODS: dict[str, str | Sage] = {
     "sdpa": "sdpa",
-    **{mode.name: mode.quant or "exact" for mode in modes.GROUPS["dense"]},
+    **{name: modes.MODES[name].quant or "exact" for name in modes.GROUPS["dense"]},
 }
+_DEFAULT = ("sdpa", "exact", "8bit")
 _NAMES = ", ".join([*_METHODS, "all"])
 
 
@@ -122,7 +124,7 @@ def tune(
         raise ValueError("tuning a MODEL needs --max-error, such as --max-error 0.05")
     if not shape and (keys or kv_heads or causal):
         raise ValueError("--keys, --kv-heads and --causal describe a --shape; give one")
-    allowed = _select(allow or ["sdpa,exact,8bit"])
+    allowed = options.parse_names("--allow", allow or _DEFAULT, _METHODS, {"all": list(_METHODS)})
     own = {text: _parse_shape(text, keys, kv_heads, causal=causal) for text in shape or []}
     target = devices.choose(device, needs_kernel=False)
     named = workloads.select(names, target, needs_grid=False) if names or not own else {}
@@ -150,15 +152,6 @@ def tune(
     _display.note(f"saved in {report['cache']}")
 
 
-def _select(names: Sequence[str]) -> list[str]:
-    chosen = []
-    for name in map(str.strip, ",".join(names).split(",")):
-        if name not in _METHODS and name != "all":
-            raise ValueError(f"--allow is {name!r:.40}; use any of {_NAMES}")
-        chosen += list(_METHODS) if name == "all" else [name]
-    return list(dict.fromkeys(chosen))
-
-
 def _parse_shape(text: str, keys: int | None, kv_heads: int | None, *, causal: bool) -> Shape:
     match = re.fullmatch("[xX,]".join([r"\s*([0-9]{1,9})\s*"] * 4), text)
     if not match:
@@ -166,27 +159,13 @@ def _parse_shape(text: str, keys: int | None, kv_heads: int | None, *, causal: b
             f"--shape is {text!r:.40}; use BATCHxTOKENSxHEADSxSIZE, such as 1x4096x24x128"
         )
     batch, queries, heads, head_dim = map(int, match.groups())
-    return Shape(
-        batch=batch,
-        queries=queries,
-        keys=keys or queries,
-        heads=heads,
-        kv_heads=kv_heads or heads,
-        head_dim=head_dim,
-        causal=causal,
-    )
+    return _shape_of(Workload(heads, queries, keys or queries, batch, head_dim, causal), kv_heads)
 
 
-def _shape_of(workload: workloads.Workload) -> Shape:
-    return Shape(
-        batch=workload.batch,
-        queries=workload.queries,
-        keys=workload.keys,
-        heads=workload.heads,
-        kv_heads=workload.heads,
-        head_dim=workload.head_dim,
-        causal=workload.causal,
-    )
+def _shape_of(workload: Workload, kv_heads: int | None = None) -> Shape:
+    names = ("batch", "queries", "keys", "heads", "head_dim", "causal")
+    shared = {name: getattr(workload, name) for name in names}
+    return Shape(**shared, kv_heads=kv_heads or workload.heads)
 
 
 def _entry(name: str, shape: Shape, result: tuning.Result) -> Json:
@@ -202,8 +181,7 @@ def _entry(name: str, shape: Shape, result: tuning.Result) -> Json:
 
 def _print(entry: Json) -> None:
     label = shape_label({**entry, "masked": entry["mask"], "grid": None, "sink": None})
-    _display.say()
-    _display.say(f"{entry['name']}: {label}")
+    _display.say("", f"{entry['name']}: {label}")
     timed = [trial for trial in entry["trials"] if trial["status"] == "ok"]
     sdpa = next((trial["ms"] for trial in timed if trial["candidate"] == "sdpa"), None)
     rows = [

@@ -8,13 +8,14 @@ from functools import partial
 from pathlib import Path
 
 from fovea import Config, _display
-from fovea._captures.selection import spell
 from fovea._display import Json, three_digits
 from fovea._measure import devices, layer_search, reports
 from fovea._measure.layer_search import EXACT, SETTINGS, Cell, Table
 from fovea._pretrained.pipeline import Pipeline
+from fovea._words import prefixing
 from fovea.cli.outputs import Outputs
 from fovea.config._sections import PHASES
+from fovea.config._values import spell_layers
 from fovea.integrations._accelerate import denoisers
 from fovea.integrations._models.wan_gates import find
 
@@ -48,10 +49,8 @@ def tune_model(
         raise ValueError(f"--output is {output}; end the config's name in .yaml")
     chart = output.with_suffix(".png")
     files.claim(output)
-    try:
+    with prefixing("the heat map is named after --output, and ", OSError):
         files.claim(chart)
-    except (ValueError, OSError) as error:
-        raise type(error)(f"the heat map is named after --output, and {error}") from error
     pipeline = load()
     if any(find(model, name) for name, model in denoisers(pipeline.pipe).items()):
         raise NotImplementedError(
@@ -71,7 +70,7 @@ def tune_model(
         "cells": [_describe(cell, name, table, checked) for cell, name in chosen.items()],
     }
     if max(cell["error"] or 0 for cell in report["cells"]) > goal.max_error:
-        _show(report, as_json=as_json)
+        _display.show(report, _print, as_json=as_json)
         raise RuntimeError(
             f"--max-error is {goal.max_error}, which exact attention's own rounding exceeds"
         )
@@ -80,7 +79,7 @@ def tune_model(
     with files:
         layer_search.to_config(chosen, goal.cutoff).save(files.lasting_draft(output))
         heat_map.draw(report, files.draft(chart))
-    _show(report, as_json=as_json)
+    _display.show(report, _print, as_json=as_json)
     if goal.cutoff and (missing := set(PHASES) - {cell.phase for cell in chosen}):
         _display.note(f"no step was in the {missing.pop()} phase, so it stays exact (see --steps)")
     _display.note(f"wrote {output} and {chart}")
@@ -141,17 +140,14 @@ def _describe(cell: Cell, chosen: str, table: Table, checked: Table) -> Json:
     }
 
 
-def _show(report: Json, *, as_json: bool) -> None:
-    if as_json:
-        print(_display.to_json(report))
-        return
+def _print(report: Json) -> None:
     groups: dict[tuple[str, str, str], list[Json]] = {}
     for cell in report["cells"]:
         groups.setdefault((cell["transformer"], cell["phase"], cell["setting"]), []).append(cell)
     rows = [
         [
             *key,
-            spell([cell["layer"] for cell in cells]),
+            spell_layers([cell["layer"] for cell in cells]),
             f"{max(max(cell['error'] or 0, cell['checked_error'] or 0) for cell in cells):.4f}",
             f"{statistics.fmean(cell['density'] for cell in cells):.0%}",
             three_digits(statistics.fmean(cell["ms"] for cell in cells)),

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fovea._attention import explain
 from fovea._measure import timing
-from fovea._measure.problem import Problem, accuracy, error_bound
+from fovea._measure.problem import Problem, checked_error, error_bound
 from fovea.tuning._candidates import Candidate
 
 
@@ -49,11 +49,8 @@ def run_trial(
         return Trial(candidate, "unavailable", reason=reason)
     call = partial(candidate, **problem.arguments)
     try:
-        out = call()
-        if not out.isfinite().all():
+        if (error := checked_error(call(), reference, rows)) is None:
             return Trial(candidate, "wrong", reason="the output holds NaN or infinity")
-        error, _ = accuracy(out[:, rows], reference)
-        del out
         bound = error_bound(exact=candidate.quant is None)
         if error > bound:
             reason = f"the error against float64 is {error:.4f}, above {bound}"

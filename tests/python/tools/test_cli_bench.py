@@ -11,6 +11,7 @@ import torch
 
 import fovea
 from fovea._measure import timing, workloads
+from fovea._measure.modes import MODES
 from fovea._measure.workloads import Workload
 
 
@@ -165,7 +166,7 @@ def test_grids_and_defaults():
 def test_three_tiles_in_four_are_skipped_at_full_length(device):
     workload = replace(workloads.WORKLOADS["wan-720p"], heads=1, queries=200, grid=None)
     problem = workload.make(workloads.SKIPPABLE, device)
-    skip = workload.settings(workloads.SKIPPABLE, device, gated=False).skip
+    skip = MODES["skip"].method(workload.settings(workloads.SKIPPABLE, device, []))
     kept = torch.arange(1182, device=device) // 2 % 4 == 0
     assert (fovea.route(problem.q, problem.k, skip) == kept).all()
 

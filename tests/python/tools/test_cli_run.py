@@ -110,7 +110,7 @@ def test_every_dense_mode_is_within_its_bound(cli):
     summary = cli.ok("run", write(inputs(128, 600)), "-m", "dense", "--json").json()["summary"]
     assert [result["mode"] for result in summary] == [
         "sdpa",
-        *(m.name for m in modes.GROUPS["dense"]),
+        *modes.GROUPS["dense"],
     ]
     for result in summary[1:]:
         assert 0 < result["error"] < modes.MODES[result["mode"]].bound
@@ -251,7 +251,7 @@ def test_demo_is_labelled_and_accurate(cli):
     table = {
         cells[0]: cells for cells in map(str.split, lines) if cells and cells[0] in modes.MODES
     }
-    assert list(table) == ["exact", "8bit", *(mode.name for mode in modes.GROUPS["sparse"])]
+    assert list(table) == ["exact", "8bit", *modes.GROUPS["sparse"]]
     assert float(table["exact"][4]) < 0.005
     assert float(table["8bit"][4]) < 0.055
     assert 10 <= float(table["vsa"][3].rstrip("%")) < 11

@@ -9,17 +9,14 @@ from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.patches import Patch
 
 from fovea._display import Json, three_digits
-from fovea._files import replacing
 from fovea._measure import devices
-from fovea._measure.modes import MODES
+from fovea._measure.charts import FAINT, INK, PALETTE, save
+from fovea._measure.modes import MODES, ROUTERS
 
 _BASELINES = {"cudnn": "PyTorch (cuDNN)", "sdpa": "PyTorch SDPA"}
-# Okabe and Ito's palette, which colour-blind readers can tell apart.
-PALETTE = ("#0072B2", "#E69F00", "#009E73", "#56B4E9", "#CC79A7", "#D55E00", "#F0E442", "#000000")
-# The 8-bit form of a sparse mode is the lighter.
-_SPARSE_PALETTE = ("#332288", "#9C94D6", "#882255", "#EE99AA", "#225555", "#7CC4B8")
+_SPARSE_PALETTE = tuple(colour for router in ROUTERS.values() for colour in router.colours)
 _COLOURS = dict(zip(MODES, PALETTE + _SPARSE_PALETTE, strict=True))
-_GREY, INK, FAINT = "#A6ABB3", "#1F2328", "#59636E"
+_GREY = "#A6ABB3"
 _INCHES_PER_BAR = 0.2
 
 
@@ -54,13 +51,6 @@ def draw(report: Json, path: Path) -> None:
     figure.suptitle(
         f"Attention on {devices.label(report['device'])}", size=13, weight="bold", color=INK
     )
-    figure.supxlabel(
-        f"{unit} over the whole call{as_dense}, and speed-up over PyTorch. "
-        "Synthetic bfloat16 inputs; "
-        f"fovea {software['fovea']['version']}, PyTorch {software['torch']}.",
-        size=8.5,
-        color=FAINT,
-    )
     axes.legend(
         legend.values(),
         legend,
@@ -72,8 +62,11 @@ def draw(report: Json, path: Path) -> None:
         frameon=False,
         fontsize=9,
     )
-    with replacing(path) as draft:
-        figure.savefig(draft, dpi=160, facecolor="white")
+    caption = (
+        f"{unit} over the whole call{as_dense}, and speed-up over PyTorch. Synthetic bfloat16 "
+        f"inputs; fovea {software['fovea']['version']}, PyTorch {software['torch']}."
+    )
+    save(figure, caption, path)
 
 
 def _series(result: Json) -> str:

@@ -10,8 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from fovea._display import Json
-from fovea._files import replacing
-from fovea._measure.charts.bars import FAINT, INK
+from fovea._measure.charts import FAINT, INK, save
 from fovea._measure.layer_search import SETTINGS
 
 #: Oranges up to the bound, and purples above it.
@@ -54,13 +53,8 @@ def draw(report: Json, path: Path) -> None:
             axes.spines[:].set_visible(False)
         bar = figure.colorbar(image, ax=list(column), ticks=ticks, format="%.2g", aspect=40)
         bar.ax.tick_params(labelsize=8)
-    figure.supxlabel(
-        f"Layers run across. A dot is the choice, purple an error above {bound}, and black NaN.",
-        size=9,
-        color=FAINT,
-    )
-    with replacing(path) as draft:
-        figure.savefig(draft, dpi=120, facecolor="white")
+    key = f"A dot is the choice, purple an error above {bound}, and black NaN."
+    save(figure, f"Layers run across. {key}", path, dpi=120, size=9)
 
 
 def _error_scale(bound: float, top: float) -> Normalize:

@@ -4,14 +4,13 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
-from matplotlib.colors import LinearSegmentedColormap
+from matplotlib.colors import LinearSegmentedColormap, Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from torch.nn.functional import adaptive_avg_pool2d
 
 from fovea import _display
-from fovea._files import replacing
-from fovea._measure.charts.bars import FAINT, INK, PALETTE
+from fovea._measure.charts import FAINT, INK, PALETTE, save
 from fovea._measure.jobs import Job
 
 _HEADS = 4
@@ -20,30 +19,23 @@ _CELLS = 300
 _SHADES = LinearSegmentedColormap.from_list("routes", ["#F0F2F4", PALETTE[0]])
 
 
-def draw(calls: Sequence[Job], title: str, path: Path) -> None:
+def draw(jobs: Sequence[Job], title: str, path: Path) -> None:
     """A row for each sparse call, with a panel for each of a few heads of the first batch item."""
-    count = calls[0].problem.q.shape[2]
+    count = jobs[0].problem.q.shape[2]
     heads = sorted({round(step * (count - 1) / (_HEADS - 1)) for step in range(_HEADS)})
-    size = (max(0.6 + 2.3 * len(heads), 6), 0.8 + 2.6 * len(calls))
+    size = (max(0.6 + 2.3 * len(heads), 6), 0.8 + 2.6 * len(jobs))
     figure = Figure(figsize=size, layout="constrained")
-    panels = figure.subplots(len(calls), len(heads), squeeze=False, sharey="row")
-    for call, row in zip(calls, panels, strict=True):
-        routes = call.routes()[0]
+    panels = figure.subplots(len(jobs), len(heads), squeeze=False, sharey="row")
+    for job, row in zip(jobs, panels, strict=True):
+        routes = job.routes()[0]
         queries, keys = routes.shape[1:]
-        row[0].set_ylabel(call.mode.name, size=11, weight="bold", color=INK)
+        row[0].set_ylabel(job.mode.name, size=11, weight="bold", color=INK)
         for head, axes in zip(heads, row, strict=True):
             exact = routes[head, None].float()
-            cells = adaptive_avg_pool2d(exact, (min(queries, _CELLS), min(keys, _CELLS)))[0].cpu()
+            cells = adaptive_avg_pool2d(exact, (min(queries, _CELLS), min(keys, _CELLS)))[0]
             extent = (0, keys, queries, 0)
-            axes.imshow(
-                cells.numpy(),
-                _SHADES,
-                vmin=0,
-                vmax=1,
-                extent=extent,
-                aspect="auto",
-                interpolation="none",
-            )
+            axes.imshow(cells.cpu(), _SHADES, Normalize(0, 1), extent=extent, interpolation="none")
+            axes.set_aspect("auto")
             axes.set_box_aspect(1)
             axes.set_title(f"head {head}: {exact.mean():.0%} of blocks", size=9, color=INK)
             axes.tick_params(labelsize=7, colors=FAINT, length=2)
@@ -54,11 +46,7 @@ def draw(calls: Sequence[Job], title: str, path: Path) -> None:
     figure.suptitle(
         f"Routes of {_display.printable(title)[-60:]}", size=11, color=INK, parse_math=False
     )
-    figure.supxlabel(
-        "Blocks of queries run down, and blocks of keys across. Blue ones are exact.",
-        size=8.5,
-        color=FAINT,
-    )
-    with replacing(path) as draft, warnings.catch_warnings():
+    caption = "Blocks of queries run down, and blocks of keys across. Blue ones are exact."
+    with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # Also from the file's name.
-        figure.savefig(draft, dpi=160, facecolor="white")
+        save(figure, caption, path)

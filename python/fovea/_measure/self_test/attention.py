@@ -13,17 +13,17 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 import fovea
-from fovea import Sage, SkipSoftmax, Vsa
+from fovea import Sage
 from fovea._measure import sparse_check
-from fovea._measure.jobs import Job, Settings
-from fovea._measure.modes import EXACT, Mode, Router
+from fovea._measure.jobs import Job
+from fovea._measure.modes import EXACT, Mode, Settings
 from fovea._measure.problem import Problem
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _HEAD_DIMS = (64, 128, 256)
 #: Only exact, dense attention goes this far.
 _WIDEST_HEAD = 512
-_VARIANTS: dict[str, Router | None] = {
+_VARIANTS: dict[str, str | None] = {
     "plain": None,
     "causal with key lengths": None,
     "paged": None,
@@ -76,11 +76,12 @@ class Case:
             shape = (_BATCH, tokens, heads, self.head_dim)
             return torch.randn(shape, generator=generator).to(DTYPES[self.dtype])
 
-        router = _VARIANTS[self.variant]
-        queries, keys = [math.prod(_GRID)] * 2 if router in ("vsa", "sol") else (_QUERIES, _KEYS)
+        mode = Mode(self.variant, None, _VARIANTS[self.variant])
+        is_square = (method := mode.method()) and method._reads_tokens
+        queries, keys = [math.prod(_GRID)] * 2 if is_square else (_QUERIES, _KEYS)
         q = _QUERY_SPREAD * noise(queries, _HEADS)
         k, v = noise(keys, _KV_HEADS), noise(keys, _KV_HEADS)
-        problem, settings, lengths = Problem(q, k, v), Settings(), None
+        problem, settings, lengths, routes = Problem(q, k, v), Settings(), None, None
         match self.variant:
             case "causal with key lengths" | "paged":
                 problem, lengths = replace(problem, causal=True), _LENGTHS
@@ -91,13 +92,14 @@ class Case:
                 problem = replace(problem, mask=mask)
             case "VSA":
                 gates = {name: noise(queries, _HEADS) for name in ("gate", "fine_gate")}
-                problem, settings = replace(problem, grid=_GRID), Settings(Vsa(0.6), gates=gates)
+                problem, settings = replace(problem, grid=_GRID), Settings(0.6, gates=gates)
             case "skip-softmax":
                 q[..., 0] = size = self.head_dim**0.25
                 k[..., 0] = -_SKIP_GAP * size * _is_low(torch.arange(keys))[:, None]
-                settings = Settings(skip=SkipSoftmax(keys * math.exp(-_SKIP_GAP / 2)))
-        call = Job(problem, Mode(self.variant, None, router), settings)
-        return Sample(call, lengths, paged=self.variant == "paged")
+                settings = Settings(skip_factor=keys * math.exp(-_SKIP_GAP / 2))
+                kept = ~_is_low(torch.arange(0, keys, _BLOCK))
+                routes = kept.expand(_BATCH, _HEADS, math.ceil(queries / _BLOCK), -1)
+        return Sample(Job(problem, mode, settings), lengths, self.variant == "paged", routes)
 
 
 CASES = [Case(*each) for each in itertools.product(DTYPES, _HEAD_DIMS, _VARIANTS)]
@@ -125,14 +127,16 @@ def _attend_paged(
 class Sample:
     """A case's exact call, on the host."""
 
-    call: Job
+    job: Job
     lengths: tuple[int, ...] | None
     paged: bool
+    #: Those that a sparse mode must choose, where the input decides them.
+    routes: Tensor | None
     _answer: Tensor | None = field(default=None, init=False)
 
     def arguments(self, device: torch.device) -> dict[str, Any]:
         """Those of `fovea.attention`."""
-        arguments = dict(self.call.arguments)
+        arguments = dict(self.job.arguments)
         if self.lengths:
             arguments["kv_lengths"] = torch.tensor(self.lengths, dtype=torch.int32)
         return {
@@ -153,7 +157,7 @@ class Sample:
         return self._answer
 
     def _compute(self, device: torch.device) -> Tensor:
-        problem = self.call.problem
+        problem = self.job.problem
         q, k, v = problem.q, problem.k, problem.v
         rows = problem.sample_rows(0)
         if self.lengths:
@@ -162,11 +166,9 @@ class Sample:
                 for b, length in enumerate(self.lengths)
             ]
             return torch.cat([item.reference(rows) for item in items])
-        if (sparse := self.call.sparse) is None:
+        if self.job.sparse is None:
             return problem.reference(rows)
-        if isinstance(sparse, SkipSoftmax):
-            kept = ~_is_low(torch.arange(0, k.shape[1], _BLOCK))
-            routes = kept.expand(_BATCH, _HEADS, math.ceil(len(rows) / _BLOCK), -1)
-        else:
-            routes = fovea.route(q.to(device), k.to(device), sparse, grid=problem.grid).cpu()
-        return sparse_check.reference(self.call, routes, rows)
+        routes = self.routes
+        if routes is None:
+            routes = self.job.routes(q=q.to(device), k=k.to(device)).cpu()
+        return sparse_check.reference(self.job, routes, rows)
