@@ -199,7 +199,7 @@ def once(call: Callable[[], Any], device: torch.device) -> tuple[Any, float, int
     return result, seconds, torch.cuda.max_memory_allocated() if is_gpu else None
 
 
-def time_forward(module: Any, given: dict[str, Any], method: timing.Method) -> tuple[Tensor, Json]:
+def time_forward(module: Any, given: dict[str, Any], method: timing.Budget) -> tuple[Tensor, Json]:
     """The first forward tunes and compiles, and the second gives the peak."""
     device = module.device
 

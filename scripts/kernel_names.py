@@ -8,6 +8,8 @@ from pathlib import Path
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+from fovea._torch import demangle
+
 
 def _section(elf: bytes, wanted: bytes) -> bytes:
     """A section of a 64-bit, little-endian ELF file."""
@@ -24,7 +26,7 @@ def built(library: Path) -> set[str]:
     """Host code registers each kernel by its mangled name, so even a stripped library has them."""
     constants = _section(library.read_bytes(), b".rodata")
     names = re.findall(rb"_ZN5fovea4cuda\w+", constants)
-    return {torch._C._demangle(name.decode()) for name in names}
+    return {demangle(name.decode()) for name in names}
 
 
 def launched(work: Callable[[], object]) -> set[str]:
@@ -32,4 +34,4 @@ def launched(work: Callable[[], object]) -> set[str]:
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         work()
         torch.cuda.synchronize()
-    return {torch._C._demangle(event.name) for event in profiler.events()}
+    return {demangle(event.name) for event in profiler.events()}

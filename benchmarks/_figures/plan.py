@@ -32,8 +32,8 @@ class Scale:
     tiny: bool
 
     @property
-    def method(self) -> timing.Method:
-        return timing.Method(0, 0, min_calls=1) if self.tiny else timing.SUSTAINED
+    def method(self) -> timing.Budget:
+        return timing.Budget(0, 0, min_calls=1) if self.tiny else timing.SUSTAINED
 
     def fit(self, workload: Workload) -> Workload:
         if not self.tiny:

@@ -108,3 +108,8 @@ def timeout_of(group: Any) -> timedelta | None:
     if type(backend).__name__ == "_ProcessGroupWrapper":  # Under TORCH_DISTRIBUTED_DEBUG=DETAIL.
         backend = backend.wrapped_pg
     return backend.options._timeout if backend.name() in ("gloo", "nccl") else None
+
+
+def demangle(symbol: str) -> str:
+    name: str = torch._C._demangle(symbol)
+    return name

@@ -42,12 +42,12 @@ class Comparison:
     """Holds a problem's float64 reference, and measures calls against it."""
 
     def __init__(
-        self, problem: Problem, rows: int, method: timing.Method, heads: Sequence[int] = ()
+        self, problem: Problem, rows: int, budget: timing.Budget, heads: Sequence[int] = ()
     ) -> None:
         """`heads` are the numbers to report, where `problem` has only some of a model's."""
         self.heads = heads or range(problem.q.shape[2])
         self.problem = problem
-        self.method = method
+        self.budget = budget
         self.rows = problem.sample_rows(rows)
         self.reference = problem.reference(self.rows)
 
@@ -100,7 +100,7 @@ class Comparison:
         warmed = time.perf_counter() - start if device.type == "cpu" else 0.0
         errors = self._errors(out[:, self.rows], reference) if out.isfinite().all() else {}
         del out
-        seconds, calls = timing.median_time(call, device, self.method, warmed_seconds=warmed)
+        seconds, calls = timing.median_time(call, device, self.budget, warmed_seconds=warmed)
         tops = self.problem.operations / seconds / 1e12
         return Result(name, seconds * 1e3, calls, tops, extra_bytes=extra_bytes, **errors)
 

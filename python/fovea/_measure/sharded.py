@@ -104,8 +104,8 @@ def _time(call: Callable[[], object], device: torch.device) -> float:
     """The slowest rank's median. The ranks agree on how many calls to make."""
 
     def median_of(calls: int) -> float:
-        return _largest(timing.median_time(call, device, timing.Method(0, 0, calls))[0], device)
+        return _largest(timing.median_time(call, device, timing.Budget(0, 0, calls))[0], device)
 
-    method, estimate = timing.SUSTAINED, max(median_of(1), 1e-4)
-    estimate = max(median_of(math.ceil(method.warm_up_seconds / estimate)), 1e-4)
-    return median_of(max(math.ceil(method.min_seconds / estimate), method.min_calls))
+    budget, estimate = timing.SUSTAINED, max(median_of(1), 1e-4)
+    estimate = max(median_of(math.ceil(budget.warm_up_seconds / estimate)), 1e-4)
+    return median_of(max(math.ceil(budget.min_seconds / estimate), budget.min_calls))

@@ -15,7 +15,7 @@ _MAX_QUEUED_CALLS = 512
 
 
 @dataclass(frozen=True)
-class Method:
+class Budget:
     warm_up_seconds: float
     min_seconds: float
     min_calls: int = 3
@@ -23,18 +23,18 @@ class Method:
 
 #: Long enough for a GPU to fall to the clock that it can hold under load, and then to span one
 #: swing of its power controller about that clock.
-SUSTAINED = Method(warm_up_seconds=1.0, min_seconds=1.0)
+SUSTAINED = Budget(warm_up_seconds=1.0, min_seconds=1.0)
 #: For files of many layers, where the error matters more than the last few percent of the time.
-BRIEF = Method(warm_up_seconds=0.1, min_seconds=0.1)
+BRIEF = Budget(warm_up_seconds=0.1, min_seconds=0.1)
 
 
 def median_time(
-    call: Work, device: torch.device, method: Method, *, warmed_seconds: float = 0.0
+    call: Work, device: torch.device, budget: Budget, *, warmed_seconds: float = 0.0
 ) -> tuple[float, int]:
     """The median seconds of a call, and how many calls it is the median of."""
     times = _gpu_times if device.type == "cuda" else _cpu_times
-    _repeat(times, call, method.warm_up_seconds - warmed_seconds, 0)
-    seconds = _repeat(times, call, method.min_seconds, method.min_calls)
+    _repeat(times, call, budget.warm_up_seconds - warmed_seconds, 0)
+    seconds = _repeat(times, call, budget.min_seconds, budget.min_calls)
     return statistics.median(seconds), len(seconds)
 
 

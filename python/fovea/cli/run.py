@@ -160,7 +160,7 @@ def demo(
     """Compare speed and error with PyTorch's on a synthetic input. Needs no download."""
     chosen, target = options.parse_modes(mode or _MODES), devices.choose(device)
     settings = Settings(sparsity, tau, thresh_type, token_order, skip_factor)
-    shape, heads, method = _demo_size(target)
+    shape, heads, budget = _demo_size(target)
     shape = shape if grid is None else tokens.parse_grid(grid, "--grid")
     if math.prod(shape) > _MAX_DEMO_TOKENS:
         raise ValueError(f"--grid is {grid}; the demo takes at most {_MAX_DEMO_TOKENS:,} tokens")
@@ -174,10 +174,10 @@ def demo(
             jobs, skipped = applicable(problem, chosen, settings)
             if routes:
                 _draw(jobs, skipped, name, files.draft(routes))
-            comparison = Comparison(problem, _ROWS, method)
+            comparison = Comparison(problem, _ROWS, budget)
             entry = _compare(0, comparison, jobs, begin, skipped=skipped, cast=False)
         about = {"name": name, "model": None, "synthetic": True}
-        report = run_report.build(about, target, method, settings, [entry])
+        report = run_report.build(about, target, budget, settings, [entry])
         run_report.check(report, as_json=as_json)
     _display.show(report, run_report.as_text, as_json=as_json)
     if routes:
@@ -198,7 +198,7 @@ def _overrides(
     }
 
 
-def _demo_size(device: torch.device) -> tuple[Grid, int, timing.Method]:
+def _demo_size(device: torch.device) -> tuple[Grid, int, timing.Budget]:
     if device.type == "cuda":
         return (21, 30, 52), 12, timing.SUSTAINED  # Wan 1.3B at 480p, 81 frames.
     return (4, 24, 32), min(torch.get_num_threads(), 32), timing.BRIEF

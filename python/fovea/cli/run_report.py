@@ -18,7 +18,7 @@ from fovea.config._values import spell_layers
 def build(
     about: Json,
     device: torch.device,
-    method: timing.Method,
+    budget: timing.Budget,
     settings: Settings,
     layers: list[Json],
 ) -> Json:
@@ -26,7 +26,7 @@ def build(
     return {
         **reports.header("fovea-run", device),
         "input": about,
-        "method": asdict(method),
+        "method": asdict(budget),
         "settings": settings.describe(),
         "layers": layers,
         "summary": [_summarise(layers, name) for name in names],

@@ -1,14 +1,33 @@
-"""The values of a config's `sparse`. Each algorithm has a class here, with its keys."""
+"""The values of a config's `sparse`: an algorithm with its keys, or a function."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, Literal, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 from torch import Tensor
 
-from fovea._sparse import BlockSparse, SkipSoftmax, Sol, Vsa
+from fovea._sparse import METHODS, BlockSparse, Method
 from fovea.config import _values as read
 from fovea.config._values import HERE, Fraction, Number, one_of
+
+#: The type of each key of each algorithm. The keys are the arguments of its class in `METHODS`.
+ALGORITHMS: Mapping[str, Mapping[str, object]] = {
+    "auto": {},
+    "vsa": {"sparsity": Fraction},
+    "sol": {
+        "tau": Number,
+        "thresh_type": Annotated[str, one_of("diag", "exact")],
+        "token_order": Annotated[str, one_of("native", "morton", "hilbert")],
+    },
+    "skip_softmax": {"threshold_scale_factor": Number, "target_sparsity": Fraction},
+}
+KEYS = ("algorithm", *(key for keys in ALGORITHMS.values() for key in keys))
+#: TensorRT-LLM's spellings of the keys, and of the algorithms.
+ALIASES = {"vsa_sparsity": "sparsity", "sparse_algo": "algorithm"}
+_SYNONYMS = {"sol_attn": "sol", "softmax_skip": "skip_softmax"}
+
+#: A user's function of Q, K and the call's place.
+Router: TypeAlias = Callable[[Tensor, Tensor, Any], BlockSparse | None]
 
 
 @dataclass(frozen=True)
@@ -21,89 +40,30 @@ class Calibrated:
 
     target_sparsity: Fraction | None = None
 
+    _name, _amount = "skip_softmax", None
+
     def __post_init__(self) -> None:
         read.parse_fields(self, vars(self))
 
 
-#: A user's function of Q, K and the call's place.
-Router: TypeAlias = Callable[[Tensor, Tensor, Any], BlockSparse | None]
-Method: TypeAlias = Vsa | Sol | SkipSoftmax | Calibrated | Router | Literal["auto"]
+def is_for_self_alone(sparse: object) -> bool:
+    """Whether it needs the layout of the tokens, which only self-attention has."""
+    return callable(sparse) or sparse == "auto" or getattr(sparse, "_reads_tokens", False)
 
 
-class Algorithm(read.Section):
-    """A subclass's fields are its keys, of which the first says how sparse it is.
-
-    The class attributes' defaults describe a `Router`, which has no keys.
-    """
-
-    #: The types that stand for it in Python. The keys build the first.
-    types: ClassVar[tuple[type, ...]] = ()
-    #: Whether it serves roles other than "self", whose tokens have no known layout.
-    any_role: ClassVar[bool] = False
-    #: Whether the weights are trained with it, in every layer and step.
-    trained: ClassVar[bool] = False
-
-    def build(self) -> Any:
-        return self.types[0](**dict(self))
-
-
-class _Auto(Algorithm):
-    def build(self) -> str:
-        return "auto"
-
-
-class _Vsa(Algorithm):
-    types, trained = (Vsa,), True
-    sparsity: Fraction = Vsa.sparsity
-
-
-class _Sol(Algorithm):
-    types = (Sol,)
-    tau: Number = Sol.tau
-    thresh_type: Annotated[str, one_of("diag", "exact")] = Sol.thresh_type
-    token_order: Annotated[str, one_of("native", "morton", "hilbert")] = Sol.token_order
-
-
-class _SkipSoftmax(Algorithm):
-    types, any_role = (SkipSoftmax, Calibrated), True
-    threshold_scale_factor: Number | None = None
-    target_sparsity: Fraction | None = None
-
-    def build(self) -> SkipSoftmax | Calibrated:
-        factor = self.threshold_scale_factor
-        return Calibrated(self.target_sparsity) if factor is None else SkipSoftmax(factor)
-
-
-ALGORITHMS: Mapping[str, type[Algorithm]] = {
-    "auto": _Auto,
-    "vsa": _Vsa,
-    "sol": _Sol,
-    "skip_softmax": _SkipSoftmax,
-}
-KEYS = ("algorithm", *(key for each in ALGORITHMS.values() for key in each.model_fields))
-#: TensorRT-LLM's spellings of the keys, and of the algorithms.
-ALIASES = {"vsa_sparsity": "sparsity", "sparse_algo": "algorithm"}
-_SYNONYMS = {"sol_attn": "sol", "softmax_skip": "skip_softmax"}
-
-
-def name_of(method: object) -> str | None:
-    """None unless `method` is of an algorithm's types."""
-    return next((name for name, each in ALGORITHMS.items() if isinstance(method, each.types)), None)
-
-
-def algorithm_of(method: Method) -> type[Algorithm]:
-    return ALGORITHMS.get(name_of(method) or "", Algorithm)
+def is_trained(sparse: object) -> bool:
+    return isinstance(sparse, Method) and sparse._is_trained
 
 
 def read_sparse(value: Any, *, key: str = HERE) -> Any:
-    """A `Method` or None, from itself, an algorithm's name, or a mapping."""
+    """A method, a `Calibrated`, a `Router`, "auto" or None."""
     if isinstance(value, type):
         raise ValueError(f"{key} is the class {value.__name__}; give an instance of it")
     if isinstance(value, BlockSparse):
         raise ValueError(f"{key} is a BlockSparse of one shape; give a function that returns it")
-    if name_of(value) and getattr(value, "sink", None) is not None:
-        raise ValueError(f"{key}.sink is {value.sink}; leave it out, since the model gives it")
-    if name_of(value) or callable(value):
+    if isinstance(value, Method) and (sink := getattr(value, "sink", None)) is not None:
+        raise ValueError(f"{key}.sink is {sink}; leave it out, since the model gives it")
+    if isinstance(value, (Method, Calibrated)) or callable(value):
         return value
     if read.is_nothing(value) or read.truth(value) is False:
         return None
@@ -111,8 +71,12 @@ def read_sparse(value: Any, *, key: str = HERE) -> Any:
     values = read.given(read.keys(key, value, KEYS, ALIASES))
     name = read.word(f"{key}.algorithm", values.pop("algorithm", None), [*ALGORITHMS, *_SYNONYMS])
     name = _SYNONYMS.get(name, name)
-    if foreign := [each for each in values if each not in ALGORITHMS[name].model_fields]:
+    if foreign := [each for each in values if each not in ALGORITHMS[name]]:
         raise ValueError(f"{key}.{foreign[0]} is no setting of {name}; leave it out")
-    settings = read.parse(ALGORITHMS[name], key, values)
+    values = {k: read.parse(ALGORITHMS[name][k], f"{key}.{k}", v) for k, v in values.items()}
+    if name == "auto":
+        return name
+    target = values.pop("target_sparsity", None)  # A factor wins over it.
     with read.within(f"{key}: "):
-        return settings.build()
+        is_calibrated = name == Calibrated._name and not values
+        return Calibrated(target) if is_calibrated else METHODS[name](**values)

@@ -14,7 +14,7 @@ from fovea._checks import wrong_type
 from fovea._files import replacing
 from fovea.config import _sections, _trtllm
 from fovea.config import _values as read
-from fovea.config._algorithms import algorithm_of, name_of, read_sparse
+from fovea.config._algorithms import is_for_self_alone, is_trained, read_sparse
 from fovea.config._sections import KERNELS, Override, Parallel, read_override, read_quant
 from fovea.config._values import HERE, Count, Fraction, Positive
 
@@ -127,21 +127,20 @@ class Config:
         _sections.check_kernel(self.kernel, self.quant, self.sparse)
         cutoff = self.disabled_until_timestep
         methods = [self.sparse, *(each.sparse for each in self.overrides)]
-        used = [method for method in methods if _sections.is_set(method)]
+        used = [method for method in methods if method not in (None, "inherit")]
         phased = [index for index, each in enumerate(self.overrides) if each.phase]
         if phased and cutoff is None:
             raise ValueError(
                 f"overrides[{phased[0]}].phase needs disabled_until_timestep, to part the phases"
             )
-        kinds = list(map(algorithm_of, used))
-        if cutoff == 0 and not all(kind.any_role or kind.trained for kind in kinds):
+        if cutoff == 0 and any(is_for_self_alone(each) and not is_trained(each) for each in used):
             raise read.bad("disabled_until_timestep", cutoff, "above 0, or nothing would be sparse")
         for name in ("dense_layers", "disabled_until_timestep", "min_tokens"):
             if getattr(self, name) in (None, ()) or (phased and name == "disabled_until_timestep"):
                 continue
             if not used:
                 raise ValueError(f"{name} is set but sparse is not; set sparse, or leave it out")
-            if trained := [name_of(each) for each in used if algorithm_of(each).trained]:
+            if trained := [each._name for each in used if is_trained(each)]:
                 raise ValueError(
                     f"{name} is set with {trained[0]}, whose weights are trained to be sparse in "
                     "every layer and step; leave it out"

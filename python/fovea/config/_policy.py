@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
 from fovea._sage import Sage
-from fovea._sparse import SkipSoftmax, Sol, Vsa, _calibration
+from fovea._sparse import Method, SkipSoftmax, Sol, Vsa, _calibration
 from fovea.config import _values as read
-from fovea.config._algorithms import Calibrated, Method
+from fovea.config._algorithms import Calibrated
 from fovea.config._config import Config
 from fovea.config._sections import Override
 
@@ -144,7 +144,9 @@ class Policy:
             return "the checkpoint's ignore list"
         return None
 
-    def _resolve(self, key: str, method: Method | str | None) -> Vsa | Sol | SkipSoftmax | None:
+    def _resolve(
+        self, key: str, method: Method | Calibrated | str | None
+    ) -> Vsa | Sol | SkipSoftmax | None:
         if method == "auto":
             return self._automatic()
         if method is None or isinstance(method, str):

@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, PlainValidator
 
 from fovea._sage import Sage
 from fovea.config import _values as read
-from fovea.config._algorithms import algorithm_of, read_sparse
+from fovea.config._algorithms import is_for_self_alone, read_sparse
 from fovea.config._values import HERE, Count, Flag, Size, one_of
 
 ROLES = ("self", "cross", "image", "audio_self", "audio_cross", "audio_to_video", "video_to_audio")
@@ -91,8 +91,7 @@ class Override:
                 raise ValueError(f"{name} is empty, so nothing matches; name some or leave it out")
         if self.sparse == "auto":
             raise ValueError("sparse is auto, which is for the whole model; name an algorithm")
-        is_self_only = is_set(self.sparse) and not algorithm_of(self.sparse).any_role
-        if is_self_only and set(self.roles) != {"self"}:
+        if is_for_self_alone(self.sparse) and set(self.roles) != {"self"}:
             raise ValueError(
                 f"sparse is {type(self.sparse).__name__} and roles is {list(self.roles)}, but it "
                 "works only on the role self; use skip_softmax for the others"
@@ -100,13 +99,9 @@ class Override:
         check_kernel(self.kernel, self.quant, self.sparse)
 
 
-def is_set(setting: object) -> bool:
-    return setting not in (None, "inherit")
-
-
 def check_kernel(kernel: str, quant: object, sparse: object) -> None:
     for name, value in (("quant", quant), ("sparse", sparse)):
-        if kernel == "sdpa" and is_set(value):
+        if kernel == "sdpa" and value not in (None, "inherit"):
             raise ValueError(
                 f"kernel is sdpa, which is exact and dense, but {name} is set; leave out one"
             )

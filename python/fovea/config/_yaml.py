@@ -7,7 +7,8 @@ from typing import Any
 import yaml
 
 from fovea._sage import Sage
-from fovea.config._algorithms import ALGORITHMS, name_of
+from fovea._sparse import Method
+from fovea.config._algorithms import Calibrated
 from fovea.config._values import fold, spell_layers
 
 _MAX_BYTES = 2**18
@@ -99,9 +100,8 @@ def _plain(key: str, value: Any) -> object:
     if not is_dataclass(value):
         return value
     changed = _changes(f"{key}.", value)
-    if name := name_of(value):
+    if isinstance(value, (Method, Calibrated)):
         # The amount is written even at its default, since it is what a reader looks for.
-        amount = next(iter(ALGORITHMS[name].model_fields))
-        shown = {amount: getattr(value, amount)} if hasattr(value, amount) else {}
-        return {"algorithm": name, **shown, **changed}
+        amount = {value._amount: getattr(value, value._amount)} if value._amount else {}
+        return {"algorithm": value._name, **amount, **changed}
     return (changed or True) if isinstance(value, Sage) else changed

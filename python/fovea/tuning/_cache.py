@@ -17,7 +17,7 @@ from fovea import _devices
 from fovea._checks import check_type
 from fovea._files import replacing
 from fovea._info import build_info
-from fovea.tuning._candidates import EXACT_METHODS, Candidate, Method, candidates, to_device
+from fovea.tuning._candidates import EXACT_METHODS, Allowed, Candidate, candidates, to_device
 from fovea.tuning._shape import Shape, describe, shape_class
 from fovea.tuning._trial import Trial, fastest
 
@@ -35,7 +35,7 @@ def cache_folder() -> Path:
 
 
 def lookup(
-    shape: Shape, device: torch.device | str, allow: Iterable[Method] = EXACT_METHODS
+    shape: Shape, device: torch.device | str, allow: Iterable[Allowed] = EXACT_METHODS
 ) -> Candidate | None:
     """The winner that `tune` saved for this class of shapes, or None. It runs no kernel."""
     check_type("shape", shape, Shape)

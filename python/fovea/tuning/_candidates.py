@@ -13,7 +13,7 @@ from fovea._sage import Sage
 from fovea.tuning._shape import as_nhd
 
 #: "sdpa", "exact" or an 8-bit recipe.
-Method = str | Sage
+Allowed = str | Sage
 
 EXACT_METHODS = ("sdpa", "exact")
 
@@ -79,7 +79,7 @@ def to_device(device: torch.device | str) -> torch.device:
     return device
 
 
-def candidates(allow: Iterable[Method], device: torch.device) -> list[Candidate]:
+def candidates(allow: Iterable[Allowed], device: torch.device) -> list[Candidate]:
     """Each allowed method once, in the order given, on each backend for this kind of device."""
     if isinstance(allow, str) or not isinstance(allow, Iterable):
         raise wrong_type("allow", allow, "a list of 'sdpa', 'exact' and fovea.Sage recipes")

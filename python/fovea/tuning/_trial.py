@@ -42,7 +42,7 @@ def fastest(trials: Iterable[Trial]) -> Candidate | None:
 
 
 def run_trial(
-    candidate: Candidate, problem: Problem, rows: Tensor, reference: Tensor, method: timing.Method
+    candidate: Candidate, problem: Problem, rows: Tensor, reference: Tensor, budget: timing.Budget
 ) -> Trial:
     """`reference` is the float64 answer for the queries in `rows`."""
     if reason := _refusal(candidate, problem):
@@ -55,7 +55,7 @@ def run_trial(
         if error > bound:
             reason = f"the error against float64 is {error:.4f}, above {bound}"
             return Trial(candidate, "wrong", error=error, reason=reason)
-        seconds, _ = timing.median_time(call, problem.q.device, method)
+        seconds, _ = timing.median_time(call, problem.q.device, budget)
     except torch.OutOfMemoryError:
         return Trial(candidate, "unavailable", reason="out of memory")
     except RuntimeError as failure:

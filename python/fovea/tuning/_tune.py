@@ -9,7 +9,7 @@ import torch
 from fovea._checks import check_type
 from fovea._measure import timing
 from fovea.tuning import _cache
-from fovea.tuning._candidates import EXACT_METHODS, Candidate, Method, candidates, to_device
+from fovea.tuning._candidates import EXACT_METHODS, Allowed, Candidate, candidates, to_device
 from fovea.tuning._shape import Shape, make_problem
 from fovea.tuning._trial import Trial, fastest, run_trial
 
@@ -43,7 +43,7 @@ def can_tune() -> bool:
 def tune(
     shape: Shape,
     device: torch.device | str,
-    allow: Iterable[Method] = EXACT_METHODS,
+    allow: Iterable[Allowed] = EXACT_METHODS,
     *,
     quick: bool = False,
 ) -> Result:
@@ -60,7 +60,7 @@ def tune(
     check_type("shape", shape, Shape)
     device = to_device(device)
     allowed = candidates(allow, device)
-    method = timing.BRIEF if quick else timing.SUSTAINED
+    budget = timing.BRIEF if quick else timing.SUSTAINED
     # Events are recorded on the current device. Autocast would change PyTorch's arithmetic alone.
     current = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
     with current, torch.autocast(device.type, enabled=False):
@@ -68,7 +68,7 @@ def tune(
         problem = make_problem(shape, device)
         rows = problem.sample_rows(_CHECKED_ROWS)
         reference = problem.reference(rows)
-        trials = tuple(run_trial(each, problem, rows, reference, method) for each in allowed)
+        trials = tuple(run_trial(each, problem, rows, reference, budget) for each in allowed)
     exact = tuple(trial for trial in trials if trial.candidate.quant is None)
     cache_error = _cache.save(shape, device, trials)
     if exact and exact != trials:

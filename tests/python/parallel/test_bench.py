@@ -33,7 +33,7 @@ def _bench(*arguments, wrong=False):
     out, err, attention = io.StringIO(), io.StringIO(), fovea.parallel.attention
     with (
         mock.patch.dict(WORKLOADS, TINY),
-        mock.patch.object(timing, "SUSTAINED", timing.Method(0.001, 0.001)),
+        mock.patch.object(timing, "SUSTAINED", timing.Budget(0.001, 0.001)),
         mock.patch.object(fovea.parallel, "attention", lambda **x: attention(**x) + wrong),
         contextlib.redirect_stdout(out),
         contextlib.redirect_stderr(err),

@@ -341,7 +341,7 @@ def kernels_fixture(monkeypatch, tmp_path):
     The tuner is quick, with an empty cache. What it cannot time ties, and so runs as configured.
     """
     monkeypatch.setenv("FOVEA_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(timing, "BRIEF", timing.Method(0, 0, min_calls=1))
+    monkeypatch.setattr(timing, "BRIEF", timing.Budget(0, 0, min_calls=1))
     monkeypatch.setattr(race, "times", lambda calls, _: [1.0] * len(calls))
     ran, attention = [], _core.attention
 

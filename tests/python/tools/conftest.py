@@ -51,5 +51,5 @@ def cli(capfd, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("FOVEA_TRACEBACK", raising=False)
     for method in ("BRIEF", "SUSTAINED"):
-        monkeypatch.setattr(timing, method, timing.Method(0, 0, min_calls=1))
+        monkeypatch.setattr(timing, method, timing.Budget(0, 0, min_calls=1))
     return Cli(capfd)

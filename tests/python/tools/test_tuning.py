@@ -25,7 +25,7 @@ SDPA = Candidate()
 def folder(monkeypatch, tmp_path):
     """An empty cache, and one timed call for each candidate."""
     monkeypatch.setenv("FOVEA_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(timing, "SUSTAINED", timing.Method(0, 0, min_calls=1))
+    monkeypatch.setattr(timing, "SUSTAINED", timing.Budget(0, 0, min_calls=1))
     return tmp_path / "cache" / "tuning"
 
 
