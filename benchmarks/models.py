@@ -31,7 +31,7 @@ from fovea import Config, _display, _files
 from fovea._display import Json, three_digits
 from fovea._files import replacing
 from fovea._measure import charts, devices, reports, timing
-from fovea.integrations._models.wan_gates import Gate
+from fovea.integrations._processor import Gate
 
 DTYPE = torch.bfloat16
 STOCK = "stock"

@@ -6,6 +6,7 @@ Each is looked up when it is used, so a PyTorch without one fails there, by name
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from types import FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -113,3 +114,62 @@ def timeout_of(group: Any) -> timedelta | None:
 def demangle(symbol: str) -> str:
     name: str = torch._C._demangle(symbol)
     return name
+
+
+def can_wait() -> bool:
+    """Whether the host may wait for the device: not in the compiler, nor in CUDA graph capture."""
+    if torch.compiler.is_compiling():
+        return False
+    return not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+
+def function_modes() -> list[Any]:
+    modes: list[Any] = torch.overrides._get_current_function_mode_stack()
+    return modes
+
+
+def flatten(tree: object) -> tuple[list[Any], object]:
+    """The leaves of nested containers, and a value that is equal for equal nesting."""
+    return torch.utils._pytree.tree_flatten(tree)
+
+
+def map_tensors(function: Callable[[Tensor], object], tree: object) -> Any:
+    return torch.utils._pytree.tree_map_only(Tensor, function, tree)
+
+
+def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
+    """The module inside `torch.compile`'s wrapper, or `module` itself."""
+    return module._orig_mod if isinstance(module, torch._dynamo.OptimizedModule) else module
+
+
+def named_modules(model: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module]]:
+    """As if none of them were inside `torch.compile`'s wrapper."""
+    for path, module in model.named_modules():
+        if uncompiled(module) is module:
+            yield path.replace("._orig_mod", ""), module
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_pre_hooks or module._forward_hooks)
+
+
+def is_module_call(frame: FrameType) -> bool:
+    """Whether it is the frame that runs a module's hooks and its forward."""
+    return frame.f_code.co_name == torch.nn.Module._call_impl.__name__
+
+
+def treat_as_module_call(function: Callable[..., object]) -> None:
+    """For a module's own `__call__`, so that compiling the module still compiles its forward."""
+    torch._dynamo.eval_frame.skip_code(function.__code__)
+    function.__name__ = torch.nn.Module._wrapped_call_impl.__name__
+
+
+def mark_static(x: Tensor) -> None:
+    """Tells the compiler that its address never changes, so CUDA graphs need not copy it."""
+    torch._dynamo.mark_static_address(x, guard=False)
+
+
+def allow_compilations(count: int) -> None:
+    """Of one function, before the compiler gives up on it."""
+    config = torch._dynamo.config
+    config.cache_size_limit = max(config.cache_size_limit, count)

@@ -67,14 +67,14 @@ def observing(
     """Accelerates `pipe`, and shows `see` the layer and the inputs of each self-attention."""
 
     def relay(model: Transformer, site: Site, problem: Problem) -> None:
-        if model.layout is not None and model.layout.tokens == problem.q.shape[1]:
-            problem = replace(problem, grid=model.layout.grid, sink=model.layout.sink)
+        if (layout := model.schedule.layout) is not None and layout.tokens == problem.q.shape[1]:
+            problem = replace(problem, grid=layout.grid, sink=layout.sink)
         see(model, site.place.layer or 0, problem)
 
     with accelerate(pipe, config) as handle:
         for model in handle._transformers:
-            model.needs_grid = True
-            for site in (site for sites in model.sites.values() for site in sites):
+            model.schedule.needs_grid = True
+            for site in model.every_site:
                 site.observer = partial(relay, model) if site.place.role == "self" else None
         yield handle._transformers
 

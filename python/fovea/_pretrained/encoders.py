@@ -12,6 +12,7 @@ from transformers.utils import logging
 
 from fovea._measure.problem import Grid, Problem
 from fovea._pretrained import check_name
+from fovea.integrations import _diffusers
 
 Size = tuple[int, int]
 
@@ -89,6 +90,6 @@ def _any_config(name: str) -> Any:
     check_name(name, "model")
     with loading(name):
         settings, _ = PreTrainedConfig.get_config_dict(name)
-        if "_diffusers_version" not in settings:
+        if not _diffusers.is_its_config(settings):
             return AutoConfig.from_pretrained(name, trust_remote_code=False)
     raise NotImplementedError(f"{name} is a part of a diffusers pipeline; name the whole one")

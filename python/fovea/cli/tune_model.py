@@ -17,7 +17,7 @@ from fovea.cli.outputs import Outputs
 from fovea.config._sections import PHASES
 from fovea.config._values import spell_layers
 from fovea.integrations._accelerate import denoisers
-from fovea.integrations._models.wan_gates import find
+from fovea.integrations._registry import adapter_for
 
 #: For a pipeline that takes them, unless the user gives others.
 FALLBACKS = {
@@ -52,7 +52,8 @@ def tune_model(
     with prefixing("the heat map is named after --output, and ", OSError):
         files.claim(chart)
     pipeline = load()
-    if any(find(model, name) for name, model in denoisers(pipeline.pipe).items()):
+    models = denoisers(pipeline.pipe).items()
+    if any(adapter_for(model, name).is_trained_sparse() for name, model in models):
         raise NotImplementedError(
             f"{pipeline.name} was trained with VSA, so exact attention is no reference for it; "
             "use the preset fast"

@@ -1,14 +1,15 @@
 """A config applied to one model: the setting of each call site, and why."""
 
-import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from functools import partial
+from typing import Any
 
 from fovea._sage import Sage
-from fovea._sparse import Method, SkipSoftmax, Sol, Vsa, _calibration
+from fovea._sparse import Method, SkipSoftmax, Sol, _calibration
 from fovea.config import _values as read
-from fovea.config._algorithms import Calibrated
+from fovea.config._algorithms import Calibrated, Router
 from fovea.config._config import Config
 from fovea.config._sections import Override
 
@@ -17,16 +18,41 @@ SOL_DENSE_LAYERS = (0, 2, 3, 4)
 SOL_CUTOFF = 0.6
 # Routing has a fixed cost and a block's neighbours are always exact: short sequences gain little.
 SOL_MIN_TOKENS = 8192
-# FastVideo's checkpoints do not record the sparsity that they were trained with. These are each
-# size's heads and layers, and that sparsity.
-_FAST_WAN = {"1.3B": ((12, 30), 0.8), "5B": ((24, 30), 0.8), "14B": ((40, 40), 0.9)}
+
+
+@dataclass(frozen=True)
+class Routed:
+    """Stands in a setting for a router, and answers as a method does.
+
+    It leaves the function out, so a setting stays a plain value, which the compiler can guard on.
+    """
+
+    #: Where the config has it, such as "overrides[1].sparse".
+    key: str
+    name: str
+
+    _is_trained, _reads_tokens, _needs_grid = False, True, True
+
+    def _fit(self, grid: object, sink: object) -> tuple["Routed", str]:
+        return self, "its own pattern"
+
+    def _denser(self, halvings: float) -> None:
+        return None
+
+
+Sparsity = Method | Routed
 
 
 @dataclass(frozen=True)
 class Setting:
     quant: Sage | None = None
-    sparse: Vsa | Sol | SkipSoftmax | None = None
+    sparse: Sparsity | None = None
     kernel: str = "auto"
+
+    @property
+    def insists(self) -> bool:
+        """Whether dense attention may not replace its method, on which weights may rely."""
+        return self.kernel == "fovea" or (self.sparse is not None and self.sparse._is_trained)
 
 
 @dataclass(frozen=True)
@@ -35,6 +61,8 @@ class Limits:
 
     quant: float | None = None
     sparse: float | None = None
+    #: Whether the sparse error is measured for the report, though it has no limit.
+    reports_sparse: bool = False
 
 
 @dataclass(frozen=True)
@@ -54,7 +82,8 @@ class Traits:
     name: str = "transformer"
     #: Whether the timestep and the tokens' layout are known, without which nothing is sparse.
     adapted: bool = True
-    has_gates: bool = False
+    #: Gives the method that the weights were trained with, if any. It may read their files.
+    trained_method: Callable[[], Method | None] = lambda: None
     #: The model's config.json, for a skip-softmax calibration.
     checkpoint: Mapping[str, object] = field(default_factory=dict)
     #: Its class's name.
@@ -68,16 +97,20 @@ class Policy:
         self.config, self.name = config, traits.name
         self.cutoff = config.disabled_until_timestep
         self._dense_layers = config.dense_layers or ()
-        self._min_tokens = config.min_tokens or 0
+        self.min_tokens = config.min_tokens or 0
         self._ignored: list[str] = []
         self._traits = traits
+        self.routers: dict[Routed, Router] = {}
         self._sparse = None if traits.is_companion else self._resolve("sparse", config.sparse)
         self._overrides = [
             (index, each, self._resolve(f"overrides[{index}].sparse", each.sparse))
             for index, each in enumerate(config.overrides)
             if each.transformer == traits.name or (each.transformer is None and self._shares(each))
         ]
-        self.methods = {self._sparse, *(method for _, _, method in self._overrides)} - {None}
+        named = (self._sparse, *(method for _, _, method in self._overrides))
+        self.methods = {method for method in named if method is not None}
+        #: One that the weights must have been trained with, if there is any.
+        self.trained = next((method for method in self.methods if method._is_trained), None)
         if not (self.methods or any(each.phase for _, each, _ in self._overrides)):
             self.cutoff = None  # Reading the timestep would wait for the device for nothing.
 
@@ -88,13 +121,14 @@ class Policy:
         )
 
     def limits(self, setting: Setting) -> Limits:
-        """VSA's weights were trained for what it leaves out, so exact attention is no measure."""
-        if setting.kernel != "auto" or isinstance(setting.sparse, Vsa):
+        """Exact attention is no measure of a method that the weights were trained with."""
+        if setting.insists or setting.kernel == "sdpa":
             return Limits()
         is_picked = self.config.sparse == "auto" and setting.sparse is self._sparse
         return Limits(
             self.config.max_quant_error if setting.quant else None,
             self.config.max_sparse_error if setting.sparse and is_picked else None,
+            reports_sparse=isinstance(setting.sparse, Routed),
         )
 
     def phase(self, timestep: float) -> str | None:
@@ -120,7 +154,7 @@ class Policy:
                 sparse, source = method, each
         if kernel == "sdpa":
             return Setting(kernel=kernel), why
-        may_be_dense = sparse is not None and (tokens is None or not isinstance(sparse, Vsa))
+        may_be_dense = sparse is not None and (tokens is None or not sparse._is_trained)
         if may_be_dense and (reason := self._why_dense(place, phase, tokens, source)):
             sparse, why = None, f"dense: {reason}"
         return Setting(quant, sparse, kernel), why
@@ -130,8 +164,8 @@ class Policy:
     ) -> str | None:
         if tokens is None:
             return "the layout of the tokens is unknown"
-        if tokens < self._min_tokens:
-            return f"under {self._min_tokens:,} tokens"
+        if tokens < self.min_tokens:
+            return f"under {self.min_tokens:,} tokens"
         if phase == "early" and source.phase is None:
             return f"the timestep is not below {self.cutoff}"
         if self._dense_layers and source.layers is None:
@@ -144,49 +178,35 @@ class Policy:
             return "the checkpoint's ignore list"
         return None
 
-    def _resolve(
-        self, key: str, method: Method | Calibrated | str | None
-    ) -> Vsa | Sol | SkipSoftmax | None:
-        if method == "auto":
-            return self._automatic()
-        if method is None or isinstance(method, str):
-            return None
+    def _resolve(self, key: str, method: Any) -> Sparsity | None:
+        if isinstance(method, str) or method is None:
+            return self._automatic() if method == "auto" else None
         if not self._traits.adapted:
             raise NotImplementedError(
-                f"{key} is set, but sparse attention needs the plain transformer of Wan, FLUX.1, "
-                f"FLUX.2 or LTX-2; use exact or 8bit for a {self._traits.kind}"
+                f"{key} is set, but sparse attention needs an adapter, and fovea has none for a "
+                f"{self._traits.kind}; use exact or 8bit, or register a fovea.integrations.Adapter"
             )
-        if isinstance(method, (Vsa, Sol)):
+        if callable(method):
+            routed = Routed(key, _name_of(method))
+            self.routers[routed] = method
+            return routed
+        if isinstance(method, Method) and not isinstance(method, SkipSoftmax):
             return method
         with read.within(f"{key}, in the config.json of {self.name}: "):
             return self._calibrate(method)
 
-    def _automatic(self) -> Vsa | Sol | None:
+    def _automatic(self) -> Method | None:
         if not self._traits.adapted:
             return None
-        if self._traits.has_gates:
+        if (trained := self._traits.trained_method()) is not None:
             self.cutoff = self.cutoff if any(each.phase for each in self.config.overrides) else None
-            return Vsa(self._trained_sparsity())
+            return trained
         if self.config.dense_layers is None:
             self._dense_layers = SOL_DENSE_LAYERS
         if self.config.min_tokens is None:
-            self._min_tokens = SOL_MIN_TOKENS
+            self.min_tokens = SOL_MIN_TOKENS
         self.cutoff = self.cutoff or SOL_CUTOFF
         return Sol()
-
-    def _trained_sparsity(self) -> float:
-        checkpoint = self._traits.checkpoint
-        size = (checkpoint.get("num_attention_heads"), checkpoint.get("num_layers"))
-        source = str(checkpoint.get("_name_or_path"))
-        for name, (known, sparsity) in _FAST_WAN.items():
-            if size == known or re.search(
-                rf"FastWan[^/]*-{re.escape(name)}", source, re.IGNORECASE
-            ):
-                return sparsity
-        raise ValueError(
-            f"{self.name} has VSA gates, but is no FastWan 1.3B, 5B or 14B; give the sparsity "
-            "that it was trained with, as in sparse: {algorithm: vsa, sparsity: 0.8}"
-        )
 
     def _calibrate(self, method: SkipSoftmax | Calibrated) -> SkipSoftmax | None:
         section = self._traits.checkpoint.get("sparse_attention_config")
@@ -200,6 +220,12 @@ class Policy:
         if isinstance(method, Calibrated):
             method = SkipSoftmax.from_checkpoint(checkpoint, method.target_sparsity)
         return method if method.threshold_scale_factor > 0 else None
+
+
+def _name_of(function: Router) -> str:
+    while isinstance(function, partial):
+        function = function.func
+    return getattr(function, "__name__", type(function).__name__)
 
 
 def _matches(override: Override, place: Place, phase: str | None) -> bool:

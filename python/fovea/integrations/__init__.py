@@ -1,6 +1,26 @@
-"""fovea inside other people's models: diffusers, through `accelerate`, and ComfyUI."""
+"""fovea inside other people's models, through `accelerate` or ComfyUI, and how to add a model."""
 
 from fovea.integrations._accelerate import Handle, accelerate
+from fovea.integrations._adapter import Adapter, AttentionModule, WeightCut
+from fovea.integrations._layout import TokenLayout
+from fovea.integrations._processor import Operand, Processor, Rope, Stream
+from fovea.integrations._registry import register
 from fovea.integrations._report import Report, Row
+from fovea.integrations._router import RouterContext
 
-__all__ = ["Handle", "Report", "Row", "accelerate"]
+__all__ = [
+    "Adapter",
+    "AttentionModule",
+    "Handle",
+    "Operand",
+    "Processor",
+    "Report",
+    "Rope",
+    "RouterContext",
+    "Row",
+    "Stream",
+    "TokenLayout",
+    "WeightCut",
+    "accelerate",
+    "register",
+]

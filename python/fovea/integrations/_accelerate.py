@@ -8,11 +8,13 @@ from typing import Any
 
 from torch import nn
 
+from fovea import _torch
 from fovea._checks import check_type, wrong_type
 from fovea.config import Config, Parallel
 from fovea.config._policy import check_places
 from fovea.config._values import fraction, within, word
 from fovea.integrations._report import Report
+from fovea.integrations._runtime.schedule import Clock
 from fovea.integrations._runtime.summary import Summary
 from fovea.integrations._runtime.transformer import Transformer
 from fovea.parallel import Mesh
@@ -28,12 +30,13 @@ class Handle:
         config: Config,
         transformers: list[Transformer],
         companions: list[Transformer],
+        clock: Clock,
         undo: ExitStack,
     ) -> None:
         self.config = config
         self._transformers = transformers
         self._logs = [each.log for each in (*transformers, *companions)]
-        self._undo = undo
+        self._clock, self._undo = clock, undo
 
     def report(self) -> Report:
         """What has run where and why, with its time and density. It waits for the device."""
@@ -58,11 +61,12 @@ class Handle:
         timestep = fraction("timestep", timestep)
         if not any(each.is_installed for each in self._transformers):
             raise RuntimeError("this handle was removed or replaced; use accelerate's latest")
-        with ExitStack() as undo:
-            for each in self._transformers:
-                undo.callback(setattr, each.thread, "timestep", each.thread.timestep)
-                each.thread.timestep = timestep
+        given = self._clock.given
+        outer, given.timestep = given.timestep, timestep
+        try:
             yield
+        finally:
+            given.timestep = outer
 
     def __enter__(self) -> "Handle":
         return self
@@ -76,20 +80,21 @@ def accelerate(
     config: Config | str | os.PathLike[str] | Mapping[str, object] = "8bit",
     mesh: Mesh | None = None,
 ) -> Handle:
-    """Makes a diffusers model run the fastest attention that `config` allows.
+    """Makes a model run the fastest attention that `config` allows.
 
     A config that does not fit the model is refused before anything is changed. A model that is
     already accelerated gets the new config in place of the old.
 
     Args:
-        pipeline_or_transformer: A diffusers pipeline, or a transformer or UNet on its own.
+        pipeline_or_transformer: A diffusers pipeline, or a transformer or UNet on its own. Any
+            other module will do if it calls PyTorch's attention.
         config: "exact", "8bit", "fast", the path of a YAML file, or a `fovea.Config`.
         mesh: A `fovea.parallel.Mesh`. The default is the config's `parallel` section.
     """
     config = Config.load(config)
     models = denoisers(pipeline_or_transformer)
-    mesh = _mesh(config.parallel, mesh)
-    transformers = [Transformer(name, model, config, mesh) for name, model in models.items()]
+    mesh, clock = _mesh(config.parallel, mesh), Clock()
+    transformers = [Transformer(name, each, config, mesh, clock) for name, each in models.items()]
     if not any(each.sites for each in transformers):
         name, model = next(iter(models.items()))
         raise NotImplementedError(
@@ -100,7 +105,8 @@ def accelerate(
     # Ranks of `tp` each keep their own residuals, which would drift apart if their tuners differed.
     own = Config(kernel="sdpa") if mesh is not None and mesh.tp > 1 else config
     for name, model in _companions(pipeline_or_transformer, models).items():
-        companions.append(Transformer(name, model, own, None, beside=transformers + companions))
+        beside = transformers + companions
+        companions.append(Transformer(name, model, own, None, clock, beside=beside))
     every = transformers + companions
     check_places(config, {each.name: each.places for each in every}, [c.name for c in companions])
     is_stock = config.kernel == "sdpa" and all(o.kernel == "inherit" for o in config.overrides)
@@ -113,7 +119,7 @@ def accelerate(
             summary.follow(pipeline_or_transformer, transformers[0].undo)
         else:
             transformers[0].on_last_phase = summary.give
-        return Handle(config, transformers, companions, undo.pop_all())
+        return Handle(config, transformers, companions, clock, undo.pop_all())
 
 
 def _mesh(wanted: Parallel, mesh: Mesh | None) -> Mesh | None:
@@ -138,7 +144,7 @@ def _companions(target: Any, main: Mapping[str, nn.Module]) -> dict[str, nn.Modu
     """A pipeline's ControlNets, which run at every step too."""
     parts = {} if isinstance(target, nn.Module) else target.components
     return {
-        name: getattr(part, "_orig_mod", part)
+        name: _torch.uncompiled(part)
         for name, part in parts.items()
         if isinstance(part, nn.Module) and "controlnet" in name and name not in main
     }
@@ -158,5 +164,5 @@ def denoisers(target: Any) -> dict[str, nn.Module]:
         expected = "a diffusers transformer or UNet, or a pipeline that has one"
         raise wrong_type("pipeline_or_transformer", target, expected)
     # One model may fill two places.
-    names = {getattr(parts[name], "_orig_mod", parts[name]): name for name in sorted(parts)[::-1]}
+    names = {_torch.uncompiled(parts[name]): name for name in sorted(parts)[::-1]}
     return {name: model for model, name in reversed(names.items())}

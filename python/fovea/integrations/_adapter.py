@@ -1,62 +1,160 @@
-"""What fovea must know of a model's class."""
+"""All that fovea knows of a model."""
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
 
+import torch
+from torch import Tensor, nn
+
+from fovea._sparse import Method
+from fovea.integrations._layout import TokenLayout
 from fovea.integrations._processor import Processor
-from fovea.integrations._runtime.site import Layout, Lengths
+from fovea.integrations._runtime import discovery
 from fovea.parallel import Mesh
 
-#: A forward's arguments, by name.
+#: A forward's arguments, by name. Those that the caller left out are absent.
 Inputs = dict[str, Any]
-#: The lengths of each stream of tokens: "main", which self-attention runs on, and others.
-Shards = dict[str, Lengths]
+#: Each rank's share of each stream of tokens. "main" is the one that self-attention runs on.
+Shards = dict[str, tuple[int, ...]]
+#: A class, or its package and name, as in "diffusers.WanTransformer3DModel", which needs no import.
+ClassName = type | str
+
+_BY_SHAPE = ("self", "cross")
+
+
+@dataclass(frozen=True)
+class AttentionModule:
+    """A module that calls attention, by itself or through its diffusers processor.
+
+    Attributes:
+        layer: Its number in configs and reports. None is outside the blocks.
+        roles: One for each call that it makes. With both "self" and "cross", each call's shape
+            says which it is.
+    """
+
+    module: nn.Module
+    layer: int | None
+    roles: tuple[str, ...] = ("self",)
+
+
+@dataclass(frozen=True)
+class WeightCut:
+    """How tensor parallelism divides some linear layers, or RMS norms over all heads.
+
+    Attributes:
+        modules: A regular expression for their whole names.
+        side: Each rank keeps a slice of the "outputs", or of the "inputs" and sums with the others.
+        parts: The relative widths of what is packed along that side, such as (1, 1, 1) for Q, K
+            and V. Each part is divided by itself.
+    """
+
+    modules: str
+    side: Literal["outputs", "inputs"]
+    parts: tuple[int, ...] = (1,)
 
 
 class Adapter:
-    """This base serves a model of which nothing is known."""
+    """Describes a model to `accelerate`, which makes one for each model. See `register`.
 
-    #: The diffusers classes that it serves, and the processors that replace their stock ones.
-    models: ClassVar[tuple[str, ...]] = ()
-    processors: ClassVar[Mapping[str, type[Processor]]] = {}
-    #: What the `timestep` argument is at pure noise.
+    With `models` and `layout` alone, the model keeps its own code and can be sparse. `processors`
+    add fused QK-norm and RoPE, which `split` and `weight_cuts` build on to shard the model.
+    This base serves any model of which nothing is known.
+    """
+
+    #: The classes that it serves, with their subclasses.
+    models: ClassVar[tuple[ClassName, ...]] = ()
+    #: What replaces each of the model's own processors. If there are any, then a processor of
+    #: another class is taken to be a variant that may reorder the tokens, and is never sparse.
+    processors: ClassVar[Mapping[ClassName, type[Processor]]] = {}
+    #: The forward's arguments that both branches of guidance share.
+    latents_argument: ClassVar[str] = "hidden_states"
+    timestep_argument: ClassVar[str] = "timestep"
+    #: The timestep argument's value at pure noise.
     noisiest: ClassVar[float] = 1000.0
     #: Whether its pipelines put both branches of guidance in one batch.
     doubles_batch: ClassVar[bool] = False
-    #: For a sharded sequence: modules whose outputs are cut, with the axis where the tokens begin,
-    #: and those whose outputs are gathered, with their stream.
+    #: For a sharded sequence: the streams of each role's queries and keys. The keys of any other
+    #: role are whole on every rank.
+    exchanged: ClassVar[Mapping[str, tuple[str, str]]] = {"self": ("main", "main")}
+    #: The modules whose outputs are cut like "main", each with the axis where its tokens begin.
     split_after: ClassVar[Mapping[str, int]] = {}
+    #: The modules whose outputs are gathered, each with its stream.
     gather_after: ClassVar[Mapping[str, str]] = {}
 
-    def roles(self, name: str, attn: Any) -> tuple[str, ...]:
-        """One for each call that the module makes. With both of these, each call's shape says."""
-        return ("self", "cross")
+    def __init__(self, model: Any, name: str = "transformer") -> None:
+        """`name` is the model's in its pipeline."""
+        self.model, self.name = model, name
 
-    def layout(self, model: Any, inputs: Inputs, *, may_wait: bool) -> Layout | None:
-        """`may_wait` allows reading from the device, if the grid cannot be had otherwise."""
+    def attention_modules(self) -> Iterator[AttentionModule]:
+        """By default, those that have a diffusers processor or whose code calls attention.
+
+        Layers are the blocks in their order, so FLUX's single blocks follow its double ones.
+        """
+        found = dict(discovery.attention_modules(self.model))
+        is_plain = bool(self.models) and not any(map(discovery.has_processor, found.values()))
+        layers: dict[str, int] = {}
+        for name, module in found.items():
+            if not (is_plain or discovery.has_processor(module)):
+                yield AttentionModule(module, None, _BY_SHAPE)
+            elif roles := self.roles(name, module):
+                layer = layers.setdefault(discovery.block_of(name), len(layers))
+                yield AttentionModule(module, layer, roles)
+
+    def roles(self, name: str, module: Any) -> tuple[str, ...]:
+        """Those of a module that `attention_modules` finds. With none, it is left alone."""
+        return _BY_SHAPE
+
+    def layout(self, inputs: Inputs) -> TokenLayout | None:
+        """Of the forward that has these arguments. None keeps it dense."""
         return None
 
-    def split(self, model: Any, inputs: Inputs, mesh: Mesh) -> Shards:
-        """Replaces the arguments that run along the tokens by this rank's share."""
+    def read_grid(self, inputs: Inputs) -> tuple[int, int, int] | None:
+        """A grid that `layout` leaves out because it must be read from the device."""
+        return None
+
+    def timestep(self, inputs: Inputs) -> float:
+        """From 1, which is noise, to 0. It is asked only for phases and routers."""
+        name = self.timestep_argument
+        given = inputs.get(name)
+        if not isinstance(given, Tensor) or given.dtype == torch.bool or not given.numel():
+            raise ValueError(
+                f"{name} is {given!r:.40}, but disabled_until_timestep and routers need a tensor"
+            )
+        # Conditioning tokens are held at 0, and must not end the dense phase.
+        if not math.isfinite(largest := given.max().item()):
+            raise ValueError(f"{name} holds {largest}; it must be finite")
+        return largest / self.noisiest
+
+    def is_trained_sparse(self) -> bool:
+        """Whether the weights were trained with a sparse method, and rely on it."""
+        return False
+
+    def trained_method(self) -> Method:
+        """That method, which `sparse: auto` then means."""
+        raise NotImplementedError(f"{type(self).__name__} does not say how {self.name} was trained")
+
+    def load_gates(self) -> Mapping[tuple[nn.Module, str], nn.Module]:
+        """The layers that such a method needs, by the module and attribute to hold each."""
+        return {}
+
+    def split(self, inputs: Inputs, mesh: Mesh) -> Shards:
+        """Replaces each argument that runs along the tokens by this rank's share of it."""
         raise NotImplementedError
 
-
-def diffusers_name(kind: type) -> str | None:
-    return kind.__name__ if kind.__module__.startswith("diffusers.") else None
-
-
-def even_shards(mesh: Mesh, tokens: int, stream: str) -> Lengths:
-    if tokens < mesh.sequence_size:
-        raise ValueError(
-            f"the mesh shards the sequence {mesh.sequence_size} ways, but the {stream} has "
-            f"{tokens} tokens; use fewer ranks"
-        )
-    return mesh.split(tokens)
+    def weight_cuts(self) -> Sequence[WeightCut]:
+        """The plan for tensor parallelism. The first that matches a module applies."""
+        return ()
 
 
-def cut(inputs: Inputs, mesh: Mesh, lengths: Lengths, axes: Mapping[str, int]) -> None:
-    """Shards those of the named arguments that have a value for each token."""
-    for name, axis in axes.items():
-        x = inputs.get(name)
-        if x is not None and x.dim() > axis and x.shape[axis] == sum(lengths):
-            inputs[name] = mesh.shard(x, lengths, axis).contiguous()
+def names_of(kind: type) -> tuple[ClassName, ClassName]:
+    return kind, f"{kind.__module__.partition('.')[0]}.{kind.__name__}"
+
+
+def replacement(adapter: Adapter, module: nn.Module) -> type[Processor] | None:
+    """Only for an exact match: a variant, such as an IP-Adapter's, computes something else."""
+    kind = type(getattr(module, "processor", None))
+    if issubclass(kind, Processor):
+        return kind
+    return next(filter(None, map(adapter.processors.get, names_of(kind))), None)

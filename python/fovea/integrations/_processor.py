@@ -9,7 +9,9 @@ from torch import Tensor, nn
 
 from fovea._checks import FLOATS
 from fovea._norm_rope import norm_rope
-from fovea._torch import is_ordinary
+from fovea._torch import has_forward_hooks, is_ordinary
+from fovea.integrations._diffusers import StandIn, backend_of, takes_backend
+from fovea.integrations._runtime import redirect, scope
 from fovea.integrations._runtime.choice import NO_GATES, Gates
 from fovea.integrations._runtime.site import Site
 from fovea.integrations._sharding import exchange
@@ -83,8 +85,16 @@ def _is_plain(norm: nn.Module | None) -> bool:
         type(norm) is nn.RMSNorm
         and norm.weight is not None
         and norm.eps is not None
-        and not ("forward" in norm.__dict__ or norm._forward_pre_hooks or norm._forward_hooks)
+        and not ("forward" in norm.__dict__ or has_forward_hooks(norm))
     )
+
+
+class Gate(nn.Linear):
+    """A layer that `Adapter.load_gates` adds to a model."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        # Offloading that was set up before the gate was added does not bring it to the device.
+        return nn.functional.linear(input, self.weight.to(input), self.bias.to(input))
 
 
 def streams(
@@ -130,35 +140,29 @@ def _or_stock(fused: Callable[..., Any]) -> Callable[..., Any]:
         is_split = self.sites[0].shards is not None or self.share[1] > 1
         if is_split or self.can_fuse(attn, _tensors((*args, *kwargs.values()))):
             return fused(self, attn, *args, **kwargs)
-        return self.backend.run(self.sites, None, False, self.stock, (attn, *args), kwargs)
+        return scope.run(
+            self.sites, None, not takes_backend(self.stock), self.stock, (attn, *args), kwargs
+        )
 
     return call
 
 
-class Processor:
-    """The base of the attention processors that take the place of a model's own."""
+class Processor(StandIn):
+    """The base of an attention processor that takes the place of a model's own, `stock`.
+
+    A subclass defines `__call__` with the stock one's signature, and calls `attend` from it.
+
+    Attributes:
+        share: Under tensor parallelism, this rank's place and the number of ranks.
+    """
 
     def __init_subclass__(cls) -> None:
         cls.__call__ = _or_stock(cls.__call__)  # type: ignore[method-assign]
 
     def __init__(self, *sites: Site, stock: Any = None) -> None:
-        from fovea.integrations._runtime import redirect
-        from fovea.integrations._runtime import scope as _backend
-
         if not sites:
             redirect.refuse_to_be_made_anew(self)
-        self.sites, self.stock, self.backend = sites, stock, _backend
-        #: Under tensor parallelism, this rank's place and the number of ranks.
-        self.share = (0, 1)
-
-    @property
-    def _attention_backend(self) -> Any:
-        """What `set_attention_backend` sets."""
-        return self.stock._attention_backend
-
-    @_attention_backend.setter
-    def _attention_backend(self, backend: Any) -> None:
-        self.stock._attention_backend = backend
+        self.sites, self.stock, self.share = sites, stock, (0, 1)
 
     def can_fuse(self, attn: Any, tensors: list[Tensor]) -> bool:
         """If not, the stock processor runs, and only its attention call is redirected."""
@@ -168,7 +172,7 @@ class Processor:
             return False
         if not all(is_ordinary(x) for x in tensors):
             return False
-        x, host = tensors[0], self.backend.host_name(self.stock._attention_backend)
+        x, host = tensors[0], backend_of(self.stock)
         return x.dtype in FLOATS and host != "flex" and _has_kernel(str(x.device))
 
     def attend(
@@ -179,18 +183,19 @@ class Processor:
         mask: Tensor | None = None,
         gates: Gates = NO_GATES,
         *,
-        site: int = 0,
+        role: str | None = None,
     ) -> Tensor:
-        """Returns [B,S,H*D]."""
-        own = self.sites[site]
+        """Returns [B,S,H*D]. The default `role` is the module's first."""
+        own = self.sites[0]
+        for site in self.sites[1:]:
+            own = site if site.place.role == role else own
         if own.shards is not None:
             makers = [partial(_computed, x) for x in (q, k, v)]
-            mask = self.backend.as_mask(mask, len(k.streams[0].x), sum(own.shards[1]))
+            mask = scope.as_mask(mask, len(k.streams[0].x), sum(own.shards[1]))
             return exchange.attend(own, makers, mask, gates).flatten(2)
         query, key, value = (_computed(x) for x in (q, k, v))
-        mask = self.backend.as_mask(mask, key.shape[0], key.shape[1])
-        host = self.backend.host_name(self.stock._attention_backend)
-        return own(query, key, value, mask, gates, None, False, host).flatten(2)
+        mask = scope.as_mask(mask, key.shape[0], key.shape[1])
+        return own(query, key, value, mask, gates, None, False, backend_of(self.stock)).flatten(2)
 
 
 def _computed(x: Operand | Tensor) -> Tensor:

@@ -9,15 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fovea._sparse import Vsa
 from fovea.config import Config
 from fovea.config._config import PRESETS
 from fovea.config._policy import Place, Policy, Traits, check_places
 from fovea.config._values import MAX_LAYERS
+from fovea.integrations._diffusers import SDPA
+from fovea.integrations._layout import TokenLayout
 from fovea.integrations._report import Report
-from fovea.integrations._runtime.choice import NO_GATES, SDPA, Host
+from fovea.integrations._runtime.choice import NO_GATES, Host
 from fovea.integrations._runtime.log import Log
-from fovea.integrations._runtime.site import Layout, Site
+from fovea.integrations._runtime.site import Site
 from fovea.integrations._runtime.summary import Summary
 
 _SLOT = "optimized_attention_override"
@@ -31,8 +32,10 @@ class AttentionOverride:
         places = [Place(role, layer) for role in ("self", "cross") for layer in range(MAX_LAYERS)]
         check_places(config, {"transformer": places})
         self._policy = Policy(config, Traits())
-        if any(isinstance(method, Vsa) for method in self._policy.methods):
+        if self._policy.trained:
             raise NotImplementedError("sparse is vsa, whose gates ComfyUI does not load; use sol")
+        if self._policy.routers:
+            raise NotImplementedError("sparse is a function, which needs fovea.accelerate; use sol")
         if config.parallel.ranks > 1:
             raise NotImplementedError("parallel is set, but ComfyUI has one process; leave it out")
         self._previous = previous
@@ -111,8 +114,7 @@ class AttentionOverride:
                 setting = replace(setting, quant=None, sparse=None)
                 note = "the model asks for full precision"
             self._sites[kind] = site = Site(place, self._log)
-            own = layout if place.role == "self" else None
-            site.assign(setting, self._policy.limits(setting), note, own, is_scheduled=False)
+            site.assign(self._policy, setting, note, layout, is_scheduled=False)
         return self._sites[kind]
 
     def _layer(self, options: Mapping[str, Any]) -> int | None:
@@ -144,14 +146,14 @@ def _why_left(q: Tensor, k: Tensor, v: Tensor, precision: torch.dtype | None) ->
     return None if q.is_cpu or q.is_cuda else f"fovea has no kernel for the {q.device.type} device"
 
 
-def _layout(options: Mapping[str, Any], tokens: int) -> Layout | None:
+def _layout(options: Mapping[str, Any], tokens: int) -> TokenLayout | None:
     if (sizes := options.get("grid_sizes")) is not None:
         frames, rows, columns = map(int, sizes)
         grid = (frames, rows, columns)
         # Reference tokens may precede or follow the grid.
-        return Layout(tokens, grid if math.prod(grid) == tokens else None)
+        return TokenLayout(tokens, grid if math.prod(grid) == tokens else None)
     if (image := options.get("img_slice")) is not None and int(image[1]) == tokens:
-        return Layout(tokens, None, (0, int(image[0])))
+        return TokenLayout(tokens, None, (0, int(image[0])))
     return None
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from fovea import _torch
 from fovea._checks import check_type
 from fovea._measure import timing
 from fovea.tuning import _cache
@@ -35,9 +36,7 @@ class Result:
 
 def can_tune() -> bool:
     """False under `torch.compile`, and while the current stream captures a CUDA graph."""
-    if torch.compiler.is_compiling():
-        return False
-    return not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+    return _torch.can_wait()
 
 
 def tune(

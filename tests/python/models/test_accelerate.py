@@ -21,6 +21,7 @@ from ..support.models import (  # noqa: F401
     inputs,
     kernels_fixture,
     kinds,
+    replace_dispatch,
     transformer,
 )
 from ..support.modes import cosine, error
@@ -121,17 +122,6 @@ def test_phase_follows_the_largest_timestep(variant, kernels):
         forward(model, inputs(variant, torch.nan))
     with pytest.raises(RuntimeError, match="not its forward method"):
         model.forward(**inputs(variant, batch=1))
-
-
-def replace_dispatch(monkeypatch, model, attend):
-    """Makes the stock processors call `attend` for self-attention."""
-    module = __import__(type(model).__module__, fromlist=["dispatch_attention_fn"])
-    stock = module.dispatch_attention_fn
-
-    def dispatch(q, k, v, **options):
-        return attend(q, k, v) if 200 < q.shape[1] == k.shape[1] else stock(q, k, v, **options)
-
-    monkeypatch.setattr(module, "dispatch_attention_fn", dispatch)
 
 
 @pytest.mark.parametrize("variant", FAMILIES)

@@ -8,7 +8,7 @@ import torch
 
 import fovea
 from fovea import Config, Sage, Sol
-from fovea.integrations._runtime import guard, race
+from fovea.integrations._runtime import guard, guarded
 from fovea.integrations._runtime.swap import TRACES_EACH_BLOCK
 
 from ..support import models, reference
@@ -289,8 +289,8 @@ def test_capture_runs_what_was_checked_and_else_exact(device, kernels, monkeypat
     handle = fovea.accelerate(model)
     forward(model, wan_inputs(model))
     kernels.clear()
-    monkeypatch.setattr(fovea.tuning, "can_tune", lambda: False)
-    monkeypatch.setattr(race, "timed", None)
+    monkeypatch.setattr(fovea._torch, "can_wait", lambda: False)
+    monkeypatch.setattr(guarded, "timed", None)
     for _ in range(10):
         forward(model, wan_inputs(model))
         assert kinds(kernels) == {"int8": 2, "exact": 4}

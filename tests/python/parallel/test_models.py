@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 import fovea
 from fovea import Config, Sol, _core, tuning
+from fovea.integrations import Adapter, _registry
 from fovea.integrations._runtime import race
 
 from ..support import models
@@ -116,6 +117,14 @@ def test_eight_bits_and_sol(variant):
     for _, likeness, rows in world(2).run(_on_rank_forward, *arguments):
         assert likeness > 0.999
         assert rows[0].kernel.startswith("Sage()")
+
+
+@pytest.mark.parametrize("mesh", ["tp", "cfg"])
+def test_router_runs_where_the_sequence_is_whole(mesh):
+    config = Config(sparse=models.band, kernel="fovea")
+    for wrong, _, rows in on(mesh).run(_on_rank_forward, "wan", MESHES[mesh], config):
+        assert wrong < 3e-6
+        assert (rows[0].kernel, rows[0].density) == ("band + exact on cpu", 10 / 16)
 
 
 def _on_rank_bytes(ranks, is_async):
@@ -390,6 +399,18 @@ def _on_rank_refusals():
         fovea.accelerate(model, {"kernel": "sdpa"}, mesh)
     with pytest.raises(NotImplementedError, match="mesh needs Wan"):
         fovea.accelerate(models.other("ltx-video")[0], mesh=mesh)
+    late = {"overrides": [{"layers": 1, "sparse": models.band}], "min_tokens": 9999}
+    with pytest.raises(NotImplementedError, match=r"overrides\[0\].sparse is the function band"):
+        fovea.accelerate(model, late, mesh)
+    small = type("Small", (Adapter,), {"models": (type(model),)})
+    with mock.patch.object(_registry, "_ADAPTERS", [small]):
+        for axis, lacking in (("ulysses", "split"), ("tp", "weight_cuts")):
+            with pytest.raises(NotImplementedError, match=f"Small has no {lacking}"):
+                fovea.accelerate(model, {"parallel": {axis: 2}})
+    offloaded = transformer("wan")
+    offloaded.enable_group_offload(torch.device("cpu"), offload_type="leaf_level")
+    with pytest.raises(NotImplementedError, match="no plain linear layer"):
+        fovea.accelerate(offloaded, {"parallel": {"tp": 2}})
     with pytest.raises(ValueError, match="must divide the 3 heads"):
         fovea.accelerate(transformer("wan", num_attention_heads=3), {"parallel": {"tp": 2}})
     model.blocks[1].ffn.net[2] = torch.nn.modules.linear.NonDynamicallyQuantizableLinear(64, 256)

@@ -8,8 +8,9 @@ from collections import Counter
 import pytest
 import torch
 
-from fovea import _core, tuning
+from fovea import BlockSparse, _core, tuning
 from fovea._measure import timing
+from fovea.integrations import _registry
 from fovea.integrations._runtime import race
 
 diffusers = pytest.importorskip("diffusers")
@@ -368,6 +369,29 @@ def prefer_fixture(monkeypatch, kernels):
 
     prefer("Sage", "exact")
     return prefer
+
+
+@pytest.fixture(name="registry")
+def registry_fixture(monkeypatch):
+    """Forgets the adapters that a test registers."""
+    monkeypatch.setattr(_registry, "_ADAPTERS", list(_registry._ADAPTERS))
+
+
+def band(q, k, context):
+    """A router: each block of 64 queries sees itself and its two neighbours."""
+    block = torch.arange(-(-q.shape[1] // 64), device=q.device)
+    return BlockSparse((block[:, None] - block).abs() <= 1)
+
+
+def replace_dispatch(monkeypatch, model, attend):
+    """Makes the stock processors call `attend` for self-attention."""
+    module = __import__(type(model).__module__, fromlist=["dispatch_attention_fn"])
+    stock = module.dispatch_attention_fn
+
+    def dispatch(q, k, v, **options):
+        return attend(q, k, v) if 200 < q.shape[1] == k.shape[1] else stock(q, k, v, **options)
+
+    monkeypatch.setattr(module, "dispatch_attention_fn", dispatch)
 
 
 class Calls(torch.nn.Module):

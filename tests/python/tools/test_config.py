@@ -381,9 +381,7 @@ def test_fast_follows_the_model():
     assert sparse_layers(stock, "early") == sparse_layers(stock, "late", 4608) == []
     assert stock.setting(Place("self", 1), "late", 10_000)[0] == Setting(Sage(), Sol())
     assert stock.setting(Place("cross", 1), "late", 10_000)[0] == Setting()
-    gated = Policy(
-        Config("fast"), Traits(has_gates=True, checkpoint={"_name_or_path": "FastWan-14B"})
-    )
+    gated = Policy(Config("fast"), Traits(trained_method=lambda: Vsa(0.9)))
     assert gated.phase(1) is None
     assert gated.setting(Place("self", 0), None, 64)[0] == Setting(Sage(), Vsa(0.9))
     assert sparse_layers(Policy(Config("fast"), Traits(adapted=False)), None) == []

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from fovea.integrations._runtime.guarded import Local
+from fovea.integrations._runtime.local import Local
 from fovea.integrations._runtime.site import Site
 
 from ..support.models import kernels_fixture, kinds, prefer_fixture  # noqa: F401

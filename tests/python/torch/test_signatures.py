@@ -35,6 +35,8 @@ def _public():
                 found[path] = value
             if inspect.isclass(value):
                 methods = inspect.getmembers(value, inspect.isroutine)
+                if issubclass(value, tuple):
+                    methods = [each for each in methods if not hasattr(tuple, each[0])]
                 found |= {f"{path}.{n}": method for n, method in methods if not n.startswith("_")}
     return found
 

@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from fovea.integrations._adapter import Adapter, Inputs, Shards, cut, even_shards
+from fovea.integrations._adapter import Adapter, ClassName, Inputs, Shards, WeightCut, replacement
+from fovea.integrations._layout import TokenLayout
 from fovea.integrations._processor import (
     Operand,
     Processor,
@@ -17,10 +18,17 @@ from fovea.integrations._processor import (
     project_out,
     streams,
 )
-from fovea.integrations._runtime.site import Layout
+from fovea.integrations._sharding.sequence import cut, even_shards
 from fovea.parallel import Mesh
 
 Tables = tuple[Tensor, Tensor] | None
+
+_BLOCK = r"(single_)?transformer_blocks\.\d+\."
+_ATTENTION_CUTS = (
+    WeightCut(_BLOCK + r"attn\.(to_[qkv]|add_[qkv]_proj)", "outputs"),
+    WeightCut(_BLOCK + r"attn\.to_(added_)?qkv", "outputs", (1, 1, 1)),
+    WeightCut(_BLOCK + r"attn\.(to_out\.0|to_add_out)", "inputs"),
+)
 
 
 def _operands(
@@ -78,31 +86,31 @@ class PackedProcessor(Processor):
 
 
 class Flux(Adapter):
-    models = ("FluxTransformer2DModel", "Flux2Transformer2DModel")
-    processors: ClassVar[Mapping[str, type[Processor]]] = {
-        "FluxAttnProcessor": JointProcessor,
-        "Flux2AttnProcessor": JointProcessor,
-        "Flux2ParallelSelfAttnProcessor": PackedProcessor,
+    models = ("diffusers.FluxTransformer2DModel",)
+    processors: ClassVar[Mapping[ClassName, type[Processor]]] = {
+        "diffusers.FluxAttnProcessor": JointProcessor
     }
     noisiest = 1.0
-    gather_after: ClassVar[Mapping[str, str]] = {"proj_out": "image"}
+    gather_after = {"proj_out": "image"}
 
-    def roles(self, name: str, attn: Any) -> tuple[str, ...]:
+    def roles(self, name: str, module: Any) -> tuple[str, ...]:
         """An IP-Adapter's processor also attends to its image."""
-        is_stock = type(attn.processor).__name__ in self.processors
-        return ("self",) if is_stock or isinstance(attn.processor, Processor) else ("self", "cross")
+        return ("self",) if replacement(self, module) else ("self", "cross")
 
-    def layout(self, model: Any, inputs: Inputs, *, may_wait: bool) -> Layout:
+    def layout(self, inputs: Inputs) -> TokenLayout:
         text, image = inputs["encoder_hidden_states"].shape[1], inputs["hidden_states"].shape[1]
-        grid = None
-        if may_wait:
-            ids = inputs["img_ids"].flatten(0, -2)
-            rows, columns = (int(side) + 1 for side in ids[:, 1:3].amax(0).tolist())
-            # Reference images add tokens of their own, which lie on no common grid.
-            grid = (1, rows, columns) if rows * columns == image else None
-        return Layout(text + image, grid, (0, text))
+        return TokenLayout(text + image, sink=(0, text))
 
-    def split(self, model: Any, inputs: Inputs, mesh: Mesh) -> Shards:
+    def read_grid(self, inputs: Inputs) -> tuple[int, int, int] | None:
+        ids = inputs["img_ids"].flatten(0, -2)
+        rows, columns = (int(side) + 1 for side in ids[:, 1:3].amax(0).tolist())
+        # Reference images add tokens of their own, which lie on no common grid.
+        return (1, rows, columns) if rows * columns == inputs["hidden_states"].shape[1] else None
+
+    def load_gates(self) -> Mapping[tuple[nn.Module, str], nn.Module]:
+        raise ValueError("sparse is vsa, which has no place for FLUX's text tokens; use sol")
+
+    def split(self, inputs: Inputs, mesh: Mesh) -> Shards:
         """Cuts text and image as one sequence. That keeps its order, which masks and SOL need."""
         count = inputs["encoder_hidden_states"].shape[1]
         lengths = even_shards(mesh, count + inputs["hidden_states"].shape[1], "picture")
@@ -117,3 +125,34 @@ class Flux(Adapter):
             if inputs.get(name) is not None:
                 inputs[name] = [mesh.shard(x, image) for x in inputs[name]]
         return {"main": lengths, "image": image}
+
+    def weight_cuts(self) -> Sequence[WeightCut]:
+        return (
+            *_ATTENTION_CUTS,
+            WeightCut(_BLOCK + r"(ff\w*\.net\.0\.proj|proj_mlp)", "outputs"),
+            WeightCut(_BLOCK + r"ff\w*\.net\.2", "inputs"),
+            # A single block projects the heads together with an MLP that is four times as wide.
+            WeightCut(_BLOCK + r"proj_out", "inputs", (1, 4)),
+        )
+
+
+class Flux2(Flux):
+    models = ("diffusers.Flux2Transformer2DModel",)
+    processors = {
+        "diffusers.Flux2AttnProcessor": JointProcessor,
+        "diffusers.Flux2ParallelSelfAttnProcessor": PackedProcessor,
+    }
+
+    def weight_cuts(self) -> Sequence[WeightCut]:
+        heads = self.model.inner_dim
+        mlp = int(heads * self.model.config.mlp_ratio)
+        # The MLPs are gated, and so pack two parts.
+        return (
+            *_ATTENTION_CUTS,
+            WeightCut(_BLOCK + r"ff\w*\.linear_in", "outputs", (1, 1)),
+            WeightCut(_BLOCK + r"ff\w*\.linear_out", "inputs"),
+            WeightCut(
+                _BLOCK + r"attn\.to_qkv_mlp_proj", "outputs", (heads, heads, heads, mlp, mlp)
+            ),
+            WeightCut(r"single_transformer_blocks\.\d+\.attn\.to_out", "inputs", (heads, mlp)),
+        )

@@ -1,15 +1,16 @@
 """LTX-2, with its video and audio streams."""
 
 import math
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fovea.integrations._adapter import Adapter, Inputs, Shards, cut, even_shards
+from fovea.integrations._adapter import Adapter, Inputs, Shards, WeightCut
+from fovea.integrations._layout import TokenLayout
 from fovea.integrations._processor import Operand, Processor, Rope, Stream, project_out
-from fovea.integrations._runtime.site import Layout
+from fovea.integrations._sharding.sequence import cut, even_shards
 from fovea.parallel import Mesh
 
 Tables = tuple[Tensor, Tensor] | None
@@ -89,33 +90,39 @@ class Ltx2Processor(Processor):
 
 
 class Ltx2(Adapter):
-    models = ("LTX2VideoTransformer3DModel",)
-    processors: ClassVar[Mapping[str, type[Processor]]] = {
-        "LTX2AudioVideoAttnProcessor": Ltx2Processor,
-        "LTX2PerturbedAttnProcessor": Ltx2Processor,
+    models = ("diffusers.LTX2VideoTransformer3DModel",)
+    processors = {
+        "diffusers.LTX2AudioVideoAttnProcessor": Ltx2Processor,
+        "diffusers.LTX2PerturbedAttnProcessor": Ltx2Processor,
     }
     doubles_batch = True
-    gather_after: ClassVar[Mapping[str, str]] = {"proj_out": "main", "audio_proj_out": "audio"}
+    exchanged = {
+        "self": ("main", "main"),
+        "audio_self": ("audio", "audio"),
+        "audio_to_video": ("main", "audio"),
+        "video_to_audio": ("audio", "main"),
+    }
+    gather_after = {"proj_out": "main", "audio_proj_out": "audio"}
 
-    def roles(self, name: str, attn: Any) -> tuple[str, ...]:
+    def roles(self, name: str, module: Any) -> tuple[str, ...]:
         return (_ROLES[name.rpartition(".")[2]],)
 
-    def layout(self, model: Any, inputs: Inputs, *, may_wait: bool) -> Layout:
-        tokens, config = inputs["hidden_states"].shape[1], model.config
+    def layout(self, inputs: Inputs) -> TokenLayout:
+        tokens, config = inputs["hidden_states"].shape[1], self.model.config
         frames = (inputs.get("num_frames") or 0) // config.patch_size_t
         rows, columns = (
             (inputs.get(side) or 0) // config.patch_size for side in ("height", "width")
         )
         # Conditioning can append tokens to those of the grid.
         grid = (frames, rows, columns)
-        return Layout(tokens, grid if math.prod(grid) == tokens else None)
+        return TokenLayout(tokens, grid if math.prod(grid) == tokens else None)
 
-    def split(self, model: Any, inputs: Inputs, mesh: Mesh) -> Shards:
+    def split(self, inputs: Inputs, mesh: Mesh) -> Shards:
         batch, tokens, _ = inputs["hidden_states"].shape
         video = even_shards(mesh, tokens, "video")
         audio = even_shards(mesh, inputs["audio_hidden_states"].shape[1], "audio")
         # The model would make them for the whole sequence.
-        device = inputs["hidden_states"].device
+        model, device = self.model, inputs["hidden_states"].device
         if inputs.get("video_coords") is None:
             sizes = (inputs["num_frames"], inputs["height"], inputs["width"])
             rate = {"fps": inputs["fps"]} if "fps" in inputs else {}
@@ -127,3 +134,16 @@ class Ltx2(Adapter):
         cut(inputs, mesh, video, axes)
         cut(inputs, mesh, audio, {"audio_hidden_states": 1, "audio_timestep": 1, "audio_coords": 2})
         return {"main": video, "audio": audio}
+
+    def weight_cuts(self) -> Sequence[WeightCut]:
+        attn = rf"transformer_blocks\.\d+\.({'|'.join(_ROLES)})\."
+        mlp = r"transformer_blocks\.\d+\.(audio_)?ff\.net\."
+        is_gated = self.model.config.activation_fn in ("geglu", "swiglu")
+        return (
+            WeightCut(attn + r"(to_[qkv]|to_gate_logits|norm_[qk])", "outputs"),
+            WeightCut(attn + r"to_kv", "outputs", (1, 1)),
+            WeightCut(attn + r"to_qkv", "outputs", (1, 1, 1)),
+            WeightCut(attn + r"to_out\.0", "inputs"),
+            WeightCut(mlp + r"0\.proj", "outputs", (1, 1) if is_gated else (1,)),
+            WeightCut(mlp + r"2", "inputs"),
+        )

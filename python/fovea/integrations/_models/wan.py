@@ -1,13 +1,15 @@
 """Wan 2.1 and 2.2."""
 
-import math
-from collections.abc import Mapping
-from typing import Any, ClassVar
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from fovea.integrations._adapter import Adapter, Inputs, Shards, cut, even_shards
-from fovea.integrations._models import wan_gates
+from fovea._sparse import Method
+from fovea.integrations._adapter import Adapter, Inputs, Shards, WeightCut
+from fovea.integrations._layout import TokenLayout
+from fovea.integrations._models import fast_wan
 from fovea.integrations._processor import (
     Operand,
     Processor,
@@ -18,7 +20,7 @@ from fovea.integrations._processor import (
     streams,
 )
 from fovea.integrations._runtime.choice import NO_GATES
-from fovea.integrations._runtime.site import Layout
+from fovea.integrations._sharding.sequence import cut, even_shards
 from fovea.parallel import Mesh
 
 # Image-to-video puts its image tokens before exactly this many of text.
@@ -40,7 +42,7 @@ class WanProcessor(Processor):
             return project_out(attn, out)
         rope = rotary_emb and Rope(rotary_emb[0][..., ::2], rotary_emb[1][..., ::2])
         q, k, v = own_streams(attn, hidden_states)
-        gates = wan_gates.apply(attn, hidden_states, size) if self.sites[0].is_gated else NO_GATES
+        gates = fast_wan.apply(attn, hidden_states, size) if self.sites[0].is_gated else NO_GATES
         operands = Operand([q], size, rope), Operand([k], size, rope), Operand([v], size)
         return project_out(attn, self.attend(*operands, attention_mask, gates))
 
@@ -55,26 +57,50 @@ class WanProcessor(Processor):
             return out
         image, names = context[:, :-_TEXT_TOKENS], ("add_k_proj", "add_v_proj")
         k, v = streams(attn, image, names, "to_added_kv", (attn.norm_added_k, None))
-        return out + self.attend(q, Operand([k], size), Operand([v], size), site=1)
+        return out + self.attend(q, Operand([k], size), Operand([v], size), role="image")
 
 
 class Wan(Adapter):
-    models = ("WanTransformer3DModel",)
-    processors: ClassVar[Mapping[str, type[Processor]]] = {"WanAttnProcessor": WanProcessor}
-    split_after: ClassVar[Mapping[str, int]] = {"rope": 1, "patch_embedding": 2}
-    gather_after: ClassVar[Mapping[str, str]] = {"proj_out": "main"}
+    models = ("diffusers.WanTransformer3DModel",)
+    processors = {"diffusers.WanAttnProcessor": WanProcessor}
+    split_after = {"rope": 1, "patch_embedding": 2}
+    gather_after = {"proj_out": "main"}
 
-    def roles(self, name: str, attn: Any) -> tuple[str, ...]:
-        if not attn.is_cross_attention:
+    def roles(self, name: str, module: Any) -> tuple[str, ...]:
+        if not module.is_cross_attention:
             return ("self",)
-        return ("cross",) if attn.add_k_proj is None else ("cross", "image")
+        return ("cross",) if module.add_k_proj is None else ("cross", "image")
 
-    def layout(self, model: Any, inputs: Inputs, *, may_wait: bool) -> Layout:
-        sides = zip(inputs["hidden_states"].shape[2:], model.config.patch_size, strict=True)
+    def layout(self, inputs: Inputs) -> TokenLayout:
+        sides = zip(inputs["hidden_states"].shape[2:], self.model.config.patch_size, strict=True)
         frames, rows, columns = (side // patch for side, patch in sides)
-        return Layout(math.prod((frames, rows, columns)), (frames, rows, columns))
+        return TokenLayout(frames * rows * columns, (frames, rows, columns))
 
-    def split(self, model: Any, inputs: Inputs, mesh: Mesh) -> Shards:
-        lengths = even_shards(mesh, self.layout(model, inputs, may_wait=False).tokens, "video")
+    @functools.cached_property
+    def _gate_files(self) -> fast_wan.Index:
+        return fast_wan.find(self.model, self.name)
+
+    def is_trained_sparse(self) -> bool:
+        return bool(self._gate_files)
+
+    def trained_method(self) -> Method:
+        return fast_wan.method(self.model, self.name)
+
+    def load_gates(self) -> Mapping[tuple[nn.Module, str], nn.Module]:
+        return fast_wan.load(self.model, self._gate_files)
+
+    def split(self, inputs: Inputs, mesh: Mesh) -> Shards:
+        lengths = even_shards(mesh, self.layout(inputs).tokens, "video")
         cut(inputs, mesh, lengths, {"timestep": 1})
         return {"main": lengths}
+
+    def weight_cuts(self) -> Sequence[WeightCut]:
+        attn = r"blocks\.\d+\.attn[12]\."
+        return (
+            WeightCut(attn + r"(to_[qkv]|add_[kv]_proj|to_gate_\w+|norm_(added_)?[qk])", "outputs"),
+            WeightCut(attn + r"to_(added_)?kv", "outputs", (1, 1)),
+            WeightCut(attn + r"to_qkv", "outputs", (1, 1, 1)),
+            WeightCut(attn + r"to_out\.0", "inputs"),
+            WeightCut(r"blocks\.\d+\.ffn\.net\.0\.proj", "outputs"),
+            WeightCut(r"blocks\.\d+\.ffn\.net\.2", "inputs"),
+        )

@@ -10,20 +10,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fovea import _launch, tuning
+from fovea import _launch, _torch, tuning
 from fovea._attention import attention, explain
 from fovea._checks import FLOATS, MASKS
-from fovea._measure.problem import Grid, Problem, Span
+from fovea._measure.problem import Problem
 from fovea._route import route
-from fovea._sparse import Method, Sol, Vsa
-from fovea.config._policy import Setting
+from fovea._sparse import BlockSparse
+from fovea.config._policy import Routed, Setting, Sparsity
 from fovea.integrations._runtime import race
-from fovea.tuning._candidates import Candidate
+from fovea.tuning._candidates import Candidate, Method
 
 Gates = tuple[Tensor | None, Tensor | None]
 NO_GATES: Gates = (None, None)
-#: The name of the host of a call that PyTorch's own kernel would have run.
-SDPA = "sdpa"
 
 
 class Host(NamedTuple):
@@ -34,101 +32,102 @@ class Host(NamedTuple):
     run: Callable[[], Tensor]
 
 
+class Extras(NamedTuple):
+    """What a call may have besides the arguments of dense attention."""
+
+    gates: Gates = NO_GATES
+    host: Host | None = None
+    #: What its router returned.
+    pattern: BlockSparse | None = None
+
+
+NO_EXTRAS = Extras()
+
+
 @dataclass(frozen=True)
 class Choice:
     candidate: Candidate
     why: str
-    sparse: Method | None = None
+    sparse: Sparsity | None = None
     #: If it is named, the host runs the call in the place of `candidate`.
     host: str | None = None
 
     @property
     def name(self) -> str:
-        method = "" if self.sparse is None else f"{type(self.sparse).__name__} + "
+        method = "" if self.sparse is None else f"{label(self.sparse)} + "
         return self.host or method + self.candidate.name
 
-    def __call__(
-        self, problem: Problem, gates: Gates = NO_GATES, host: Host | None = None
-    ) -> Tensor:
+    def because(self, *reasons: str) -> "Choice":
+        return replace(self, why="; ".join(filter(None, (self.why, *reasons))))
+
+    def __call__(self, problem: Problem, extras: Extras = NO_EXTRAS) -> Tensor:
         if self.host is not None:
-            assert host is not None
-            return host.run()
+            assert extras.host is not None
+            return extras.host.run()
         if self.sparse is None:
             return self.candidate(**problem.arguments)
-        out: Tensor = attention(**self._arguments(problem), gate=gates[0], fine_gate=gates[1])
+        options, (gate, fine_gate) = self.options(problem, extras), extras.gates
+        out: Tensor = attention(**problem.arguments, **options, gate=gate, fine_gate=fine_gate)
         return out
 
-    def density(self, problem: Problem) -> float:
+    def density(self, problem: Problem, extras: Extras = NO_EXTRAS) -> float:
         """The share of blocks that are computed exactly. It waits for the device."""
         if self.sparse is None:
             return 1.0
-        arguments = self._arguments(problem)
+        arguments = problem.arguments | self.options(problem, extras)
         del arguments["v"]
         routes = route(**arguments)
         return int(routes.count_nonzero()) / routes.numel()
 
-    def _arguments(self, problem: Problem) -> dict[str, Any]:
-        options = {"quant": self.candidate.quant, "sparse": self.sparse, "grid": problem.grid}
-        return problem.arguments | options
+    def options(self, problem: Problem, extras: Extras) -> dict[str, Any]:
+        sparse = extras.pattern or self.sparse
+        return {"quant": self.candidate.quant, "sparse": sparse, "grid": problem.grid}
 
 
-def fit(sparse: Method, grid: Grid | None, sink: Span | None) -> tuple[Method, str]:
-    """`sparse` for these tokens, and the reason to report."""
-    if isinstance(sparse, Vsa):
-        return sparse, f"sparsity {sparse.sparsity:g}"
-    if not isinstance(sparse, Sol):
-        return sparse, "as configured"
-    why = f"tau {sparse.tau:g}"
-    if grid is None and sparse.token_order != "native":
-        why += ", in native order, since the tokens are not one grid"
-        return replace(sparse, sink=sink, token_order="native"), why
-    return replace(sparse, sink=sink), why
+def label(sparse: Sparsity) -> str:
+    return sparse.name if isinstance(sparse, Routed) else type(sparse).__name__
 
 
 def choose(
-    setting: Setting,
-    problem: Problem,
-    gates: Gates = NO_GATES,
-    host: Host | None = None,
-    *,
-    may_be_dense: bool = False,
+    setting: Setting, problem: Problem, extras: Extras = NO_EXTRAS, *, may_be_dense: bool = False
 ) -> Choice:
     """It may time the candidates. `may_be_dense` says that nobody asked for this sparse method."""
     if setting.sparse is None:
-        return _dense(setting, problem, host)
-    sparse, why = fit(setting.sparse, problem.grid, problem.sink)
-    # Dense attention would lose VSA's coarse term, which the weights rely on.
-    is_required = setting.kernel == "fovea" or isinstance(sparse, Vsa)
-    options: dict[str, Any] = {"quant": setting.quant, "sparse": sparse, "grid": problem.grid}
+        return _dense(setting, problem, extras.host)
+    sparse, why = setting.sparse._fit(problem.grid, problem.sink)
+    wanted = Choice(Candidate("auto", setting.quant), why, sparse)
+    options = wanted.options(problem, extras)
+    # A router's pattern that does not fit is a mistake in the router, which its author must see.
+    is_required = setting.insists or extras.pattern is not None
     if not is_required and (refusal := _refusal(problem, **options)):
-        warnings.warn(f"{type(sparse).__name__} is not used: {refusal}", stacklevel=2)
-        dense = _dense(setting, problem, host)
+        warnings.warn(f"{label(sparse)} is not used: {refusal}", stacklevel=2)
+        dense = _dense(setting, problem, extras.host)
         return replace(dense, why=f"dense: {refusal}; {dense.why}")
     backend = explain(**problem.arguments, **options).backend
-    choices = [Choice(Candidate(backend, setting.quant), why, sparse)]
+    choices = [replace(wanted, candidate=Candidate(backend, setting.quant))]
     if setting.kernel == "fovea":
         return choices[0]
     # On some GPUs 8 bits are the slower, and PyTorch's dense kernel beats fovea's sparse one.
     if setting.quant is not None:
-        choices.append(Choice(Candidate(backend), why, sparse))
+        choices.append(replace(wanted, candidate=Candidate(backend)))
     if may_be_dense:
-        dense = _dense(setting, problem, host)
-        choices.append(replace(dense, why=f"dense: {type(sparse).__name__} is no faster"))
-    return _fastest(choices, problem, gates, host)
+        dense = _dense(setting, problem, extras.host)
+        choices.append(replace(dense, why=f"dense: {label(sparse)} is no faster"))
+    return _fastest(choices, problem, extras)
 
 
-def _fastest(choices: list[Choice], problem: Problem, gates: Gates, host: Host | None) -> Choice:
+def _fastest(choices: list[Choice], problem: Problem, extras: Extras) -> Choice:
     """The last of `choices` is the most like stock."""
     if len(choices) == 1:
         return choices[0]
     if not tuning.can_tune():
         return replace(choices[-1], why="not timed, since it first ran in graph capture")
-    calls = [partial(each, problem, gates, host) for each in choices]
+    calls = [partial(each, problem, extras) for each in choices]
     try:
         best = choices[race.winner(race.times(calls, problem.q.device))]
     except torch.OutOfMemoryError:
         return replace(choices[-1], why="not timed, for want of memory")
-    return replace(best, why="; ".join(filter(None, (best.why, "fastest, timed here"))))
+    return best.because("fastest, timed here")
 
 
 def _dense(setting: Setting, problem: Problem, host: Host | None) -> Choice:
@@ -140,13 +139,13 @@ def _dense(setting: Setting, problem: Problem, host: Host | None) -> Choice:
     tuned = _tuned(setting, problem)
     if host is None:
         return tuned
-    if tuning.can_tune() and (failure := _failure(host)):
+    if _torch.can_wait() and (failure := _failure(host)):
         return replace(tuned, why=f"{host.name} cannot run it: {failure}; {tuned.why}")
     if tuned.candidate.backend is None:
         why = "fovea is no faster than PyTorch" if tuned.why.startswith("fastest") else tuned.why
         return Choice(Candidate(), why, host=host.name)
     choices = [replace(tuned, why=""), Choice(Candidate(), "", host=host.name)]
-    return _fastest(choices, problem, NO_GATES, host)
+    return _fastest(choices, problem, Extras(host=host))
 
 
 def _tuned(setting: Setting, problem: Problem) -> Choice:
@@ -159,7 +158,7 @@ def _tuned(setting: Setting, problem: Problem) -> Choice:
         return replace(exact, why=f"not 8-bit: {refusal}; {exact.why}") if is_new else exact
     q, k, v = problem.q, problem.k, problem.v
     shape = tuning.Shape.of(q, k, v, causal=problem.causal, mask=problem.mask)
-    allow: list[Any] = ["sdpa", "exact", *([setting.quant] if setting.quant else [])]
+    allow: list[Method] = ["sdpa", "exact", *([setting.quant] if setting.quant else [])]
     if winner := tuning.lookup(shape, q.device, allow):
         return Choice(winner, "fastest, by the tuning cache")
     if not tuning.can_tune():

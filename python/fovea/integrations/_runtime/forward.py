@@ -5,6 +5,8 @@ import threading
 from collections.abc import Iterator
 from types import FrameType
 
+from fovea import _torch
+
 
 class _Current(threading.local):
     owner: object = None
@@ -24,7 +26,7 @@ def _stack() -> Iterator[FrameType]:
 
 def begin(owner: object) -> None:
     """For a module's forward pre-hook."""
-    calls = (frame for frame in _stack() if frame.f_code.co_name == "_call_impl")
+    calls = (frame for frame in _stack() if _torch.is_module_call(frame))
     _current.owner, _current.frame = owner, next(calls, None)
 
 

@@ -10,7 +10,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fovea._measure.problem import Problem
-from fovea._sparse import Sol
 from fovea.config._policy import Limits, Setting
 
 #: A head's error on noise varies by about 2% between samples of this many rows.
@@ -19,8 +18,8 @@ ROWS = 128
 _FEW_ROWS = 32
 #: Calls from one check to the next. They are odd, so that both branches of guidance get a turn.
 _GAPS = (9, 27, 81)
-#: Below a tau of 0 SOL keeps most blocks, and saves nothing.
-_TAU_STEP, _LEAST_TAU = 0.5, 0.0
+#: A sparse method is made denser by a multiple of this many halvings of its error.
+_LEAST_HALVING = 0.5
 
 
 class Errors(NamedTuple):
@@ -35,9 +34,9 @@ class Errors(NamedTuple):
 class Watch:
     """What the guard knows of one call site in one phase. A remedy is never taken back."""
 
-    #: The errors that were past their limits, and how far SOL's tau was lowered for it.
+    #: The errors that were past their limits, and by how many halvings the method is denser.
     excess: Errors = Errors()  # noqa: RUF009 (it is a tuple)
-    tau_cut: float = 0.0
+    halvings: float = 0.0
     checks: int = 0
     _calls_left: int = 0
     #: The checks that had nothing to measure, since exact attention gave only zeros or NaN.
@@ -47,10 +46,8 @@ class Watch:
     def remedy(self, setting: Setting) -> Setting:
         if self.excess.quant:
             setting = replace(setting, quant=None)
-        if self.tau_cut and isinstance(setting.sparse, Sol):
-            tau = setting.sparse.tau - self.tau_cut
-            sparse = replace(setting.sparse, tau=tau) if tau >= _LEAST_TAU else None
-            setting = replace(setting, sparse=sparse)
+        if self.halvings and setting.sparse is not None:
+            setting = replace(setting, sparse=setting.sparse._denser(self.halvings))
         return setting
 
     def knows(self, shape: Hashable) -> bool:
@@ -71,10 +68,9 @@ class Watch:
             self.excess = self.excess._replace(quant=errors.quant)
         elif limits.sparse and errors.sparse > limits.sparse:
             self.excess = self.excess._replace(sparse=max(self.excess.sparse, errors.sparse))
-            # A try costs a whole call, so this skips those that are bound to fail: each unit of
-            # tau takes away half of the error at best.
+            # A try costs a whole call, so this skips those that are bound to fail.
             halvings = math.log2(min(errors.sparse / limits.sparse, 2**10))
-            self.tau_cut += _TAU_STEP * math.ceil(halvings / _TAU_STEP)
+            self.halvings += _LEAST_HALVING * math.ceil(halvings / _LEAST_HALVING)
         else:
             if any(errors):
                 self._calls_left = _GAPS[min(self.checks, len(_GAPS) - 1)]
@@ -144,9 +140,9 @@ def agree(
     watches: Sequence[Watch], groups: Sequence["dist.ProcessGroup"], device: torch.device
 ) -> None:
     """Gives each watch the strongest remedy that any rank has found for it."""
-    table = torch.tensor([(*each.excess, each.tau_cut) for each in watches], dtype=torch.float64)
+    table = torch.tensor([(*each.excess, each.halvings) for each in watches], dtype=torch.float64)
     table = table.to(device)
     for group in groups:
         dist.all_reduce(table, dist.ReduceOp.MAX, group)
-    for each, (quant, sparse, tau_cut) in zip(watches, table.tolist(), strict=True):
-        each.excess, each.tau_cut = Errors(quant, sparse), tau_cut
+    for each, (quant, sparse, halvings) in zip(watches, table.tolist(), strict=True):
+        each.excess, each.halvings = Errors(quant, sparse), halvings

@@ -2,16 +2,22 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass, field
-
-import torch
+from typing import NamedTuple
 
 from fovea.config._policy import Limits, Place
 from fovea.integrations._report import Row
 from fovea.integrations._runtime.choice import Choice
 from fovea.integrations._runtime.guard import Errors, Watch
-from fovea.parallel import Mesh
+from fovea.integrations._runtime.race import Timer
+
+
+class Moment(NamedTuple):
+    step: int
+    timestep: float
+    #: Whether `Handle.at_timestep` gave it.
+    is_given: bool
 
 
 @dataclass
@@ -26,12 +32,13 @@ class Entry:
     layers: set[int] = field(default_factory=set)
     notes: set[str] = field(default_factory=set)
     calls: int = 0
-    #: Each gives a call's milliseconds, waiting for the device if it must.
-    timers: list[Callable[[], float]] = field(default_factory=list)
+    timers: list[Timer] = field(default_factory=list)
     densities: list[float] = field(default_factory=list)
     #: The largest that the guard found in these calls, and in what they are the remedy for.
     error: float | None = None
     excess: Errors = Errors()  # noqa: RUF009 (it is a tuple)
+    #: The sparse method whose error that was.
+    eased: str = ""
 
     @property
     def is_sampled(self) -> bool:
@@ -53,7 +60,7 @@ class Entry:
         if error := self.excess.sparse:
             limit = f"max_sparse_error, {self.limits.sparse:g}"
             remedy = "dense" if self.choice.sparse is None else "denser"
-            remedies.append(f"{remedy}: SOL's error was {error:.3f}, above {limit}")
+            remedies.append(f"{remedy}: {self.eased}'s error was {error:.3f}, above {limit}")
         return "; ".join([*sorted(self.notes - {""}), *remedies, self.choice.why])
 
 
@@ -61,15 +68,12 @@ class Log:
     def __init__(self, name: str) -> None:
         self.name = name
         self.phase: str | None = None
+        #: That of the current forward, if a router needs it.
+        self.moment: Moment | None = None
         self.entries: dict[Hashable, Entry] = {}
         self.watches: defaultdict[tuple[Hashable, str | None], Watch] = defaultdict(Watch)
         #: The kinds of call whose mask was found to be no key mask.
         self.whole_masks: set[Hashable] = set()
-        #: For a sharded sequence, whose Q, K and V may not be computed yet when a call begins.
-        self.mesh: Mesh | None = None
-        self.is_async = False
-        self.batch = 0
-        self.device = torch.device("cpu")
 
     @property
     def used(self) -> list[Entry]:

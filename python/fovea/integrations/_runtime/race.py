@@ -3,9 +3,14 @@
 import math
 import time
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor
+
+_Result = TypeVar("_Result")
+#: Gives a call's milliseconds, and waits for the device if it must.
+Timer = Callable[[], float]
 
 #: The same on every rank, since a sharded call is a collective.
 _TIMED_CALLS = 2
@@ -13,8 +18,7 @@ _TIMED_CALLS = 2
 _MARGIN = 0.97
 
 
-def timed(call: Callable[[], Tensor], device: torch.device) -> tuple[Tensor, Callable[[], float]]:
-    """The call's result, and a function that gives its milliseconds."""
+def timed(call: Callable[[], _Result], device: torch.device) -> tuple[_Result, Timer]:
     if device.type != "cuda":
         began = time.perf_counter()
         out = call()

@@ -11,16 +11,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from diffusers.hooks.layer_skip import AttentionScoreSkipFunctionMode
-from diffusers.models.attention_dispatch import AttentionBackendName, _AttentionBackendRegistry
 from torch import Tensor
 from torch.fx.experimental import symbolic_shapes
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.overrides import TorchFunctionMode
 
-from fovea._measure.problem import Problem
-from fovea._torch import is_ordinary, stock_sdpa
-from fovea.integrations._runtime.choice import NO_GATES, SDPA, Host
-from fovea.integrations._runtime.site import Site
+from fovea._torch import function_modes, is_ordinary, stock_sdpa
+from fovea.integrations._diffusers import SDPA, Backend, perturbs_attention
+from fovea.integrations._runtime.choice import NO_GATES
+from fovea.integrations._runtime.site import ARGUMENTS, Site
 
 #: A length that depends on data cannot be compared in compiled code. It is new in PyTorch 2.8.
 _may_hold: Callable[[bool], bool] = getattr(symbolic_shapes, "guard_or_true", lambda x: x)
@@ -111,9 +109,7 @@ def _why_left(
         return "it has dropout"
     if given.get("return_lse") or given.get("window_size", (-1, -1)) not in (None, (-1, -1)):
         return "it has options of its backend's"
-    # Perturbed-attention guidance works by catching PyTorch's call.
-    modes = _get_current_function_mode_stack()
-    if any(isinstance(mode, AttentionScoreSkipFunctionMode) for mode in modes):
+    if any(perturbs_attention(mode) for mode in function_modes()):
         return "a guider perturbs it"
     if (
         k.shape[0] != v.shape[0]
@@ -143,9 +139,6 @@ def _attend(
         v = v.to(torch.get_autocast_dtype(kind))
     options = (given.get("scale"), bool(given.get("is_causal")), host)
     return site(q, k, v, given.get("attn_mask"), NO_GATES, *options)
-
-
-_NAMES = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa")
 
 
 def _catch(scope: _Scope, given: dict[str, Any]) -> Tensor | None:
@@ -181,14 +174,14 @@ class _Catcher(TorchFunctionMode):
         if func is not stock_sdpa() or (scope := _thread.scope) is None:
             return func(*args, **kwargs)
         scope.has_attended, _thread.scope = True, None
-        given = {_NAMES[index]: value for index, value in enumerate(args)}
+        given = {ARGUMENTS[index]: value for index, value in enumerate(args)}
         out = _catch(scope, {**given, **kwargs})
         out = func(*args, **kwargs) if out is None else out
         _thread.scope = scope
         return out
 
 
-def _wrap(host: str, stock: Callable[..., Any]) -> Callable[..., Any]:
+def wrap_backend(host: str, stock: Backend) -> Backend:
     def backend(*args: Any, **given: Any) -> Any:
         scope = _thread.scope
         if scope is None or args:
@@ -201,44 +194,4 @@ def _wrap(host: str, stock: Callable[..., Any]) -> Callable[..., Any]:
         _thread.scope = scope
         return out
 
-    _STOCK[backend] = stock
     return functools.update_wrapper(backend, stock, assigned=("__doc__",))
-
-
-_STOCK: dict[Callable[..., Any], Callable[..., Any]] = {}
-
-
-def wrap_backends() -> None:
-    """Also those that were registered since the last time."""
-    backends = _AttentionBackendRegistry._backends
-    for name, function in backends.items():
-        if function not in _STOCK:
-            backends[name] = _wrap(host_name(name), function)
-
-
-def host_name(backend: Any) -> str:
-    """For a processor's `_attention_backend`."""
-    if backend is None:
-        backend = _AttentionBackendRegistry._active_backend
-    name: str = backend.value if isinstance(backend, AttentionBackendName) else backend
-    return SDPA if name == "native" else name
-
-
-def as_host(name: str, problem: Problem) -> Host:
-    """The call as diffusers' dispatcher would give it to this backend."""
-
-    def call() -> Tensor:
-        backend = AttentionBackendName(name)
-        function = _AttentionBackendRegistry._backends[backend]
-        q, k, v, mask = problem.q, problem.k, problem.v, problem.mask
-        if mask is not None and "varlen" in name and mask.shape[1:3] == (1, 1):
-            mask = mask[:, 0, 0]
-        values = (q, k, v, mask, 0.0, problem.causal, problem.scale, q.shape[2] != k.shape[2])
-        taken = _AttentionBackendRegistry._supported_arg_names[backend]
-        given = {key: value for key, value in zip(_NAMES, values, strict=True) if key in taken}
-        if mask is not None and "attn_mask" not in given:
-            raise NotImplementedError("it takes no mask")
-        out: Tensor = _STOCK.get(function, function)(**given)
-        return out
-
-    return Host(name, call)

@@ -1,11 +1,15 @@
 """Putting fovea's attention processors in a model, and giving it back its own."""
 
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
 
-from fovea.integrations._adapter import Adapter, diffusers_name
+from fovea import _torch
+from fovea.integrations._adapter import Adapter, replacement
 from fovea.integrations._processor import Processor
+from fovea.integrations._runtime.discovery import has_processor
+from fovea.integrations._runtime.redirect import redirect, redirect_module
 from fovea.integrations._runtime.site import Site
 from fovea.parallel import Mesh
 
@@ -23,13 +27,18 @@ class _Swapped(NamedTuple):
 
 class Swap:
     def __init__(self, sites: dict[Any, list[Site]], adapter: Adapter, mesh: Mesh | None) -> None:
-        self._sites, self._adapter, self._mesh = sites, adapter, mesh
+        self._adapter, self._mesh = adapter, mesh
+        self._sites = {module: own for module, own in sites.items() if has_processor(module)}
+        self._plain = {module: own for module, own in sites.items() if module not in self._sites}
         self._swapped: list[_Swapped] = []
 
-    def replacement(self, module: Any) -> type[Processor] | None:
-        """Only for an exact match: a variant, such as an IP-Adapter's, computes something else."""
-        kind = type(getattr(module, "processor", None))
-        return self._adapter.processors.get(diffusers_name(kind) or "")
+    def install(self, undo: ExitStack) -> None:
+        undo.callback(self.take_out)
+        self.put_in()
+        for module, sites in self._plain.items():
+            redirect_module(module, sites, undo)
+        if TRACES_EACH_BLOCK:
+            _torch.allow_compilations(8 * (len(self._sites) + len(self._plain)))
 
     def put_in(self) -> None:
         twins: dict[int, object] = {}
@@ -43,14 +52,9 @@ class Swap:
             ours = self._make(module, sites, twins)
             self._swapped.append(_Swapped(module, stock, ours, dict(vars(ours))))
             _set(module, ours)
-        if TRACES_EACH_BLOCK:
-            config = torch._dynamo.config
-            config.cache_size_limit = max(config.cache_size_limit, 8 * len(self._sites))
 
     def _make(self, module: Any, sites: list[Site], twins: dict[int, object]) -> Any:
-        if (kind := self.replacement(module)) is None:
-            from fovea.integrations._runtime.redirect import redirect  # It imports diffusers.
-
+        if (kind := replacement(self._adapter, module)) is None:
             twin = twins.setdefault(id(module.processor), redirect(module.processor))
             module.fovea_sites = tuple(sites)
             return twin

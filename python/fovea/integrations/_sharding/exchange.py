@@ -13,14 +13,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fovea import _launch, parallel, tuning
+from fovea import _launch, _ops, parallel, tuning
 from fovea._attention import explain
-from fovea._ops import define_ordered
 from fovea.config._policy import Setting
 from fovea.integrations._runtime import guard, guarded, race
-from fovea.integrations._runtime.choice import Choice, Gates, fit
-from fovea.integrations._runtime.log import Entry, Log
-from fovea.integrations._runtime.site import Site, caller, tagged, to_tokens
+from fovea.integrations._runtime.choice import Choice, Gates, label
+from fovea.integrations._runtime.log import Entry
+from fovea.integrations._runtime.site import Ranks, Site, caller, tagged, to_tokens
 from fovea.tuning import Candidate
 
 Maker = Callable[[], Tensor]
@@ -54,62 +53,58 @@ def _run(
     sides, span = to_tokens(grid, sink)
     options = {"q_shards": tuple(q_shards), "kv_shards": tuple(kv_shards), "grid": sides}
     tensors = {"mask": mask, "gate": gate, "fine_gate": fine_gate}
-    is_async = who.log.is_async and may_overlap
+    assert site is not None and site.ranks is not None
+    is_async = site.ranks.is_async and may_overlap
     return guarded.attend(
-        who, _Sharded(who.log, makers, options | tensors, span, is_async=is_async)
+        who, _Sharded(site.ranks, makers, options | tensors, span, is_async=is_async)
     )
 
 
 class _Sharded:
     def __init__(
         self,
-        log: Log,
+        ranks: Ranks,
         makers: Sequence[Maker],
         options: dict[str, Any],
         sink: tuple[int, int] | None,
         *,
         is_async: bool,
     ) -> None:
-        assert log.mesh is not None
-        self.mesh, self.device, self.options, self.sink = log.mesh, log.device, options, sink
+        self.mesh, self.device, self.options, self.sink = ranks.mesh, ranks.device, options, sink
         self.makers: list[Any] = list(map(functools.cache, makers))
-        self.given = self.makers if is_async else [make() for make in self.makers]
+        q, k, v = self.makers if is_async else (make() for make in self.makers)
+        self.arguments = (q, k, v, self.mesh)
         lengths = (options["q_shards"], options["kv_shards"])
-        self.kind = (log.batch, lengths, options["grid"], sink, is_async)
+        self.kind = (ranks.batch, lengths, options["grid"], sink, is_async)
 
     def entry(self, caller: guarded.Caller, setting: Setting, *, must_be_exact: bool) -> Entry:
         q, k, v = (make() for make in self.makers)
         backend, sparse, why = explain(q, k, v).backend, setting.sparse, ""
         if sparse is not None:
-            sparse, why = fit(sparse, self.options["grid"], self.sink)  # type: ignore[assignment]
+            sparse, why = sparse._fit(self.options["grid"], self.sink)
         choice = Choice(Candidate(backend, setting.quant), why, sparse)
         if setting.kernel == "auto":
             choice = self._fastest(choice, may_be_dense=bool(caller.spec.limits.sparse))
-        plan = parallel.explain(*self._arguments(), **self._options(choice))
-        choice = replace(choice, why="; ".join(filter(None, (choice.why, plan.reason))))
+        plan = parallel.explain(*self.arguments, **self._options(choice))
         queries, keys = (sum(self.options[name]) for name in ("q_shards", "kv_shards"))
         shape = (len(q), queries, keys, q.shape[2], q.shape[3])
         scheme = plan.scheme + (f" ({plan.form})" if plan.form else "")
-        about = (caller.spec.role, caller.log.phase, shape, choice, caller.spec.limits)
-        return Entry(*about, scheme, plan.bytes_sent)
+        about = (caller.spec.role, caller.log.phase, shape, choice.because(plan.reason))
+        return Entry(*about, caller.spec.limits, scheme, plan.bytes_sent)
 
     def _fastest(self, choice: Choice, *, may_be_dense: bool) -> Choice:
         """On some GPUs 8 bits are the slower."""
         kernels = dict.fromkeys((choice.candidate, replace(choice.candidate, quant=None)))
         choices = [replace(choice, candidate=kernel) for kernel in kernels]
         if may_be_dense and choice.sparse is not None:
-            why = f"dense: {type(choice.sparse).__name__} is no faster"
+            why = f"dense: {label(choice.sparse)} is no faster"
             choices += [Choice(kernel, why) for kernel in kernels]
         if len(choices) == 1 or not tuning.can_tune():
             return choices[-1]
         calls = [functools.partial(self.run, each) for each in choices]
         ms = torch.tensor(race.times(calls, self.device), device=self.device)
         self._add_ranks(ms)
-        best = choices[race.winner(ms.tolist())]
-        return replace(best, why="; ".join(filter(None, (best.why, "fastest, timed here"))))
-
-    def _arguments(self) -> tuple[Any, Any, Any, parallel.Mesh]:
-        return self.given[0], self.given[1], self.given[2], self.mesh
+        return choices[race.winner(ms.tolist())].because("fastest, timed here")
 
     def _options(self, choice: Choice) -> dict[str, Any]:
         grid = None if choice.sparse is None else self.options["grid"]
@@ -117,7 +112,7 @@ class _Sharded:
         return self.options | chosen
 
     def run(self, choice: Choice) -> Tensor:
-        out: Tensor = parallel.attention(*self._arguments(), **self._options(choice))
+        out: Tensor = parallel.attention(*self.arguments, **self._options(choice))
         return out
 
     def density(self, choice: Choice) -> None:
@@ -152,7 +147,7 @@ class _Sharded:
         dist.all_reduce(x, group=self.mesh.group("sequence"))
 
 
-_attend = define_ordered(
+_attend = _ops.define_ordered(
     "model_exchange(Tensor? tag, Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? gate,"
     " Tensor? fine_gate, str key, SymInt[]? grid, SymInt[]? sink, SymInt[] q_shards,"
     " SymInt[] kv_shards) -> Tensor",

@@ -14,17 +14,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
-from fovea import tuning
-from fovea.integrations._adapter import Inputs
+from fovea import _torch
+from fovea._torch import flatten, map_tensors
+from fovea.integrations._adapter import Adapter, Inputs
 from fovea.integrations._sharding.sequence import check_same_input
 from fovea.parallel import Mesh
 
 Run = Callable[..., Any]
-
-#: What both branches of a step share.
-_STEP = ("hidden_states", "timestep")
 
 
 @dataclass
@@ -37,15 +34,15 @@ class _First:
 
 
 class GuidanceSplit:
-    def __init__(self, mesh: Mesh, *, doubles_batch: bool) -> None:
-        self.mesh, self.doubles_batch = mesh, doubles_batch
+    def __init__(self, adapter: Adapter, mesh: Mesh) -> None:
+        self.adapter, self.mesh = adapter, mesh
         self._first: _First | None = None
         #: The shapes of the last pair's first call, and the arguments that its second changed.
         self._lesson: tuple[object, Inputs] | None = None
 
-    def install(self, model: nn.Module, parameters: list[str], undo: ExitStack) -> None:
+    def install(self, parameters: list[str], undo: ExitStack) -> None:
         """Through a subclass, since a hook cannot skip a call."""
-        stock = type(model)
+        model, stock = self.adapter.model, type(self.adapter.model)
         plan = torch.compiler.disable(self._plan)
 
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -55,8 +52,7 @@ class GuidanceSplit:
             return finish(None if own is None else stock.__call__(module, **own))
 
         # So that compiling the model compiles its forward, as it would without this.
-        torch._dynamo.eval_frame.skip_code(call.__code__)
-        call.__name__ = "_wrapped_call_impl"
+        _torch.treat_as_module_call(call)
         members = {"__call__": call, "__module__": stock.__module__}
         model.__class__ = type(stock.__name__, (stock,), members)
         undo.callback(setattr, model, "__class__", stock)
@@ -67,17 +63,20 @@ class GuidanceSplit:
         return own, torch.compiler.disable(finish)
 
     def _decide(self, inputs: Inputs) -> tuple[Inputs | None, Run]:
-        check_same_input(inputs["hidden_states"], self.mesh, "cfg")
-        if self.doubles_batch and (batch := len(inputs["hidden_states"])) % 2 == 0:
+        latents, timestep = self.adapter.latents_argument, self.adapter.timestep_argument
+        check_same_input(inputs, latents, self.mesh, "cfg")
+        if self.adapter.doubles_batch and (batch := len(inputs[latents])) % 2 == 0:
 
             def half(x: Tensor) -> Tensor:
                 return x.chunk(2)[self.mesh.cfg_rank] if x.shape[:1] == (batch,) else x
 
-            return tree_map_only(Tensor, half, inputs), lambda out: self._gather(out, torch.cat)
-        if not tuning.can_tune():  # Arguments cannot be compared in graph capture.
+            return map_tensors(half, inputs), lambda out: self._gather(out, torch.cat)
+        if not _torch.can_wait():  # Arguments cannot be compared in graph capture.
             return inputs, self._first_ranks
         first, self._first = self._first, None
-        if first is not None and all(_same(inputs.get(n), first.inputs.get(n)) for n in _STEP):
+        if first is not None and all(
+            _same(inputs.get(n), first.inputs.get(n)) for n in (latents, timestep)
+        ):
             if first.guess is not None and _same(inputs, first.guess):
                 return None, lambda _: first.result
             changed = {n: x for n, x in inputs.items() if not _same(x, first.inputs.get(n))}
@@ -93,8 +92,8 @@ class GuidanceSplit:
 
         def finish(out: Any) -> Any:
             both = self._gather(out, torch.stack)
-            pair.guess, pair.result = guess, tree_map_only(Tensor, lambda x: x[1], both)
-            return tree_map_only(Tensor, lambda x: x[0], both)
+            pair.guess, pair.result = guess, map_tensors(lambda x: x[1], both)
+            return map_tensors(lambda x: x[0], both)
 
         return (guess if self.mesh.cfg_rank else inputs), finish
 
@@ -108,7 +107,7 @@ class GuidanceSplit:
             dist.all_gather(halves, x.contiguous(), self.mesh.group("cfg"))
             return join(halves)
 
-        return tree_map_only(Tensor, gather, out)
+        return map_tensors(gather, out)
 
 
 def _empty_frame(x: Tensor) -> Tensor:
@@ -117,17 +116,17 @@ def _empty_frame(x: Tensor) -> Tensor:
 
 
 def _copy(inputs: Inputs) -> Inputs:
-    copied: Inputs = tree_map_only(Tensor, Tensor.clone, inputs)
+    copied: Inputs = map_tensors(Tensor.clone, inputs)
     return copied
 
 
 def _shapes(inputs: Inputs) -> object:
-    leaves, form = tree_flatten(inputs)
-    return tree_unflatten([x.shape if isinstance(x, Tensor) else None for x in leaves], form)
+    leaves, form = flatten(inputs)
+    return [x.shape if isinstance(x, Tensor) else None for x in leaves], form
 
 
 def _same(a: object, b: object) -> bool:
-    (ours, form), (theirs, their_form) = tree_flatten(a), tree_flatten(b)
+    (ours, form), (theirs, their_form) = flatten(a), flatten(b)
     return form == their_form and all(map(_same_leaf, ours, theirs))
 
 

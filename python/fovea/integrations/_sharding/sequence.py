@@ -1,5 +1,6 @@
 """Sequence parallelism: each rank runs the blocks on its own run of the tokens."""
 
+from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -8,24 +9,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from fovea import tuning
+from fovea import _torch
 from fovea.integrations._adapter import Adapter, Inputs, Shards
-from fovea.integrations._runtime.site import Lengths
+from fovea.integrations._runtime.site import RoleShards
 from fovea.parallel import Mesh
 
-#: The streams that give each role's queries and keys. The other roles' keys are on every rank.
-EXCHANGED = {
-    "self": ("main", "main"),
-    "audio_self": ("audio", "audio"),
-    "audio_to_video": ("main", "audio"),
-    "video_to_audio": ("audio", "main"),
-}
 _SAMPLES = 64
 
 
 class SequenceSplit:
-    def __init__(self, model: nn.Module, adapter: Adapter, mesh: Mesh, undo: ExitStack) -> None:
-        self.model, self.adapter, self.mesh = model, adapter, mesh
+    def __init__(self, adapter: Adapter, mesh: Mesh, undo: ExitStack) -> None:
+        self.adapter, self.mesh, model = adapter, mesh, adapter.model
         self.shards: Shards = {}
         for name, axis in adapter.split_after.items():
             hook = partial(self._split_output, axis)
@@ -34,17 +28,12 @@ class SequenceSplit:
             hook = partial(self._gather_output, stream)
             undo.enter_context(model.get_submodule(name).register_forward_hook(hook))
 
-    def split(self, inputs: Inputs) -> Inputs:
-        """This rank's arguments."""
+    def split(self, inputs: Inputs) -> tuple[Inputs, RoleShards]:
+        """This rank's arguments, and how each role's tokens are sharded."""
         own = dict(inputs)
-        self.shards = self.adapter.split(self.model, own, self.mesh)
-        return own
-
-    def of_role(self, role: str) -> tuple[Lengths, Lengths] | None:
-        if role not in EXCHANGED or not self.shards:
-            return None
-        queries, keys = EXCHANGED[role]
-        return self.shards[queries], self.shards[keys]
+        self.shards = shards = self.adapter.split(own, self.mesh)
+        streams = self.adapter.exchanged.items()
+        return own, {role: (shards[queries], shards[keys]) for role, (queries, keys) in streams}
 
     def _split_output(self, axis: int, module: nn.Module, args: object, out: Any) -> Any:
         if isinstance(out, tuple):
@@ -55,6 +44,23 @@ class SequenceSplit:
         return self.mesh.gather(out, self.shards[stream])
 
 
+def even_shards(mesh: Mesh, tokens: int, stream: str) -> tuple[int, ...]:
+    if tokens < mesh.sequence_size:
+        raise ValueError(
+            f"the mesh shards the sequence {mesh.sequence_size} ways, but the {stream} has "
+            f"{tokens} tokens; use fewer ranks"
+        )
+    return mesh.split(tokens)
+
+
+def cut(inputs: Inputs, mesh: Mesh, lengths: tuple[int, ...], axes: Mapping[str, int]) -> None:
+    """Shards those of the named arguments that have a value for each token."""
+    for name, axis in axes.items():
+        x = inputs.get(name)
+        if x is not None and x.dim() > axis and x.shape[axis] == sum(lengths):
+            inputs[name] = mesh.shard(x, lengths, axis).contiguous()
+
+
 def collective_device(latents: Tensor, group: "dist.ProcessGroup") -> torch.device:
     if latents.is_cuda or "gloo" in str(dist.get_backend_config(group)):
         return latents.device
@@ -62,10 +68,10 @@ def collective_device(latents: Tensor, group: "dist.ProcessGroup") -> torch.devi
     return torch.device("cuda", torch.cuda.current_device())
 
 
-def check_same_input(latents: Tensor, mesh: Mesh, axis: str) -> None:
+def check_same_input(inputs: Inputs, name: str, mesh: Mesh, axis: str) -> None:
     """Ranks that drew different noise would give nonsense, and no error."""
-    group = mesh.group(axis)
-    if dist.get_world_size(group) == 1 or not tuning.can_tune():
+    latents, group = inputs[name], mesh.group(axis)
+    if dist.get_world_size(group) == 1 or not _torch.can_wait():
         return
     count = latents.numel()
     picks = torch.arange(_SAMPLES, device=latents.device) * (count - 1) // (_SAMPLES - 1)
@@ -76,6 +82,6 @@ def check_same_input(latents: Tensor, mesh: Mesh, axis: str) -> None:
     # A VAE that encodes a picture on each rank need not give equal bits.
     if extremes.sum(0).max() > 0.1 * extremes.max():
         raise ValueError(
-            "hidden_states differs between the ranks; give every rank the same prompt, "
+            f"{name} differs between the ranks; give every rank the same prompt, "
             "and a generator with the same seed"
         )

@@ -1,4 +1,4 @@
-"""The gate layers of a VSA checkpoint, which diffusers drops when it loads Wan."""
+"""Wans that were trained with VSA: their sparsity, and the gate layers that diffusers drops."""
 
 import re
 import warnings
@@ -10,6 +10,9 @@ import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 
+from fovea._sparse import Vsa
+from fovea.integrations._diffusers import source_of, weight_of
+from fovea.integrations._processor import Gate
 from fovea.integrations._runtime.choice import Gates
 
 _NAMES = ("to_gate_compress", "to_gate_fine")
@@ -17,15 +20,23 @@ _NAMES = ("to_gate_compress", "to_gate_fine")
 _KEY = re.compile(rf"blocks\.([0-9]{{1,4}})\.(?:attn1\.)?({'|'.join(_NAMES)})\.(weight|bias)")
 # Small, and different in every checkpoint. No LoRA or quantiser touches it.
 _FINGERPRINT = "scale_shift_table"
+# FastVideo's checkpoints do not record the sparsity that they were trained with. These are each
+# size's heads and layers, and that sparsity.
+_SIZES = {"1.3B": ((12, 30), 0.8), "5B": ((24, 30), 0.8), "14B": ((40, 40), 0.9)}
 
 #: The file and key of each (layer, gate, part).
 Index = dict[tuple[int, str, str], tuple[Path, str]]
 
 
-class Gate(nn.Linear):
-    def forward(self, input: Tensor) -> Tensor:
-        # Offloading that was set up before the gate was added does not bring it to the device.
-        return nn.functional.linear(input, self.weight.to(input), self.bias.to(input))
+def method(model: Any, component: str) -> Vsa:
+    size = (model.config.num_attention_heads, model.config.num_layers)
+    for name, (known, sparsity) in _SIZES.items():
+        if size == known or re.search(rf"(?i)FastWan[^/]*-{re.escape(name)}", source_of(model)):
+            return Vsa(sparsity)
+    raise ValueError(
+        f"{component} has VSA gates, but is no FastWan 1.3B, 5B or 14B; give the sparsity "
+        "that it was trained with, as in sparse: {algorithm: vsa, sparsity: 0.8}"
+    )
 
 
 def apply(attn: Any, x: Tensor, head_dim: int) -> Gates:
@@ -36,10 +47,8 @@ def apply(attn: Any, x: Tensor, head_dim: int) -> Gates:
 
 def find(model: Any, component: str) -> Index:
     """The gates in the files that `model` was loaded from. It reads little but their headers."""
-    if not hasattr(model, _FINGERPRINT):
-        return {}
     unverified = None
-    for folder in _folders(str(model.config.get("_name_or_path") or ""), component):
+    for folder in _folders(source_of(model), component):
         index: Index = {}
         stored = None
         # The shortest names first, since a variant such as fp16 adds to them.
@@ -50,7 +59,7 @@ def find(model: Any, component: str) -> Index:
                         index.setdefault((int(match[1]), match[2], match[3]), (path, key))
                     elif key == _FINGERPRINT and stored is None:
                         stored = file.get_tensor(key)
-        if stored is not None and _is_same(_fingerprint(model), stored):
+        if stored is not None and _is_same(weight_of(model, _FINGERPRINT), stored):
             return index
         unverified = unverified or (folder if index else None)
     if unverified:
@@ -72,16 +81,6 @@ def _folders(source: str, component: str) -> Iterator[Path]:
             cached = try_to_load_from_cache(source, str(Path(subfolder, "config.json")))
             if isinstance(cached, str):
                 yield Path(cached).parent
-
-
-def _fingerprint(model: Any) -> Tensor:
-    """Sequential offloading moves it into the map of one of the model's hooks."""
-    live: Tensor = getattr(model, _FINGERPRINT)
-    hook = getattr(model, "_hf_hook", None)
-    for each in getattr(hook, "hooks", [hook]):
-        if live.is_meta and getattr(each, "weights_map", None) is not None:
-            live = each.weights_map[_FINGERPRINT]
-    return live
 
 
 def _is_same(live: Tensor, stored: Tensor) -> bool:
