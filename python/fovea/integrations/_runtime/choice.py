@@ -18,7 +18,7 @@ from fovea._route import route
 from fovea._sparse import BlockSparse
 from fovea.config._policy import Routed, Setting, Sparsity
 from fovea.integrations._runtime import race
-from fovea.tuning._candidates import Candidate, Method
+from fovea.tuning import Candidate
 
 Gates = tuple[Tensor | None, Tensor | None]
 NO_GATES: Gates = (None, None)
@@ -158,7 +158,7 @@ def _tuned(setting: Setting, problem: Problem) -> Choice:
         return replace(exact, why=f"not 8-bit: {refusal}; {exact.why}") if is_new else exact
     q, k, v = problem.q, problem.k, problem.v
     shape = tuning.Shape.of(q, k, v, causal=problem.causal, mask=problem.mask)
-    allow: list[Method] = ["sdpa", "exact", *([setting.quant] if setting.quant else [])]
+    allow: list[Any] = ["sdpa", "exact", *([setting.quant] if setting.quant else [])]
     if winner := tuning.lookup(shape, q.device, allow):
         return Choice(winner, "fastest, by the tuning cache")
     if not tuning.can_tune():
