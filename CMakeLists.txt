@@ -28,7 +28,7 @@ endforeach()
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
-add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Werror=switch>")
 
 include(GNUInstallDirs)
 include(cmake/FoveaArchitectures.cmake)
@@ -39,6 +39,7 @@ endif()
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 add_library(fovea STATIC
+  src/core/call.cpp
   src/core/check/device.cpp
   src/core/check/memory.cpp
   src/core/check/messages.cpp
@@ -47,6 +48,7 @@ add_library(fovea STATIC
   src/core/parallel/mesh.cpp
   src/core/parallel/scheme.cpp
   src/core/plan/backends.cpp
+  src/core/plan/blocks.cpp
   src/core/plan/format.cpp
   src/core/plan/gpu_table.cpp
   src/core/plan/modifiers.cpp
@@ -54,10 +56,12 @@ add_library(fovea STATIC
   src/core/plan/passes.cpp
   src/core/plan/plan.cpp
   src/core/plan/requests.cpp
+  src/core/sparse/block_sparse.cpp
   src/core/sparse/formula.cpp
-  src/core/sparse/options.cpp
-  src/core/sparse/pattern.cpp
-  src/core/sparse/plan.cpp
+  src/core/sparse/methods.cpp
+  src/core/sparse/skip_softmax.cpp
+  src/core/sparse/sol.cpp
+  src/core/sparse/vsa.cpp
   src/core/stages.cpp
   src/ops/norm_rope/check.cpp)
 add_library(fovea::fovea ALIAS fovea)

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "fovea/attention.hpp"
+#include "fovea/blocks.hpp"
 #include "fovea/errors.hpp"
 #include "fovea/info.hpp"
 #include "fovea/kv_format.hpp"

@@ -68,10 +68,16 @@ struct Problem {
   bool fp8_output = false;
 };
 
+constexpr bool is_sparse(const Problem& problem) {
+  return problem.sparse.walk != Sparsity::Walk::kRange;
+}
+
 struct KernelChoice {
   std::string name;
   std::string reason;
-  /// What attend needs besides the prepared keys and values.
+  /// What `prepare` writes. It is the format's size, unless the call is sparse.
+  std::size_t prepared_bytes = 0;
+  /// What the later stages need besides.
   std::size_t scratch_bytes = 0;
   /// For the engine's own use: a row of its kernel table, or its thread count.
   int token = 0;
@@ -111,6 +117,16 @@ struct AttendArgs {
   Result result;
 };
 
+/// A call, or one pass of it, as an engine gets it. Every stage of the call gets the same task.
+struct Task {
+  const Problem& problem;
+  const KernelChoice& kernel;
+  PrepareArgs keys;
+  AttendArgs args;
+  SparseArgs sparse;
+  Queue queue;
+};
+
 struct NormRopeArgs {
   Shape shape;
   View x, out;
@@ -133,20 +149,19 @@ class Engine {
   [[nodiscard]] virtual KvFormat complete(KvFormat format) const = 0;
   [[nodiscard]] virtual KernelChoice choose(const Problem& problem) const = 0;
 
-  virtual void norm_rope(const NormRopeArgs& args, Queue queue) const = 0;
-  virtual void prepare(const KvFormat& format, const PrepareArgs& args, Queue queue) const = 0;
-  virtual void attend(const Problem& problem, const KernelChoice& kernel, const AttendArgs& args,
-                      Queue queue) const = 0;
-  /// A sparse call has no prepared buffer: its scratch is the whole workspace. `problem.kv` is a
-  /// completed format that describes the caller's K and V, and there is no dense mask.
-  [[nodiscard]] virtual KernelChoice choose_sparse(const Problem& problem) const = 0;
-  /// Runs every stage of a sparse call, or what `routes_only` needs of them.
-  virtual void attend_sparse(const Problem& problem, const KernelChoice& kernel,
-                             const PrepareArgs& keys, const AttendArgs& args,
-                             const SparseArgs& sparse, Queue queue) const = 0;
+  /// Puts the keys and values in the order and the form that the loop reads, and takes the means
+  /// that `Problem::sparse` needs. Called by itself, its problem has only a format.
+  virtual void prepare(const Task& task) const = 0;
+  /// Finds the key blocks of each query block of a sparse call, and writes `SparseArgs::routes` if
+  /// they are wanted. If they are not, an engine may leave the work to `attend`.
+  virtual void route(const Task& task) const = 0;
+  virtual void attend(const Task& task) const = 0;
   /// A part whose LSE is -inf adds nothing, whatever its output holds.
   virtual void finish(std::span<const Result> parts, const Shape& shape, const Result& merged,
                       Queue queue) const = 0;
+  /// Writes `SparseArgs::means` and `counts` for K, with the arithmetic of `prepare`.
+  virtual void pool(const Task& task) const = 0;
+  virtual void norm_rope(const NormRopeArgs& args, Queue queue) const = 0;
   /// Waits for the queue and copies device memory to the host, for FOVEA_CHECK. Returns false,
   /// and copies nothing, while the stream is being captured into a graph.
   virtual bool read(void* host, const void* source, std::size_t bytes, Queue queue) const = 0;

@@ -1,5 +1,5 @@
-// The calls that queue work. Each checks what its plan could not know, then hands over to an
-// engine.
+// The functions that queue work. Each checks what its plan could not know, and then has an engine
+// run its part of the one pipeline: prepare, route, attend.
 #include <algorithm>
 #include <array>
 #include <cstddef>
@@ -7,31 +7,18 @@
 
 #include "core/check/device.hpp"
 #include "core/check/memory.hpp"
-#include "core/check/messages.hpp"
 #include "core/check/tensors.hpp"
 #include "core/plan/backends.hpp"
-#include "core/plan/format.hpp"
 #include "core/plan/passes.hpp"
 #include "core/plan/plan.hpp"
 #include "core/plan/requests.hpp"
-#include "core/sparse/pattern.hpp"
-#include "core/sparse/plan.hpp"
-#include "fovea/attention.hpp"
+#include "fovea/blocks.hpp"
 
 namespace fovea {
 
 using namespace detail;
 
 namespace {
-
-void check_call(const PlanData& plan, Call call) {
-  if (plan.call == call) return;
-  constexpr std::array kCalls{"attention", "attend", "route"};
-  constexpr std::array kPlanners{"fovea::plan", "plan_attend", "plan_route"};
-  const auto wanted = static_cast<std::size_t>(call);
-  fail("plan is from ", kPlanners.at(static_cast<std::size_t>(plan.call)), "; ", kCalls.at(wanted),
-       " needs one from ", kPlanners.at(wanted));
-}
 
 /// Checks an output, or a part to be merged, against `like`, the tensor that `place` names.
 Result check_result(const Outputs& result, int part, const Tensor& like, Layout layout,
@@ -41,111 +28,30 @@ Result check_result(const Outputs& result, int part, const Tensor& like, Layout 
   return {.out = view_of(result.out, layout), .lse = lse_view(result.lse)};
 }
 
-/// Strides were compared with the plan's already, so only the address can be at fault.
-void check_still_in_place(const PlanData& plan, Name name, const View& view, const Shape& shape) {
-  if (!plan.engine->reads_in_place(view, shape)) {
-    fail(name, " is at address ", view.data, ", less aligned than the tensor that the plan was ",
-         "made for; make a plan for these tensors");
+/// Checks the outputs of `attention` or `attend`, and adds them to the call.
+void add_outputs(const Outputs& outputs, Call& call) {
+  const Inputs& inputs = call.inputs;
+  if (outputs.lse && (inputs.gate || inputs.fine_gate)) {
+    fail(inputs.gate ? "gate" : "fine_gate", " is given with return_lse, but a gated output is no ",
+         "softmax and has no LSE; leave out one of the two");
   }
-}
-
-/// Checks what a call reads besides Q, V and the mask against its plan.
-void check_keys_as_planned(const PlanData& plan, const Inputs& inputs) {
-  check_as_planned(inputs.requests, plan.inputs.requests);
-  check_as_planned(key_name(inputs), inputs.k, plan.inputs.k);
-  check_as_planned({"kv_lengths"}, inputs.kv_lengths, plan.inputs.kv_lengths);
-  check_as_planned({"gate"}, inputs.gate, plan.inputs.gate);
-  check_as_planned({"fine_gate"}, inputs.fine_gate, plan.inputs.fine_gate);
-  check_as_planned(inputs.pattern, plan.inputs.pattern);
-}
-
-void check_queries_as_planned(const PlanData& plan, const Inputs& inputs) {
-  check_as_planned({"q"}, inputs.q, plan.inputs.q);
-  check_as_planned({"mask"}, inputs.mask, plan.inputs.mask);
-  check_as_planned({"sinks"}, inputs.sinks, plan.inputs.sinks);
-}
-
-/// The checks and arguments of every call that reads Q, once `memory` has its outputs.
-AttendArgs check_queries(const PlanData& plan, const Inputs& inputs, Buffer workspace,
-                         MemoryCheck& memory) {
-  memory.writes({"workspace"}, used_bytes({"workspace"}, workspace, plan.workspace_bytes));
-  memory.reads({"q"}, inputs.q);
-  memory.reads({"mask"}, inputs.mask);
-  memory.reads({"sinks"}, inputs.sinks);
-
-  AttendArgs args;
-  args.q = view_of(inputs.q, plan.layout);
-  if (plan.problem.q_in_place)
-    check_still_in_place(plan, {"q"}, args.q, query_tensor_shape(plan.problem));
-  args.sinks = sinks_view(inputs.sinks);
-  if (plan.problem.dense_mask) args.dense_mask = mask_view(inputs.mask);
-  args.scratch = static_cast<std::byte*>(workspace.data) + plan.scratch_offset;
-  return args;
-}
-
-/// The checks and arguments that `attention` and `attend` share.
-AttendArgs check_attend(const PlanData& plan, const Inputs& inputs, const Outputs& outputs,
-                        Buffer workspace, MemoryCheck& memory) {
-  check_queries_as_planned(plan, inputs);
-  const Sequences& sequences = plan.problem.sequences;
-  const Result result = sequences.ragged() ? check_packed_result(outputs, inputs)
-                                           : check_result(outputs, -1, inputs.q, plan.layout,
-                                                          {inputs.q.device, {"q"}});
-  if (sequences.kind != Sequences::Kind::kPaged && outputs.out.dtype != inputs.q.dtype &&
+  if (inputs.requests) {
+    check_packed_result(outputs, inputs);
+  } else {
+    check_result(outputs, -1, inputs.q, call.layout, {inputs.q.device, {"q"}});
+  }
+  if (pages_of(inputs) == nullptr && outputs.out.dtype != inputs.q.dtype &&
       outputs.out.dtype != DType::kFloat32) {
     fail<TypeError>("out has dtype ", outputs.out.dtype, "; expected float32 or that of q, ",
                     inputs.q.dtype);
   }
-  memory.writes({"out"}, outputs.out);
-  memory.writes({"lse"}, outputs.lse);
-  AttendArgs args = check_queries(plan, inputs, workspace, memory);
-  args.result = result;
-  return args;
-}
-
-/// The checks and arguments that `attention` and `prepare` share.
-PrepareArgs check_prepare(const KvFormat& format, const Inputs& inputs, Layout layout,
-                          const MemoryCheck& memory) {
-  memory.reads(key_name(inputs), inputs.k);
-  memory.reads(value_name(inputs), inputs.v);
-  memory.reads({"kv_lengths"}, inputs.kv_lengths);
-  return {.k = view_of(inputs.k, layout),
-          .v = view_of(inputs.v, layout),
-          .key_mask = format.key_mask == KeyMask::kNone ? MaskView{} : mask_view(inputs.mask),
-          .lengths = lengths_view(inputs.kv_lengths)};
-}
-
-/// Lets the kernel read the caller's K and V, if the plan says so.
-void lend_keys(const PlanData& plan, const PrepareArgs& keys, AttendArgs& args) {
-  if (!plan.problem.kv.in_place) return;
-  const Shape shape = key_tensor_shape(plan.problem);
-  check_still_in_place(plan, key_name(plan.inputs), keys.k, shape);
-  if (plan.call != Call::kRoute) check_still_in_place(plan, value_name(plan.inputs), keys.v, shape);
-  args.k = keys.k;
-  args.v = keys.v;
-}
-
-/// The checks and arguments that sparse `attention` and `route` share.
-SparseArgs check_sparse(const PlanData& plan, const Inputs& inputs, const MemoryCheck& memory,
-                        Queue queue) {
-  memory.reads({"gate"}, inputs.gate);
-  memory.reads({"fine_gate"}, inputs.fine_gate);
-  if (const auto& pattern = inputs.pattern) {
-    memory.reads(blocks_name(*pattern), pattern->blocks);
-    memory.reads({"indices"}, pattern->indices);
-    memory.reads({"k_summary"}, pattern->k_summary);
-    memory.reads({"v_summary"}, pattern->v_summary);
-    check_device_pattern(*plan.engine, plan.problem, *pattern, queue);
-  }
-  return sparse_args(plan.problem, inputs, plan.layout);
+  call.out = outputs.out;
+  call.lse = outputs.lse;
 }
 
 void check_routes(const Tensor& routes, Dims shape, const Place& place) {
   check_typed({"routes"}, routes, DType::kBool, place);
-  if (!std::ranges::equal(shape_of(routes), shape)) {
-    fail("routes has shape ", shape_of(routes),
-         "; expected [batch, heads, query blocks, key blocks] = ", shape);
-  }
+  check_shape({"routes"}, routes, "[batch, heads, query blocks, key blocks]", shape);
   if (is_empty(routes)) return;
   std::int64_t stride = 1;
   for (int axis = routes.rank - 1; axis >= 0; stride *= shape[axis--]) {
@@ -180,103 +86,136 @@ void check_fits_format(const Inputs& inputs, Layout layout, const KvFormat& give
   }
 }
 
+/// Starts a call of `stage`, with the inputs that it reads, and checks it against its plan.
+Call planned_call(const Plan& plan, Stage stage, const Inputs& inputs) {
+  check_stage(plan.data(), stage);
+  const Call& planned = plan.data().call;
+  Call call{.stage = stage, .layout = planned.layout, .inputs = inputs_of(stage, inputs)};
+  check_as_planned(call, planned);
+  return call;
+}
+
+/// Strides were compared with the plan's already, so only an address can be at fault.
+void check_still_in_place(const PlanData& plan, const Inputs& inputs) {
+  const auto check = [&](Name name, const Tensor& tensor, const Shape& shape) {
+    if (!plan.engine->reads_in_place(view_of(tensor, plan.call.layout), shape)) {
+      fail(name, " is at address ", tensor.data, ", less aligned than the tensor that the plan ",
+           "was made for; make a plan for these tensors");
+    }
+  };
+  if (plan.problem.q_in_place) check({"q"}, inputs.q, query_tensor_shape(plan.problem));
+  if (!plan.problem.kv.in_place) return;
+  check(key_name(inputs), inputs.k, key_tensor_shape(plan.problem));
+  check(value_name(inputs), inputs.v, key_tensor_shape(plan.problem));
+}
+
+/// Looks at the data that says where to read, under FOVEA_CHECK.
+void check_device_data(const PlanData& plan, const Inputs& inputs, Queue queue) {
+  const Engine& engine = *plan.engine;
+  if (inputs.requests) {
+    return check_device_requests(engine, plan.problem, *inputs.requests, inputs.kv_lengths, queue);
+  }
+  check_device_lengths(engine, plan.problem.kv, lengths_view(inputs.kv_lengths), queue);
+  if (inputs.pattern) check_device_pattern(engine, plan.problem, *inputs.pattern, queue);
+}
+
+/// Runs a call that starts from the caller's keys: all but `attend`.
+void run(const PlanData& plan, const Call& call, Buffer workspace, Stream stream) {
+  const Tensor used = used_bytes({"workspace"}, workspace, plan.workspace_bytes);
+  if (plan.passes == 0) return;
+  check_memory(call, {"workspace"}, used, nullptr);
+  check_still_in_place(plan, call.inputs);
+  const Queue queue{call.inputs.k.device, stream};
+  check_device_data(plan, call.inputs, queue);
+
+  const Engine& engine = *plan.engine;
+  void* scratch = static_cast<std::byte*>(workspace.data) + plan.scratch_offset;
+  const auto run_pass = [&](const Call& part) {
+    const Task task = task_of(part, plan.pass, plan.kernel, workspace.data, scratch, queue);
+    if (part.means) return engine.pool(task);
+    engine.prepare(task);
+    if (is_sparse(task.problem)) engine.route(task);
+    if (part.out) engine.attend(task);
+  };
+  if (plan.passes == 1) return run_pass(call);
+  for (int pass = 0; pass < plan.passes; ++pass) run_pass(heads_of_pass(call, pass, plan.passes));
+}
+
+void run_routes(const Plan& plan, Call call, const Tensor& routes, Buffer workspace,
+                Stream stream) {
+  check_routes(routes, route_shape(plan), {call.inputs.q.device, {"q"}});
+  call.routes = routes;
+  run(plan.data(), call, workspace, stream);
+}
+
 }  // namespace
 
 void attention(const Plan& plan, const Inputs& inputs, const Outputs& outputs, Buffer workspace,
                Stream stream) {
-  const PlanData& data = plan.data();
-  check_call(data, Call::kAttention);
-  const KvFormat& format = data.problem.kv;
-  check_keys_as_planned(data, inputs);
-  check_as_planned(value_name(inputs), inputs.v, data.inputs.v);
-  if (outputs.lse && (inputs.gate || inputs.fine_gate)) {
-    fail(inputs.gate ? "gate" : "fine_gate", " is given with return_lse, but a gated output is no ",
-         "softmax and has no LSE; leave out one of the two");
-  }
-  MemoryCheck memory;
-  AttendArgs attend_args = check_attend(data, inputs, outputs, workspace, memory);
-  if (!has_rows(query_tensor_shape(data.problem))) return;
-
-  PrepareArgs prepare_args = check_prepare(format, inputs, data.layout, memory);
-  lend_keys(data, prepare_args, attend_args);
-  const Queue queue{inputs.q.device, stream};
-  if (inputs.requests) {
-    add_requests(*inputs.requests, data.problem.sequences, memory, prepare_args, attend_args);
-    check_device_requests(*data.engine, data.problem, *inputs.requests, inputs.kv_lengths, queue);
-  } else {
-    check_device_lengths(*data.engine, format, prepare_args.lengths, queue);
-  }
-  SparseArgs sparse;
-  if (is_sparse(data.problem)) {
-    sparse = check_sparse(data, inputs, memory, queue);
-  } else {
-    attend_args.prepared = prepare_args.prepared = workspace.data;
-  }
-  for (std::int64_t head = 0; head < data.problem.q.heads; head += data.pass.q.heads) {
-    if (head > 0) advance(data.pass, prepare_args, attend_args, sparse);
-    if (is_sparse(data.problem)) {
-      data.engine->attend_sparse(data.pass, data.kernel, prepare_args, attend_args, sparse, queue);
-    } else {
-      data.engine->prepare(data.pass.kv, prepare_args, queue);
-      data.engine->attend(data.pass, data.kernel, attend_args, queue);
-    }
-  }
+  Call call = planned_call(plan, Stage::kAttention, inputs);
+  add_outputs(outputs, call);
+  run(plan.data(), call, workspace, stream);
 }
 
 void route(const Plan& plan, const Inputs& inputs, const Tensor& routes, Buffer workspace,
            Stream stream) {
-  const PlanData& data = plan.data();
-  check_call(data, Call::kRoute);
-  const Inputs used = route_inputs(inputs);
-  check_keys_as_planned(data, used);
-  check_queries_as_planned(data, used);
-  check_routes(routes, route_shape(plan), {used.q.device, {"q"}});
-  MemoryCheck memory;
-  memory.writes({"routes"}, routes);
-  AttendArgs attend_args = check_queries(data, used, workspace, memory);
-  if (is_empty(routes)) return;
+  run_routes(plan, planned_call(plan, Stage::kRoute, inputs), routes, workspace, stream);
+}
 
-  PrepareArgs keys = check_prepare(data.problem.kv, used, data.layout, memory);
-  keys.v.data = nullptr;
-  lend_keys(data, keys, attend_args);
-  const Queue queue{used.q.device, stream};
-  check_device_lengths(*data.engine, data.problem.kv, keys.lengths, queue);
-  SparseArgs sparse = check_sparse(data, used, memory, queue);
-  sparse.routes = static_cast<std::uint8_t*>(routes.data);
-  data.engine->attend_sparse(data.problem, data.kernel, keys, attend_args, sparse, queue);
+void select(const Plan& plan, const SelectInputs& inputs, const Tensor& routes, Buffer workspace,
+            Stream stream) {
+  run_routes(plan, planned_call(plan, Stage::kSelect, inputs_of(inputs)), routes, workspace,
+             stream);
+}
+
+void pool(const Plan& plan, const PoolInputs& inputs, const Pooled& pooled, Buffer workspace,
+          Stream stream) {
+  Call call = planned_call(plan, Stage::kPool, inputs_of(inputs));
+  const Place place{inputs.x.device, {"x"}};
+  check_tensor({"means"}, pooled.means, place);
+  check_shape({"means"}, pooled.means, "x's, with a token for each block", pool_shape(plan));
+  if (pooled.means.dtype != inputs.x.dtype && pooled.means.dtype != DType::kFloat32) {
+    fail<TypeError>("means has dtype ", pooled.means.dtype, "; expected float32 or that of x, ",
+                    inputs.x.dtype);
+  }
+  if (pooled.counts) {
+    const Shape shape = shape_in(pooled.means, call.layout);
+    check_typed({"counts"}, *pooled.counts, DType::kInt32, place);
+    check_shape({"counts"}, *pooled.counts, "[batch, blocks]",
+                std::array{shape.batch, shape.tokens});
+  }
+  call.means = pooled.means;
+  call.counts = pooled.counts;
+  run(plan.data(), call, workspace, stream);
 }
 
 void prepare(const KvFormat& format, const Inputs& inputs, Layout layout, Buffer prepared,
              Stream stream) {
   const KvFormat given = check_prepare_inputs(inputs, layout);
-  const Engine& engine = engine_for(format, inputs.k.device);
-  check_fits_format(inputs, layout, given, format);
-  MemoryCheck memory;
-  memory.writes({"prepared"}, used_bytes({"prepared"}, prepared, format.bytes));
-  memory.reads({"mask"}, inputs.mask);
-  PrepareArgs args = check_prepare(format, inputs, layout, memory);
-  args.prepared = prepared.data;
-  args.write_header = true;
-
   const Queue queue{inputs.k.device, stream};
-  check_device_lengths(engine, format, args.lengths, queue);
-  engine.prepare(format, args, queue);
+  const Engine& engine = engine_for(format, queue.device);
+  check_fits_format(inputs, layout, given, format);
+  const Call call{
+      .stage = Stage::kPrepare, .layout = layout, .inputs = inputs_of(Stage::kPrepare, inputs)};
+  check_memory(call, {"prepared"}, used_bytes({"prepared"}, prepared, format.bytes), nullptr);
+  check_device_lengths(engine, format, lengths_view(inputs.kv_lengths), queue);
+  engine.prepare(task_of(call, {.kv = format, .q = {}}, {}, prepared.data, nullptr, queue));
 }
 
 void attend(const Plan& plan, const Inputs& inputs, Buffer prepared, const Outputs& outputs,
             Buffer workspace, Stream stream) {
   const PlanData& data = plan.data();
-  check_call(data, Call::kAttend);
-  MemoryCheck memory;
-  AttendArgs args = check_attend(data, inputs, outputs, workspace, memory);
-  memory.reads({"prepared"}, used_bytes({"prepared"}, prepared, data.problem.kv.bytes));
-  if (!has_rows(data.problem.q)) return;
-  args.prepared = prepared.data;
-  args.check_header = true;
-
+  Call call = planned_call(plan, Stage::kAttend, inputs);
+  add_outputs(outputs, call);
+  const Tensor used = used_bytes({"workspace"}, workspace, data.workspace_bytes);
+  const Tensor keys = used_bytes({"prepared"}, prepared, data.problem.kv.bytes);
+  if (data.passes == 0) return;
+  check_memory(call, {"workspace"}, used, &keys);
+  check_still_in_place(data, call.inputs);
   const Queue queue{inputs.q.device, stream};
   check_device_header(*data.engine, data.problem.kv, prepared.data, queue);
-  data.engine->attend(data.problem, data.kernel, args, queue);
+  data.engine->attend(
+      task_of(call, data.problem, data.kernel, prepared.data, workspace.data, queue));
 }
 
 void finish(std::span<const Outputs> parts, const Outputs& outputs, Layout layout, Stream stream) {

@@ -15,8 +15,18 @@
 namespace fovea::detail {
 
 FOVEA_HOST_DEVICE constexpr int element_bytes(DType dtype) {
-  if (dtype == DType::kBool || dtype == DType::kFloat8E4M3) return 1;
-  return dtype == DType::kBFloat16 || dtype == DType::kFloat16 ? 2 : 4;
+  switch (dtype) {
+    case DType::kBool:
+    case DType::kFloat8E4M3:
+      return 1;
+    case DType::kBFloat16:
+    case DType::kFloat16:
+      return 2;
+    case DType::kFloat32:
+    case DType::kInt32:
+      break;
+  }
+  return 4;
 }
 
 struct Shape {
@@ -24,6 +34,11 @@ struct Shape {
 
   bool operator==(const Shape&) const = default;
 };
+
+constexpr Shape with_tokens(Shape shape, std::int64_t tokens) {
+  shape.tokens = tokens;
+  return shape;
+}
 
 /// Q, K, V or an output. An axis of size 1 has stride 0, except that such a channel axis has 1.
 struct View {
@@ -37,7 +52,8 @@ struct View {
   }
 };
 
-/// A mask over [B,H,Sq,Sk]; a broadcast axis has stride 0. Null `data` is no mask.
+/// A mask over [B,H,Sq,Sk]; a broadcast axis has stride 0. Null `data` is no mask. A key mask of
+/// int32 keeps the keys whose entry is positive.
 struct MaskView {
   const void* data = nullptr;
   DType dtype = DType::kBool;
@@ -59,6 +75,16 @@ struct LseView {
 struct LengthsView {
   const std::int32_t* data = nullptr;
   std::int64_t stride = 0;
+};
+
+/// int32 [B,N]. Null `data` is no counts.
+struct CountsView {
+  std::int32_t* data = nullptr;
+  std::int64_t batch_stride = 0, block_stride = 0;
+
+  FOVEA_HOST_DEVICE void store(std::int64_t batch, std::int64_t block, int count) const {
+    if (data != nullptr) data[batch * batch_stride + block * block_stride] = count;
+  }
 };
 
 /// fp32 [H], in natural-log units. Null `data` is no sinks.

@@ -2,7 +2,6 @@
 add_library(fovea_cpu OBJECT
   ../ops/norm_rope/cpu.cpp
   attend/attend.cpp
-  attend/attend_sparse.cpp
   attend/block_mask.cpp
   attend/hopper_sum.cpp
   attend/query_tile.cpp
@@ -16,7 +15,10 @@ add_library(fovea_cpu OBJECT
   prepare/pool.cpp
   prepare/prepare.cpp
   prepare/slots.cpp
-  route/routers.cpp
+  route/pattern.cpp
+  route/route.cpp
+  route/sol.cpp
+  route/vsa.cpp
   rows.cpp)
 target_include_directories(fovea_cpu PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(fovea_cpu PRIVATE OpenMP::OpenMP_CXX)

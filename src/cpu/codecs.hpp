@@ -6,6 +6,7 @@
 #include <bit>
 #include <cmath>
 #include <cstdint>
+#include <cstdlib>
 #include <limits>
 
 #include "cpu/kernels/kernel.hpp"
@@ -115,13 +116,37 @@ struct Int8 {
   }
 };
 
+/// The magnitude that an 8-bit coding saturates at.
+constexpr float largest_code(Coding coding) {
+  switch (coding) {
+    case Coding::kInt8:
+      return detail::kInt8Max;
+    case Coding::kFp8:
+      return detail::kFp8Max;
+    case Coding::kFloat32:
+    case Coding::kFloat16:
+    case Coding::kBFloat16:
+      break;
+  }
+  return kInfinity;
+}
+
 /// Calls `body` with the codec of a floating-point tensor type.
 template <class Body>
 void with_codec(DType dtype, Body body) {
-  if (dtype == DType::kBFloat16) return body(Bf16{});
-  if (dtype == DType::kFloat16) return body(Fp16{});
-  if (dtype == DType::kFloat8E4M3) return body(Fp8{});
-  body(Fp32{});
+  switch (dtype) {
+    case DType::kBFloat16:
+      return body(Bf16{});
+    case DType::kFloat16:
+      return body(Fp16{});
+    case DType::kFloat8E4M3:
+      return body(Fp8{});
+    case DType::kFloat32:
+      return body(Fp32{});
+    case DType::kBool:
+    case DType::kInt32:
+      std::abort();
+  }
 }
 
 /// Calls `body` with the codec of prepared keys or values.

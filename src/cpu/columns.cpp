@@ -102,7 +102,7 @@ PerToken Columns::magnitudes(bool pairs) const {
 }
 
 PerToken Columns::fit(const PerToken& magnitudes, Coding coding) {
-  const float limit = coding == Coding::kInt8 ? detail::kInt8Max : detail::kFp8Max;
+  const float limit = largest_code(coding);
   PerToken gains;
   PerToken scales;
   for (int token = 0; token < kPanel; ++token) {

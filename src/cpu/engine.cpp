@@ -5,8 +5,9 @@
 #include <algorithm>
 #include <cstring>
 
+#include "core/plan/format.hpp"
 #include "cpu/kernels/dispatch.hpp"
-#include "cpu/prepare/layout.hpp"
+#include "cpu/prepare/prepared.hpp"
 #include "cpu/stages.hpp"
 
 namespace fovea::cpu {
@@ -17,45 +18,13 @@ constexpr int kKernelSlots = 16;
 
 std::string arithmetic_of(const KvFormat& format) {
   if (!format.quantized) return "exact";
-  return std::string(format.qk == QkFormat::kInt8 ? "int8" : "fp8") +
-         (format.pv == PvFormat::kFp8 ? "_pv_fp8" : "_pv_16bit");
+  return std::string(detail::name_of(format.qk)) + "_pv_" + detail::name_of(format.pv);
 }
 
-const char* suffix_of(detail::Sparsity::Kind kind) {
-  using enum detail::Sparsity::Kind;
-  switch (kind) {
-    case kPattern:
-      return "_block_sparse";
-    case kVsa:
-      return "_vsa";
-    case kSol:
-      return "_sol";
-    case kSkip:
-      return "_skip_softmax";
-    case kDense:
-      break;
-  }
-  return "";
-}
+int threads_of(const detail::Task& task) { return task.kernel.token / kKernelSlots; }
 
-/// All of a choice but the size of its scratch.
-detail::KernelChoice choose_kernel(const detail::Problem& problem) {
-  const auto [index, forced] = select_kernel();
-  const std::string& name = runnable_kernels()[index].name;
-  const auto threads =
-      static_cast<int>(std::clamp<std::int64_t>(tile_count(problem), 1, omp_get_max_threads()));
-  const std::string why = forced ? std::string("the kernel that ") + kKernelVariable + " names"
-                                 : "the fastest kernel that this processor can run";
-  return {.name = name + "_" + arithmetic_of(problem.kv) + suffix_of(problem.sparse.kind),
-          .reason = name + " is " + why + ". It runs on " + std::to_string(threads) +
-                    (threads == 1 ? " thread." : " threads."),
-          .token = threads * kKernelSlots + index};
-}
-
-int threads_of(const detail::KernelChoice& choice) { return choice.token / kKernelSlots; }
-
-const Kernel& kernel_of(const detail::KernelChoice& choice) {
-  return *runnable_kernels()[choice.token % kKernelSlots].kernel;
+const Kernel& kernel_of(const detail::Task& task) {
+  return *runnable_kernels()[task.kernel.token % kKernelSlots].kernel;
 }
 
 class CpuEngine final : public detail::Engine {
@@ -75,40 +44,40 @@ class CpuEngine final : public detail::Engine {
   }
 
   [[nodiscard]] detail::KernelChoice choose(const detail::Problem& problem) const override {
-    detail::KernelChoice choice = choose_kernel(problem);
-    choice.scratch_bytes = threads_of(choice) * scratch_bytes_per_thread();
-    return choice;
+    const auto [index, forced] = select_kernel();
+    const std::string& name = runnable_kernels()[index].name;
+    const auto threads =
+        static_cast<int>(std::clamp<std::int64_t>(tile_count(problem), 1, omp_get_max_threads()));
+    const std::string why = forced ? std::string("the kernel that ") + kKernelVariable + " names"
+                                   : "the fastest kernel that this processor can run";
+    return {.name = name + "_" + arithmetic_of(problem.kv) + problem.sparse.suffix,
+            .reason = name + " is " + why + ". It runs on " + std::to_string(threads) +
+                      (threads == 1 ? " thread." : " threads."),
+            .prepared_bytes = Prepared(problem, nullptr).bytes,
+            .scratch_bytes = threads * scratch_bytes_per_thread(problem),
+            .token = threads * kKernelSlots + index};
   }
 
-  [[nodiscard]] detail::KernelChoice choose_sparse(const detail::Problem& problem) const override {
-    detail::KernelChoice choice = choose_kernel(problem);
-    choice.scratch_bytes = sparse_workspace_bytes(problem, threads_of(choice));
-    return choice;
+  void prepare(const detail::Task& task) const override { prepare_blocks(task); }
+
+  /// Routes that the caller does not want are found tile by tile, in `attend`.
+  void route(const detail::Task& task) const override {
+    if (task.problem.sparse.routes_only) run_tiles(task, kernel_of(task), threads_of(task));
   }
 
-  void norm_rope(const detail::NormRopeArgs& args, detail::Queue /*queue*/) const override {
-    norm_rope_tokens(args);
-  }
-
-  void prepare(const KvFormat& format, const detail::PrepareArgs& args,
-               detail::Queue /*queue*/) const override {
-    prepare_blocks(format, args);
-  }
-
-  void attend(const detail::Problem& problem, const detail::KernelChoice& kernel,
-              const detail::AttendArgs& args, detail::Queue /*queue*/) const override {
-    attend_tiles(problem, kernel_of(kernel), threads_of(kernel), args);
-  }
-
-  void attend_sparse(const detail::Problem& problem, const detail::KernelChoice& kernel,
-                     const detail::PrepareArgs& keys, const detail::AttendArgs& args,
-                     const detail::SparseArgs& sparse, detail::Queue /*queue*/) const override {
-    attend_sparse_tiles(problem, kernel_of(kernel), threads_of(kernel), keys, args, sparse);
+  void attend(const detail::Task& task) const override {
+    run_tiles(task, kernel_of(task), threads_of(task));
   }
 
   void finish(std::span<const detail::Result> parts, const detail::Shape& shape,
               const detail::Result& merged, detail::Queue /*queue*/) const override {
     merge_parts(parts, shape, merged);
+  }
+
+  void pool(const detail::Task& task) const override { pool_blocks(task); }
+
+  void norm_rope(const detail::NormRopeArgs& args, detail::Queue /*queue*/) const override {
+    norm_rope_tokens(args);
   }
 
   bool read(void* host, const void* source, std::size_t bytes,

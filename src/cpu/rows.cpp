@@ -74,6 +74,9 @@ void load_biases(const detail::MaskView& mask, Place query, std::int64_t key, in
     for_each_element(count, mask.key_stride, [=](int i, std::int64_t at) {
       out[i] = float_of(select(keep[at] != 0, 0, bits_of(-kInfinity)));
     });
+  } else if (mask.dtype == DType::kInt32) {
+    const auto* counts = static_cast<const std::int32_t*>(mask.data) + offset;
+    for (int i = 0; i < count; ++i) out[i] = counts[i * mask.key_stride] > 0 ? 0 : -kInfinity;
   } else {
     // `mask_bias`, without its fmaxf: on x86 that is a call into the maths library per element.
     const float least = detail::mask_bias(std::numeric_limits<float>::lowest());

@@ -52,16 +52,17 @@ fovea_cuda_objects(fovea_cuda "${codes}"
   finish/merge.cu
   prepare/copy.cu
   prepare/header.cu
+  prepare/keys.cu
   prepare/pool.cu
   prepare/quantize_kv.cu
   prepare/quantize_q.cu
+  prepare/slots.cu
   prepare/summarize.cu
   prepared.cpp
-  route/keys.cu
   route/patterns.cu
   route/requests.cu
-  route/select.cu
-  route/slots.cu
+  route/sol.cu
+  route/vsa.cu
   routed.cpp
   runtime.cpp
   sparse.cpp)

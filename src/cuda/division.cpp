@@ -20,7 +20,7 @@ int choose_splits(const detail::Problem& problem, const Division& whole, int sea
   // A shorter run would not pay for its partial result and the merge.
   constexpr std::int64_t kLeastKeys = 1024;
   // Whether a step is skipped depends on all the steps before it.
-  if (problem.sparse.kind != detail::Sparsity::Kind::kDense) return 1;
+  if (is_sparse(problem)) return 1;
 
   const std::int64_t tiles = std::max<std::int64_t>(whole.tiles(problem), 1);
   std::int64_t splits = std::min({seats / tiles, problem.kv.tokens / kLeastKeys, kMostSplits});

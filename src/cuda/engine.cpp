@@ -23,6 +23,8 @@ using detail::fail;
 using detail::GpuSupport;
 using detail::Products;
 using detail::Queue;
+using detail::Task;
+using Walk = detail::Sparsity::Walk;
 
 cudaStream_t stream_of(Queue queue) { return static_cast<cudaStream_t>(queue.stream.handle); }
 
@@ -44,11 +46,28 @@ void merge_splits(const detail::Problem& problem, const Division& division, deta
   merge(parts, shape, merged, stream);
 }
 
-void attend_prepared(const Family& family, const detail::Problem& problem, int splits,
-                     const detail::AttendArgs& given, std::uint8_t* visited, Queue queue) {
-  cudaStream_t stream = stream_of(queue);
+/// The next two are the stages of a call that has no routes to follow: dense, or with votes.
+void prepare_in_order(const KvFormat& format, const detail::PrepareArgs& args,
+                      cudaStream_t stream) {
+  const PreparedKv kv(format, args.prepared);
+  if (args.write_header) write_header(format, args.prepared, stream);
+  if (kv.keys.spans != nullptr) route_keys(kv.keys, static_cast<int>(format.batch), args, stream);
+  if (format.quantized) {
+    summarize_kv(format, args, kv, stream);
+    quantize_kv(format, args, kv.keys, kv.quantized, stream);
+  } else if (!format.in_place) {
+    const KeySpan* spans = args.sequences.ragged() ? kv.keys.spans : nullptr;
+    copy_aligned(args.k, kv.k, shape_of(format), stream, args.k_map, spans);
+    copy_aligned(args.v, kv.v, shape_of(format), stream, args.v_map, spans);
+  }
+}
+
+void attend_in_order(const Task& task, const Family& family, int multiprocessors,
+                     cudaStream_t stream) {
+  const detail::Problem& problem = task.problem;
+  const detail::AttendArgs& given = task.args;
   Division division = family.divide(problem);
-  division.splits = splits;
+  division.splits = task.kernel.token;
   // One description of the buffer serves writing and reading; this stage only reads.
   PreparedKv kv(problem.kv, const_cast<void*>(given.prepared));
   const Scratch scratch(problem, given.scratch, division);
@@ -79,9 +98,9 @@ void attend_prepared(const Family& family, const detail::Problem& problem, int s
                    .kv = kv,
                    .scratch = scratch,
                    .division = division,
-                   .multiprocessors = gpu(queue.device.index).multiprocessors,
+                   .multiprocessors = multiprocessors,
                    .stream = stream,
-                   .visited = visited});
+                   .visited = task.sparse.routes});
   }
   if (merges) merge_splits(problem, division, scratch.partial, given.result, stream);
 }
@@ -113,6 +132,13 @@ class GpuEngine final : public detail::Engine {
 
   [[nodiscard]] detail::KernelChoice choose(const detail::Problem& problem) const override {
     family_.require(problem);
+    if (problem.sparse.walk == Walk::kRouted) {
+      const RoutedWorkspace work(problem, nullptr, nullptr);
+      detail::KernelChoice choice = describe(work.slotted);
+      choice.prepared_bytes = work.kv.bytes;
+      choice.scratch_bytes = work.scratch_bytes;
+      return choice;
+    }
     detail::KernelChoice choice = describe(problem);
     Division division = family_.divide(problem);
     division.splits = choose_splits(problem, division, multiprocessors_ * family_.residents);
@@ -120,70 +146,46 @@ class GpuEngine final : public detail::Engine {
       choice.reason += " The keys are split " + std::to_string(division.splits) + " ways.";
     }
     choice.token = division.splits;
+    choice.prepared_bytes = problem.kv.bytes;
     choice.scratch_bytes = Scratch(problem, nullptr, division).bytes;
     return choice;
   }
 
-  void norm_rope(const detail::NormRopeArgs& args, Queue queue) const override {
-    const DeviceScope scope(queue.device.index);
-    cuda::norm_rope(args, stream_of(queue));
+  void prepare(const Task& task) const override {
+    const DeviceScope scope(task.queue.device.index);
+    cudaStream_t stream = stream_of(task.queue);
+    if (task.problem.sparse.walk == Walk::kRouted) return routed::prepare(task, stream);
+    prepare_in_order(task.problem.kv, task.keys, stream);
   }
 
-  void prepare(const KvFormat& format, const detail::PrepareArgs& args,
-               Queue queue) const override {
-    const DeviceScope scope(queue.device.index);
-    cudaStream_t stream = stream_of(queue);
-    const PreparedKv kv(format, args.prepared);
-    if (args.write_header) write_header(format, args.prepared, stream);
-    if (kv.keys.spans != nullptr) route_keys(kv.keys, static_cast<int>(format.batch), args, stream);
-    if (format.quantized) {
-      summarize_kv(format, args, kv, stream);
-      quantize_kv(format, args, kv.keys, kv.quantized, stream);
-    } else if (!format.in_place) {
-      const KeySpan* spans = args.sequences.ragged() ? kv.keys.spans : nullptr;
-      copy_aligned(args.k, kv.k, shape_of(format), stream, args.k_map, spans);
-      copy_aligned(args.v, kv.v, shape_of(format), stream, args.v_map, spans);
-    }
+  void route(const Task& task) const override {
+    const DeviceScope scope(task.queue.device.index);
+    cudaStream_t stream = stream_of(task.queue);
+    if (task.problem.sparse.walk == Walk::kRouted) return routed::route(task, stream);
+    if (task.sparse.routes != nullptr) record_votes(task, stream);
   }
 
-  void attend(const detail::Problem& problem, const detail::KernelChoice& kernel,
-              const detail::AttendArgs& args, Queue queue) const override {
-    const DeviceScope scope(queue.device.index);
-    attend_prepared(family_, problem, kernel.token, args, nullptr, queue);
-  }
-
-  [[nodiscard]] detail::KernelChoice choose_sparse(const detail::Problem& problem) const override {
-    family_.require(problem);
-    if (problem.sparse.kind == detail::Sparsity::Kind::kSkip) {
-      detail::KernelChoice choice = choose(problem);
-      choice.scratch_bytes += problem.kv.bytes;
-      return choice;
-    }
-    const RoutedWorkspace work(problem, nullptr);
-    detail::KernelChoice choice = describe(work.slotted);
-    choice.scratch_bytes = work.bytes;
-    return choice;
-  }
-
-  void attend_sparse(const detail::Problem& problem, const detail::KernelChoice& /*kernel*/,
-                     const detail::PrepareArgs& keys, const detail::AttendArgs& args,
-                     const detail::SparseArgs& sparse, Queue queue) const override {
-    const DeviceScope scope(queue.device.index);
-    if (problem.sparse.kind == detail::Sparsity::Kind::kSkip) {
-      return attend_skipping(problem, keys, args, sparse.routes, queue);
-    }
-    attend_routed(problem, {.keys = keys,
-                            .args = args,
-                            .sparse = sparse,
-                            .family = family_,
-                            .multiprocessors = multiprocessors_,
-                            .stream = stream_of(queue)});
+  void attend(const Task& task) const override {
+    const DeviceScope scope(task.queue.device.index);
+    const bool has_routes = task.problem.sparse.walk == Walk::kRouted;
+    (has_routes ? routed::attend : attend_in_order)(task, family_, multiprocessors_,
+                                                    stream_of(task.queue));
   }
 
   void finish(std::span<const detail::Result> parts, const detail::Shape& shape,
               const detail::Result& merged, Queue queue) const override {
     const DeviceScope scope(queue.device.index);
     merge(parts, shape, merged, stream_of(queue));
+  }
+
+  void pool(const Task& task) const override {
+    const DeviceScope scope(task.queue.device.index);
+    routed::pool(task, stream_of(task.queue));
+  }
+
+  void norm_rope(const detail::NormRopeArgs& args, Queue queue) const override {
+    const DeviceScope scope(queue.device.index);
+    cuda::norm_rope(args, stream_of(queue));
   }
 
   bool read(void* host, const void* source, std::size_t bytes, Queue queue) const override {
@@ -208,29 +210,16 @@ class GpuEngine final : public detail::Engine {
     return choice;
   }
 
-  /// Skip-softmax is a dense call with another loop. Its routes come from running that loop, with
-  /// the keys for values and no result.
-  void attend_skipping(const detail::Problem& problem, detail::PrepareArgs keys,
-                       detail::AttendArgs args, std::uint8_t* visited, Queue queue) const {
-    if (problem.sparse.routes_only) {
-      const detail::Shape& q = problem.q;
-      const std::int64_t blocks = q.batch * q.heads * problem.sparse.blocks(q.tokens) *
-                                  problem.sparse.blocks(problem.kv.tokens);
-      check(cudaMemsetAsync(visited, 0, blocks, stream_of(queue)), "clearing the routes");
-      keys.v = keys.k;
-    }
-    keys.prepared = args.scratch;
-    args.prepared = keys.prepared;
-    args.scratch = static_cast<std::byte*>(keys.prepared) + problem.kv.bytes;
-    args.k = keys.k;
-    args.v = keys.v;
-    args.k_map = keys.k_map;
-    args.v_map = keys.v_map;
-    prepare(problem.kv, keys, queue);
-    attend_prepared(family_, problem, 1, args, visited, queue);
-    if (problem.sparse.routes_only) {
-      clear_unseen(problem, PreparedKv(problem.kv, keys.prepared).keys, visited, stream_of(queue));
-    }
+  /// The routes of a voted walk come from running it, with the keys for values and no result.
+  void record_votes(const Task& task, cudaStream_t stream) const {
+    const detail::Problem& problem = task.problem;
+    const detail::Shape& q = problem.q;
+    const std::int64_t blocks = q.batch * q.heads * problem.sparse.blocks(q.tokens) *
+                                problem.sparse.blocks(problem.kv.tokens);
+    check(cudaMemsetAsync(task.sparse.routes, 0, blocks, stream), "clearing the routes");
+    attend_in_order(task, family_, multiprocessors_, stream);
+    const Keys keys = PreparedKv(problem.kv, task.keys.prepared).keys;
+    clear_unseen(problem, keys, task.sparse.routes, stream);
   }
 
   Family family_;

@@ -36,9 +36,14 @@ Numbers numbers_of(const KvFormat& format) {
 }
 
 Variant variant_of(const Problem& problem) {
-  using Kind = detail::Sparsity::Kind;
-  const Kind kind = problem.sparse.kind;
-  if (kind != Kind::kDense) return kind == Kind::kSkip ? Variant::kSkip : Variant::kRouted;
+  switch (problem.sparse.walk) {
+    case detail::Sparsity::Walk::kVoted:
+      return Variant::kSkip;
+    case detail::Sparsity::Walk::kRouted:
+      return Variant::kRouted;
+    case detail::Sparsity::Walk::kRange:
+      break;
+  }
   const bool general = problem.dense_mask || problem.softcap != 0 || problem.q.head_dim > kMaxSlice;
   return general ? Variant::kGeneral : Variant::kPlain;
 }

@@ -35,7 +35,7 @@ struct Proxies {
   QuantizedKv quantized;
 };
 
-/// VSA's output is `coarse_gate * coarse + fine_gate * attention`. Null `data` is absent.
+/// A gated output is `coarse_gate * coarse + fine_gate * attention`. Null `data` is absent.
 struct Gates {
   detail::View coarse_gate, fine_gate;
   /// fp32, with a token for each query block.
@@ -46,7 +46,7 @@ struct Gates {
 struct Routing {
   Routes routes;
   Proxies proxies;
-  /// The mean key and value of each block, with a token for each proxy or VSA tile.
+  /// The mean key and value of each block, with a token for each.
   detail::View k_means, v_means;
   Gates gates;
 };
@@ -60,35 +60,32 @@ FOVEA_HOST_DEVICE constexpr int padded_score_row(int key_blocks) {
   return detail::round_up(key_blocks, 128);
 }
 
-/// The parts of the workspace of a call that follows routes: every sparse mode but skip-softmax.
-/// With a null buffer only `slotted` and `bytes` mean anything.
+/// The parts of the workspace of a call that follows routes. With null buffers only `slotted` and
+/// the sizes mean anything.
 struct RoutedWorkspace {
-  RoutedWorkspace(const detail::Problem& problem, void* buffer);
+  RoutedWorkspace(const detail::Problem& problem, void* prepared, void* buffer);
+  explicit RoutedWorkspace(const detail::Task& task)
+      : RoutedWorkspace(task.problem, task.keys.prepared, task.args.scratch) {}
 
   /// The problem as the loop sees it: tokens in their slots, with padding masked.
   detail::Problem slotted;
   PreparedKv kv;
   Scratch scratch;
   Routing routing;
-  /// VSA and SOL: each query block's mean, in fp32 and, for the coarse term, in 16 bits.
+  /// Each query block's mean, unless Q holds means: in fp32 and, for a coarse term, in 16 bits.
   detail::View q_means, rounded_q_means;
   /// [router thread block][kRouterRows][padded_score_row]
   float* scores = nullptr;
-  /// SOL, [head][channel]: the variance of the mean keys.
+  /// [head][channel]: the variance of the mean keys.
   float* variances = nullptr;
-  std::size_t bytes = 0;
+  /// Of all but `kv`.
+  std::size_t scratch_bytes = 0;
 };
 
 /// How many thread blocks the routers run for this many heads, counted over batch entries.
 inline int router_blocks(std::int64_t heads, const Routes& routes) {
   const std::int64_t groups = heads * detail::ceil_div(routes.query_blocks, kRouterRows);
   return static_cast<int>(groups < kRouterBlocks ? groups : kRouterBlocks);
-}
-
-/// The shape of a tensor with a token for each block.
-inline detail::Shape with_tokens(detail::Shape shape, std::int64_t tokens) {
-  shape.tokens = tokens;
-  return shape;
 }
 
 }  // namespace fovea::cuda

@@ -1,22 +1,16 @@
-// The stages of a call that follows routes: VSA, SOL, or the caller's pattern.
+// The stages of a call that follows routes. They serve any router, by the needs in its `Sparsity`.
 #pragma once
 
 #include <cuda_runtime_api.h>
 
 #include "cuda/loop.hpp"
 
-namespace fovea::cuda {
+namespace fovea::cuda::routed {
 
-/// The caller's tensors, and the stream to run on.
-struct RoutedCall {
-  const detail::PrepareArgs& keys;
-  const detail::AttendArgs& args;
-  const detail::SparseArgs& sparse;
-  const Family& family;
-  int multiprocessors;
-  cudaStream_t stream;
-};
+void prepare(const detail::Task& task, cudaStream_t stream);
+void route(const detail::Task& task, cudaStream_t stream);
+void attend(const detail::Task& task, const Family& family, int multiprocessors,
+            cudaStream_t stream);
+void pool(const detail::Task& task, cudaStream_t stream);
 
-void attend_routed(const detail::Problem& problem, const RoutedCall& call);
-
-}  // namespace fovea::cuda
+}  // namespace fovea::cuda::routed

@@ -54,15 +54,13 @@ void merge(std::span<const detail::Result> parts, const detail::Shape& shape,
 /// Fills `keys.order`.
 void order_slots(const detail::Ordering& order, const Keys& keys, cudaStream_t stream);
 
-/// Fills the proxies' biases, after `route_keys`. The caller's own proxies are `given`.
-void weigh_proxies(const Keys& keys, const Proxies& proxies, std::int64_t batch, bool given,
+/// Fills the proxies' biases, after `route_keys`. See `Sparsity::masked_proxies`.
+void weigh_proxies(const Keys& keys, const Proxies& proxies, std::int64_t batch, bool masked,
                    cudaStream_t stream);
 
 /// What pooling writes: each part that is not null. The copies are in slots.
 struct QueryPooling {
   detail::View copy, means, rounded_means;
-  /// Rounds the fp32 means to Q's type too.
-  bool round = false;
 };
 struct KeyPooling {
   detail::View k_copy{}, v_copy{}, k_means{}, v_means{};
@@ -78,12 +76,17 @@ void pool_q(const detail::Problem& problem, const detail::View& q, const int* or
 void pool_kv(const KvFormat& format, const detail::View& k, const detail::View& v, const Keys& keys,
              const KeyPooling& to, cudaStream_t stream);
 
-/// Fills the routes of VSA or SOL from the block means.
-void select_blocks(const RoutedWorkspace& work, cudaStream_t stream);
+/// The `pool` stage: writes `to.means` and `to.counts`.
+void write_means(const KvFormat& format, const detail::View& x, const Keys& keys,
+                 const detail::SparseArgs& to, cudaStream_t stream);
 
-/// Fills the routes from the caller's pattern, after `route_keys`.
-void read_pattern(const detail::Problem& problem, const detail::PatternView& pattern,
-                  const Keys& keys, const Routes& routes, cudaStream_t stream);
+/// Each router fills the routes of `work`, after pooling. It has a file in route/.
+void find_routes(const detail::PatternRouter& router, const RoutedWorkspace& work,
+                 const detail::Task& task, cudaStream_t stream);
+void find_routes(const detail::VsaRouter& router, const RoutedWorkspace& work,
+                 const detail::Task& task, cudaStream_t stream);
+void find_routes(const detail::SolRouter& router, const RoutedWorkspace& work,
+                 const detail::Task& task, cudaStream_t stream);
 
 /// Writes the routes a byte to a block, as `SparseArgs::routes`.
 void write_routes(const detail::Problem& problem, const Routes& routes, std::uint8_t* to,

@@ -6,7 +6,6 @@
 #include <cstdint>
 
 #include "arrays.hpp"
-#include "core/check/tensors.hpp"
 #include "core/plan/plan.hpp"
 #include "cpu/kernels/step.hpp"
 #include "cpu/stages.hpp"
@@ -49,19 +48,12 @@ inline void emulated_attention(const Plan& plan, const Inputs& inputs, const Out
                                Buffer workspace) {
   using namespace detail;
   const PlanData& data = plan.data();
-  cpu::prepare_blocks(data.problem.kv, {.k = view_of(inputs.k, data.layout),
-                                        .v = view_of(inputs.v, data.layout),
-                                        .key_mask = mask_view(inputs.mask),
-                                        .lengths = lengths_view(inputs.kv_lengths),
-                                        .prepared = workspace.data});
-  AttendArgs args;
-  args.q = view_of(inputs.q, data.layout);
-  args.dense_mask = mask_view(inputs.mask);
-  args.sinks = sinks_view(inputs.sinks);
-  args.prepared = workspace.data;
-  args.scratch = static_cast<std::byte*>(workspace.data) + data.scratch_offset;
-  args.result = {.out = view_of(outputs.out, data.layout), .lse = lse_view(outputs.lse)};
-  cpu::attend_tiles(data.problem, cpu::Step<EmulatedIsa>::kernel(), 1, args);
+  const Call call{
+      .layout = data.call.layout, .inputs = inputs, .out = outputs.out, .lse = outputs.lse};
+  const Task task = task_of(call, data.problem, data.kernel, workspace.data,
+                            static_cast<std::byte*>(workspace.data) + data.scratch_offset, {});
+  cpu::prepare_blocks(task);
+  cpu::run_tiles(task, cpu::Step<EmulatedIsa>::kernel(), 1);
 }
 
 }  // namespace fovea::test

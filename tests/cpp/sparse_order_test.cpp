@@ -106,7 +106,7 @@ std::vector<int> curve(Ordering::Kind kind, Point grid) {
 TEST(TokenOrder, TilesGiveTheWorkedExample) {
   const Ordering order = ordering(kTiles, {5, 6, 7});
   EXPECT_EQ(order.tile_token(203), (1 * 6 + 5) * 7 + 6);
-  std::vector<int> sizes(order.tiles());
+  std::vector<int> sizes(order.slots(0) / 64);
   for (int slot = 0; slot < order.slots(210); ++slot) {
     if (order.tile_token(slot) != Ordering::kPadding) ++sizes.at(slot / 64);
   }
@@ -119,7 +119,7 @@ TEST(TokenOrder, TilesGiveTheWorkedExample) {
 TEST(TokenOrder, TilesHoldEachTokenInItsSlot) {
   for (const Point grid : grids()) {
     const Ordering order = ordering(kTiles, grid);
-    std::vector<int> slots(order.tiles() * 64);
+    std::vector<int> slots(order.slots(0));
     for (int slot = 0; slot < std::ssize(slots); ++slot) slots[slot] = order.tile_token(slot);
     ASSERT_EQ(slots, tile_slots(grid)) << testing::PrintToString(grid);
   }

@@ -26,7 +26,8 @@ Plan plan_vsa(Grid grid, double sparsity) {
 
 TEST(SparsePlan, VsaKeepsTheTilesOfDoubleArithmetic) {
   const auto kept = [](Grid grid, double sparsity) {
-    return plan_vsa(grid, sparsity).data().problem.sparse.kept_tiles;
+    const Plan planned = plan_vsa(grid, sparsity);
+    return std::get<detail::VsaRouter>(planned.data().problem.sparse.router).kept_tiles;
   };
   EXPECT_EQ(kept({21, 45, 80}, 0.9), 144);
   EXPECT_EQ(kept({21, 45, 80}, 0.85), 217);

@@ -6,9 +6,9 @@
 #include <string_view>
 #include <vector>
 
-#include "core/check/messages.hpp"
+#include "core/check/tensors.hpp"
 #include "core/numerics.hpp"
-#include "core/sparse/pattern.hpp"
+#include "core/sparse/block_sparse.hpp"
 
 namespace fovea::detail {
 namespace {

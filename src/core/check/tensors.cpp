@@ -101,6 +101,12 @@ void check_typed(Name name, const Tensor& tensor, DType dtype, const Place& plac
     fail<TypeError>(name, " has dtype ", tensor.dtype, "; expected ", dtype);
 }
 
+void check_shape(Name name, const Tensor& tensor, const char* axes, Dims expected) {
+  if (!std::ranges::equal(shape_of(tensor), expected)) {
+    fail(name, " has shape ", shape_of(tensor), "; expected ", axes, " = ", expected);
+  }
+}
+
 void check_float(Name name, const Tensor& tensor) {
   if (!is_float(tensor.dtype)) {
     fail<TypeError>(name, " has dtype ", tensor.dtype, "; expected bfloat16, float16 or float32");
@@ -176,6 +182,12 @@ Shape check_activation(Name name, const Tensor& tensor, Layout layout, const Pla
   return shape;
 }
 
+Shape check_input(Name name, const Tensor& tensor, Layout layout, const Place& place) {
+  const Shape shape = check_activation(name, tensor, layout, place);
+  check_input_type(name, tensor);
+  return shape;
+}
+
 Shape check_output(Name name, const Tensor& out, const Tensor& like, Layout layout,
                    const Place& place) {
   const Shape shape = check_activation(name, out, layout, place);
@@ -199,9 +211,7 @@ void check_mask(const Tensor& mask, const Shape& q, std::int64_t keys, const Pla
 
 void check_key_mask(const Tensor& mask, const Shape& k, const Place& place) {
   check_mask_type(mask, place);
-  const bool has_rows = mask_size(mask, 1) > 0 && mask_size(mask, 2) > 0;
-  if (!has_rows || !is_key_mask(mask) || !broadcasts(mask, 0, k.batch) ||
-      !broadcasts(mask, 3, k.tokens)) {
+  if (!is_key_mask_of(mask, k)) {
     fail("mask has shape ", shape_of(mask), "; prepare takes a mask that broadcasts to [", k.batch,
          ", 1, 1, ", k.tokens, "], and attend one that varies by head or query");
   }
@@ -209,17 +219,12 @@ void check_key_mask(const Tensor& mask, const Shape& k, const Place& place) {
 
 void check_lengths(const Tensor& lengths, std::int64_t batch, const Place& place) {
   check_typed({"kv_lengths"}, lengths, DType::kInt32, place);
-  if (lengths.rank != 1 || lengths.shape[0] != batch) {
-    fail("kv_lengths has shape ", shape_of(lengths), "; expected [batch] = [", batch, "]");
-  }
+  check_shape({"kv_lengths"}, lengths, "[batch]", std::array{batch});
 }
 
 void check_lse(Name name, const Tensor& lse, const Shape& q, const Place& place) {
   check_typed(name, lse, DType::kFloat32, place);
-  const std::array rows{q.batch, q.heads, q.tokens};
-  if (!std::ranges::equal(shape_of(lse), rows)) {
-    fail(name, " has shape ", shape_of(lse), "; expected [batch, heads, queries] = ", Dims(rows));
-  }
+  check_shape(name, lse, "[batch, heads, queries]", std::array{q.batch, q.heads, q.tokens});
 }
 
 void check_presence(Name name, bool given, bool planned) {
@@ -250,18 +255,18 @@ void check_as_planned(Name name, const Tensor& given, const Tensor& planned) {
   }
 }
 
-void check_as_planned(Name name, const std::optional<Tensor>& given,
-                      const std::optional<Tensor>& planned) {
-  check_presence(name, given.has_value(), planned.has_value());
-  if (given && planned) check_as_planned(name, *given, *planned);
-}
-
 bool is_empty(const Tensor& tensor) {
   return std::ranges::any_of(shape_of(tensor), [](std::int64_t size) { return size == 0; });
 }
 
 bool is_key_mask(const Tensor& mask) {
   return stride_of(mask, mask.rank - 3) == 0 && stride_of(mask, mask.rank - 2) == 0;
+}
+
+bool is_key_mask_of(const Tensor& mask, const Shape& k) {
+  const bool has_rows = mask_size(mask, 1) > 0 && mask_size(mask, 2) > 0;
+  return has_rows && is_key_mask(mask) && broadcasts(mask, 0, k.batch) &&
+         broadcasts(mask, 3, k.tokens);
 }
 
 std::int64_t stride_of(const Tensor& tensor, int axis) {
@@ -274,6 +279,11 @@ Shape shape_in(const Tensor& tensor, Layout layout) {
           .tokens = tensor.shape[nhd ? 1 : 2],
           .heads = tensor.shape[nhd ? 2 : 1],
           .head_dim = tensor.shape[3]};
+}
+
+std::array<std::int64_t, 4> dims_of(const Shape& shape, Layout layout) {
+  if (layout == Layout::kNHD) return {shape.batch, shape.tokens, shape.heads, shape.head_dim};
+  return {shape.batch, shape.heads, shape.tokens, shape.head_dim};
 }
 
 View view_of(const Tensor& tensor, Layout layout) {
@@ -306,6 +316,11 @@ LengthsView lengths_view(const std::optional<Tensor>& lengths) {
 SinksView sinks_view(const std::optional<Tensor>& sinks) {
   if (!sinks) return {};
   return {.data = static_cast<const float*>(sinks->data), .stride = stride_of(*sinks, 0)};
+}
+
+CountsView counts_view(const std::optional<Tensor>& counts) {
+  if (!counts) return {};
+  return {static_cast<std::int32_t*>(counts->data), stride_of(*counts, 0), stride_of(*counts, 1)};
 }
 
 LseView lse_view(const std::optional<Tensor>& lse) {

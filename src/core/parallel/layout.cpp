@@ -10,7 +10,6 @@ namespace {
 using detail::kBlock;
 using detail::Ordering;
 using detail::Problem;
-using Kind = detail::Sparsity::Kind;
 
 std::int64_t sum(std::span<const std::int64_t> lengths) {
   return std::reduce(lengths.begin(), lengths.end());
@@ -50,14 +49,9 @@ void choose_sources(const Sharding& sharding, Schedule& schedule) {
 
 Lengths tokens_of_slots(const Ordering& order, std::int64_t tokens) {
   Lengths table(order.slots(tokens));
-  const auto slots = static_cast<int>(table.size());
-  if (order.kind == Ordering::Kind::kTiles) {
-    for (int slot = 0; slot < slots; ++slot) table[slot] = order.tile_token(slot);
-    return table;
-  }
-  std::iota(table.begin(), table.end(), 0);
-  for (int point = 0; point < slots - (order.fixed_end - order.fixed_begin); ++point) {
-    table[order.position(order.curve_rank(point))] = order.position(point);
+  for (int index = 0; index < std::ssize(table); ++index) {
+    const auto [slot, token] = order.placement(index);
+    table[slot] = token;
   }
   return table;
 }
@@ -104,7 +98,7 @@ std::int64_t lse_bytes(const Problem& problem) {
 void count_ulysses(const detail::PlanData& whole, const Sharding& sharding,
                    const Schedule& schedule, Traffic& total) {
   const std::int64_t row = row_bytes(whole.problem);
-  const int gates = (whole.inputs.gate ? 1 : 0) + (whole.inputs.fine_gate ? 1 : 0);
+  const int gates = (whole.call.inputs.gate ? 1 : 0) + (whole.call.inputs.fine_gate ? 1 : 0);
   const auto q_rows = [&](int tokens, int heads) {
     return schedule.q_tokens[tokens] * schedule.heads.q[heads].size();
   };
@@ -158,7 +152,8 @@ void count_blocks(const Problem& problem, const Sharding& sharding, const Schedu
     if (sharding.return_lse) total.extra += back * heads * lse_bytes(problem);
   }
   if (!schedule.routed) return;
-  const std::int64_t pooled = kv_heads + (problem.sparse.kind == Kind::kVsa ? heads : 0);
+  // A coarse term takes every block's mean query as well.
+  const std::int64_t pooled = kv_heads + (problem.sparse.takes_gates ? heads : 0);
   const auto blocks =
       detail::ceil_div<std::int64_t>(schedule.q_spans[schedule.place].size(), kBlock);
   total.extra += (std::ssize(schedule.q_spans) - 1) * blocks * pooled * row;
@@ -191,7 +186,7 @@ Schedule lay_out(const detail::PlanData& whole, const Sharding& sharding, const 
   schedule.prepared = scheme.context == Context::kRing && problem.kv.quantized &&
                       !is_sparse(problem) && !problem.dense_mask && problem.softcap == 0;
   schedule.resharded = is_sparse(problem);
-  schedule.routed = sparse.kind == Kind::kVsa || sparse.kind == Kind::kSol;
+  schedule.routed = sparse.means;
   if (schedule.resharded) {
     const auto places = static_cast<int>(schedule.q_spans.size());
     schedule.q_spans =
@@ -205,7 +200,7 @@ Schedule lay_out(const detail::PlanData& whole, const Sharding& sharding, const 
 void lay_out_blocks(const Problem& problem, const Sharding& sharding, Schedule& schedule) {
   const detail::Sparsity& sparse = problem.sparse;
   const std::vector<Range> held = spans(sharding.q, schedule.q_tokens.size());
-  if (sparse.order.kind != Ordering::Kind::kNative) {
+  if (!sparse.order.is_native()) {
     schedule.blocks.tokens = tokens_of_slots(sparse.order, problem.q.tokens);
     reorder(held, schedule);
   } else if (held != schedule.q_spans) {
@@ -214,12 +209,13 @@ void lay_out_blocks(const Problem& problem, const Sharding& sharding, Schedule& 
       schedule.reshard.received.push_back(overlap(held[other], schedule.q_spans[schedule.place]));
     }
   }
-  if (sparse.kind != Kind::kSol) return;
+  const auto* sol = std::get_if<detail::SolRouter>(&sparse.router);
+  if (sol == nullptr) return;
   const int blocks = sparse.blocks(problem.kv.tokens);
   for (int row = sparse.blocks(schedule.rows.start); row < sparse.blocks(schedule.rows.stop);
        ++row) {
     for (int column = 0; column < blocks; ++column) {
-      schedule.blocks.always_exact.push_back(sparse.always_exact(row, column) ? 1 : 0);
+      schedule.blocks.always_exact.push_back(sol->always_exact(row, column) ? 1 : 0);
     }
   }
 }

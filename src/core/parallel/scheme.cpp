@@ -13,7 +13,6 @@ using detail::concat;
 using detail::fail;
 using detail::PlanData;
 using detail::Problem;
-using Kind = detail::Sparsity::Kind;
 
 void check_shards(const char* name, const Lengths& lengths, int shards, std::int64_t tokens) {
   if (std::ssize(lengths) != shards) {
@@ -27,10 +26,6 @@ void check_shards(const char* name, const Lengths& lengths, int shards, std::int
     tokens -= length;
   }
   if (tokens != 0) fail(name, " is ", detail::Dims(lengths), ", which leaves ", tokens, " tokens");
-}
-
-bool is_routed(const Problem& problem) {
-  return problem.sparse.kind == Kind::kVsa || problem.sparse.kind == Kind::kSol;
 }
 
 /// The option by which a score depends on its query's position, if there is one.
@@ -68,13 +63,15 @@ Scheme choose(const PlanData& whole, const Sharding& sharding) {
   if (sharding.request == Request::kAllGather) {
     return with_reason(gather, "The all-gather was asked for.");
   }
-  if (own.context != Context::kNone && is_sparse(problem) && !is_routed(problem)) {
-    return with_reason({.ulysses = own.ulysses, .context = Context::kAllGather},
-                       problem.sparse.kind == Kind::kSkip
-                           ? "What SkipSoftmax skips depends on every earlier key, so the keys "
-                             "are gathered."
-                           : "BlockSparse's pattern runs over all keys, so they are gathered.",
-                       true);
+  if (own.context != Context::kNone && is_sparse(problem) && !problem.sparse.means) {
+    const char* const method = problem.sparse.name;
+    return with_reason(
+        {.ulysses = own.ulysses, .context = Context::kAllGather},
+        problem.sparse.takes_pattern
+            ? concat(method, "'s pattern runs over all keys, so they are gathered.")
+            : concat("What ", method,
+                     " skips depends on every earlier key, so the keys are gathered."),
+        true);
   }
   if (sharding.request == Request::kMesh)
     return with_reason(own, "The mesh's axes were asked for.");
@@ -101,16 +98,16 @@ void check_context(const Problem& problem, const Sharding& sharding, const Schem
                               " a rank holds only some of the queries; use a mesh whose sequence ",
                               "is sharded by ulysses alone");
   }
-  if (!is_routed(problem)) return;
+  if (!problem.sparse.means) return;
   if (sharding.replicated > 0) {
-    fail<NotImplementedError>("replicated_k is given, but under ", scheme.name().c_str(),
-                              " Vsa and Sol re-shard every token; put those tokens at the start ",
-                              "of the first rank's q, k and v instead");
+    fail<NotImplementedError>("replicated_k is given, but under ", scheme.name().c_str(), " ",
+                              problem.sparse.name, " re-shards every token; put those tokens ",
+                              "at the start of the first rank's q, k and v instead");
   }
   if (sharding.q != sharding.kv) {
     fail<NotImplementedError>("q_shards is ", detail::Dims(sharding.q), " and kv_shards is ",
-                              detail::Dims(sharding.kv), "; under ", scheme.name().c_str(),
-                              " Vsa and Sol need them equal");
+                              detail::Dims(sharding.kv), "; under ", scheme.name().c_str(), " ",
+                              problem.sparse.name, " needs them equal");
   }
 }
 

@@ -6,6 +6,10 @@
 
 namespace fovea::detail {
 
+/// As the options spell them.
+const char* name_of(QkFormat qk);
+const char* name_of(PvFormat pv);
+
 /// Whether some recipe shares a scale among `k_block` keys of this number format.
 bool has_k_block(QkFormat qk, int k_block);
 
@@ -14,6 +18,15 @@ constexpr Shape shape_of(const KvFormat& format) {
           .tokens = format.tokens,
           .heads = format.heads,
           .head_dim = format.head_dim};
+}
+
+/// The start of a format.
+constexpr KvFormat format_of(const Shape& k, DType dtype) {
+  return {.batch = k.batch,
+          .tokens = k.tokens,
+          .heads = k.heads,
+          .head_dim = k.head_dim,
+          .dtype = dtype};
 }
 
 /// The engine on `device` that reads and writes `format`, which may be any bytes at all.

@@ -1,5 +1,6 @@
 #include "core/plan/modifiers.hpp"
 
+#include <array>
 #include <cmath>
 
 #include "core/check/messages.hpp"
@@ -35,9 +36,7 @@ void resolve_window(Problem& problem, const Options& options) {
 
 void check_sinks(const Tensor& sinks, std::int64_t heads, const Place& place) {
   check_typed({"sinks"}, sinks, DType::kFloat32, place);
-  if (sinks.rank != 1 || sinks.shape[0] != heads) {
-    fail("sinks has shape ", shape_of(sinks), "; expected [query heads] = [", heads, "]");
-  }
+  check_shape({"sinks"}, sinks, "[query heads]", std::array{heads});
 }
 
 }  // namespace

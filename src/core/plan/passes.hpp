@@ -1,14 +1,17 @@
 // Running a call in passes over its heads, which use one workspace in turn.
 #pragma once
 
-#include "core/engine.hpp"
+#include "core/call.hpp"
 
 namespace fovea::detail {
 
-/// What one pass of `attention` computes: all the heads, or half of them.
-Problem plan_pass(const Engine& engine, const Problem& whole);
+/// In how many passes `attention` computes a problem: 1 or 2.
+int count_passes(const Problem& whole);
 
-/// Moves a pass's arguments on to the heads of the next.
-void advance(const Problem& pass, PrepareArgs& keys, AttendArgs& args, SparseArgs& sparse);
+/// What each of them computes.
+Problem problem_of_pass(const Engine& engine, Problem whole, int passes);
+
+/// The call with only that pass's heads of every tensor.
+Call heads_of_pass(Call call, int pass, int passes);
 
 }  // namespace fovea::detail

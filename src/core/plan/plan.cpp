@@ -2,7 +2,6 @@
 
 #include <memory>
 #include <utility>
-#include <variant>
 
 #include "core/check/messages.hpp"
 #include "core/check/tensors.hpp"
@@ -11,17 +10,11 @@
 #include "core/plan/modifiers.hpp"
 #include "core/plan/passes.hpp"
 #include "core/plan/requests.hpp"
-#include "core/sparse/plan.hpp"
+#include "core/sparse/methods.hpp"
 
 namespace fovea {
 namespace detail {
 namespace {
-
-Shape check_input(Name name, const Tensor& tensor, Layout layout, const Place& place) {
-  const Shape shape = check_activation(name, tensor, layout, place);
-  check_input_type(name, tensor);
-  return shape;
-}
 
 /// Checks K, V and their lengths, and starts their format.
 KvFormat check_keys(const Inputs& inputs, Layout layout, const Place& place) {
@@ -29,12 +22,9 @@ KvFormat check_keys(const Inputs& inputs, Layout layout, const Place& place) {
   check_input({"v"}, inputs.v, layout, place);
   check_like_keys({"v"}, inputs.v, {"k"}, inputs.k);
   if (inputs.kv_lengths) check_lengths(*inputs.kv_lengths, k.batch, place);
-  return {.batch = k.batch,
-          .tokens = k.tokens,
-          .heads = k.heads,
-          .head_dim = k.head_dim,
-          .dtype = inputs.k.dtype,
-          .has_lengths = inputs.kv_lengths.has_value()};
+  KvFormat format = format_of(k, inputs.k.dtype);
+  format.has_lengths = inputs.kv_lengths.has_value();
+  return format;
 }
 
 void check_value_size(const Inputs& inputs) {
@@ -44,24 +34,6 @@ void check_value_size(const Inputs& inputs) {
     fail<NotImplementedError>(value_name(inputs), " has head size ", v, " but ", key_name(inputs),
                               " has ", k,
                               "; the kernels need them equal, so pad the smaller with zeros");
-  }
-}
-
-void check_query(const Shape& q, DType dtype, Name keys, const KvFormat& kv, Layout layout) {
-  if (dtype != kv.dtype) {
-    fail<TypeError>("q has dtype ", dtype, " but ", keys, " has ", kv.dtype,
-                    "; q, k and v need the same dtype");
-  }
-  if (q.batch != kv.batch) {
-    fail("q has batch size ", q.batch, " but ", keys, " has ", kv.batch, "; they must be equal");
-  }
-  if (q.head_dim != kv.head_dim) {
-    fail("q has head size ", q.head_dim, " but ", keys, " has ", kv.head_dim,
-         "; they must be equal");
-  }
-  if (kv.heads == 0 ? q.heads != 0 : q.heads % kv.heads != 0) {
-    fail("q has ", q.heads, " heads and ", keys, " has ", kv.heads, " in layout ", layout,
-         "; the query heads must be a multiple of the key heads");
   }
 }
 
@@ -89,26 +61,6 @@ void apply_recipe(const std::optional<Sage>& quant, KvFormat& format) {
   format.rotate = recipe.rotate;
 }
 
-void forget_address(std::optional<Tensor>& tensor) {
-  if (tensor) tensor->data = nullptr;
-}
-
-Inputs without_addresses(Inputs inputs) {
-  inputs.q.data = inputs.k.data = inputs.v.data = nullptr;
-  for (auto* tensor :
-       {&inputs.mask, &inputs.kv_lengths, &inputs.gate, &inputs.fine_gate, &inputs.sinks}) {
-    forget_address(*tensor);
-  }
-  if (inputs.requests) forget_addresses(*inputs.requests);
-  if (auto& pattern = inputs.pattern) {
-    pattern->blocks.data = nullptr;
-    for (auto* tensor : {&pattern->indices, &pattern->k_summary, &pattern->v_summary}) {
-      forget_address(*tensor);
-    }
-  }
-  return inputs;
-}
-
 void check_stage_is_dense(const char* stage, const Inputs& inputs, const Options& options) {
   if (options.sparse || inputs.gate || inputs.fine_gate || inputs.pattern) {
     fail<NotImplementedError>(options.sparse ? "sparse" : "a gate or a pattern", " is given but ",
@@ -120,52 +72,32 @@ void check_stage_is_dense(const char* stage, const Inputs& inputs, const Options
   }
 }
 
-/// Chooses the kernel and lays out the workspace. `problem` lacks only `q_in_place`.
-Plan make_plan(const Engine& engine, const Problem& problem, const Inputs& inputs,
-               const Options& options, Call call) {
-  auto plan = std::make_shared<PlanData>(PlanData{.call = call,
-                                                  .inputs = without_addresses(inputs),
-                                                  .layout = options.layout,
-                                                  .requested = options.backend,
-                                                  .engine = &engine,
-                                                  .problem = problem,
-                                                  .kernel = {}});
-  const Shape q = query_tensor_shape(problem);
-  if (has_rows(q) && (call != Call::kRoute || problem.kv.tokens > 0)) {
-    plan->problem.q_in_place = inputs.q.dtype == problem.kv.dtype &&
-                               engine.reads_in_place(view_of(inputs.q, options.layout), q);
-    plan->pass = call == Call::kAttention ? plan_pass(engine, plan->problem) : plan->problem;
-    const bool sparse = is_sparse(problem);
-    plan->kernel = sparse ? engine.choose_sparse(plan->pass) : engine.choose(plan->pass);
-    Arena workspace(call == Call::kAttention && !sparse ? plan->pass.kv.bytes : 0);
-    plan->scratch_offset = workspace.take(plan->kernel.scratch_bytes);
-    plan->workspace_bytes = workspace.size();
-  } else {
-    plan->kernel.name = "none";
-    plan->kernel.reason = "The output is empty, so nothing runs.";
-  }
-  return Plan(std::move(plan));
-}
-
 Problem check_batch(const Inputs& inputs, Layout layout, const Place& place) {
   const Shape q = check_input({"q"}, inputs.q, layout, place);
   return {.kv = check_keys(inputs, layout, place), .q = q};
 }
 
-/// Whether the kernel can read K and V where they lie.
-bool reads_keys_in_place(const Engine& engine, const Problem& problem, const Inputs& inputs,
-                         Layout layout) {
+/// Whether the kernel can read Q where it lies.
+bool reads_queries_in_place(const Engine& engine, const Problem& problem, const Call& call) {
+  const Shape shape = query_tensor_shape(problem);
+  return has_rows(shape) && call.inputs.q.dtype == problem.kv.dtype &&
+         engine.reads_in_place(view_of(call.inputs.q, call.layout), shape);
+}
+
+bool reads_keys_in_place(const Engine& engine, const Problem& problem, const Call& call) {
   const Shape shape = key_tensor_shape(problem);
   if (problem.sequences.ragged() && problem.kv.tokens == 0) return false;
-  return !problem.kv.quantized && has_rows(problem.q) && inputs.k.dtype == problem.kv.dtype &&
-         problem.sparse.order.kind == Ordering::Kind::kNative &&
-         engine.reads_in_place(view_of(inputs.k, layout), shape) &&
-         engine.reads_in_place(view_of(inputs.v, layout), shape);
+  return !problem.kv.quantized && has_rows(problem.q) && call.inputs.k.dtype == problem.kv.dtype &&
+         problem.sparse.order.is_native() &&
+         engine.reads_in_place(view_of(call.inputs.k, call.layout), shape) &&
+         engine.reads_in_place(view_of(call.inputs.v, call.layout), shape);
 }
 
 /// Plans `attention` or `route`, which both start from the caller's K.
-Plan plan_whole(const Inputs& inputs, const Options& options, Call call) {
+Plan plan_whole(Stage stage, const Inputs& given, const Options& options) {
   const Layout layout = options.layout;
+  const Call call{.stage = stage, .layout = layout, .inputs = inputs_of(stage, given)};
+  const Inputs& inputs = call.inputs;
   const Place place{inputs.q.device, {"q"}};
   Problem problem = inputs.requests ? check_requests(inputs, *inputs.requests, options)
                                     : check_batch(inputs, layout, place);
@@ -189,23 +121,104 @@ Plan plan_whole(const Inputs& inputs, const Options& options, Call call) {
   problem.dense_mask = has_mask(inputs) && kv.key_mask == KeyMask::kNone;
   // V's mean would take in values that such a mask hides, and round the visible ones coarsely.
   if (problem.dense_mask) kv.smooth_v = false;
-  problem.sparse = plan_sparsity(problem, inputs, options);
-  problem.sparse.routes_only = call == Call::kRoute;
+  problem.sparse = plan_sparsity(problem, call, options);
+  problem.sparse.routes_only = stage == Stage::kRoute;
 
   const Engine& engine = engine_for(options.backend, place.device);
   kv.backend = engine.backend();
-  kv.in_place = reads_keys_in_place(engine, problem, inputs, layout);
+  kv.in_place = reads_keys_in_place(engine, problem, call);
   kv = engine.complete(kv);
-  return make_plan(engine, problem, inputs, options, call);
+  problem.q_in_place = reads_queries_in_place(engine, problem, call);
+  int passes = stage == Stage::kRoute ? int{kv.tokens > 0} : count_passes(problem);
+  if (!has_rows(query_tensor_shape(problem))) passes = 0;
+  return make_plan(engine, problem, call, options.backend, passes);
+}
+
+struct StageNames {
+  const char *function, *planner;
+};
+
+StageNames names_of(Stage stage) {
+  switch (stage) {
+    case Stage::kPrepare:
+      return {"prepare", "plan_prepare"};
+    case Stage::kAttend:
+      return {"attend", "plan_attend"};
+    case Stage::kRoute:
+      return {"route", "plan_route"};
+    case Stage::kPool:
+      return {"pool", "plan_pool"};
+    case Stage::kSelect:
+      return {"select", "plan_select"};
+    case Stage::kAttention:
+      break;
+  }
+  return {"attention", "fovea::plan"};
 }
 
 }  // namespace
 
-Inputs route_inputs(Inputs inputs) {
-  inputs.v = inputs.k;
-  inputs.gate = inputs.fine_gate = std::nullopt;
-  if (inputs.pattern) inputs.pattern->k_summary = inputs.pattern->v_summary = std::nullopt;
+Plan make_plan(const Engine& engine, const Problem& problem, const Call& call, Backend requested,
+               int passes) {
+  auto plan = std::make_shared<PlanData>(PlanData{call, requested, &engine, problem, passes});
+  for (const auto& argument : tensors_of(plan->call)) {
+    if (argument.tensor != nullptr) argument.tensor->data = nullptr;
+  }
+  if (passes == 0) {
+    plan->kernel = {.name = "none", .reason = "The output is empty, so nothing runs."};
+    return Plan(std::move(plan));
+  }
+  plan->pass = problem_of_pass(engine, problem, passes);
+  plan->kernel = engine.choose(plan->pass);
+  Arena workspace(call.stage == Stage::kAttend ? 0 : plan->kernel.prepared_bytes);
+  plan->scratch_offset = workspace.take(plan->kernel.scratch_bytes);
+  plan->workspace_bytes = workspace.size();
+  return Plan(std::move(plan));
+}
+
+void check_stage(const PlanData& plan, Stage stage) {
+  if (plan.call.stage == stage) return;
+  fail("plan is from ", names_of(plan.call.stage).planner, "; ", names_of(stage).function,
+       " needs one from ", names_of(stage).planner);
+}
+
+Inputs inputs_of(Stage stage, const Inputs& inputs) {
+  switch (stage) {
+    case Stage::kPrepare:
+      return {.k = inputs.k, .v = inputs.v, .mask = inputs.mask, .kv_lengths = inputs.kv_lengths};
+    case Stage::kAttend:
+      return {.q = inputs.q, .mask = inputs.mask, .sinks = inputs.sinks};
+    case Stage::kRoute: {
+      Inputs used = inputs;
+      used.v = used.k;
+      used.gate = used.fine_gate = std::nullopt;
+      if (used.pattern) used.pattern->k_summary = used.pattern->v_summary = std::nullopt;
+      return used;
+    }
+    case Stage::kAttention:
+    case Stage::kPool:
+    case Stage::kSelect:
+      break;
+  }
   return inputs;
+}
+
+void check_query(const Shape& q, DType dtype, Name keys, const KvFormat& kv, Layout layout) {
+  if (dtype != kv.dtype) {
+    fail<TypeError>("q has dtype ", dtype, " but ", keys, " has ", kv.dtype,
+                    "; q, k and v need the same dtype");
+  }
+  if (q.batch != kv.batch) {
+    fail("q has batch size ", q.batch, " but ", keys, " has ", kv.batch, "; they must be equal");
+  }
+  if (q.head_dim != kv.head_dim) {
+    fail("q has head size ", q.head_dim, " but ", keys, " has ", kv.head_dim,
+         "; they must be equal");
+  }
+  if (kv.heads == 0 ? q.heads != 0 : q.heads % kv.heads != 0) {
+    fail("q has ", q.heads, " heads and ", keys, " has ", kv.heads, " in layout ", layout,
+         "; the query heads must be a multiple of the key heads");
+  }
 }
 
 KvFormat check_prepare_inputs(const Inputs& inputs, Layout layout) {
@@ -222,22 +235,20 @@ KvFormat check_prepare_inputs(const Inputs& inputs, Layout layout) {
 using namespace detail;
 
 Plan plan(const Inputs& inputs, const Options& options) {
-  return plan_whole(inputs, options, Call::kAttention);
+  return plan_whole(Stage::kAttention, inputs, options);
 }
 
 Plan plan_route(const Inputs& inputs, const Options& options) {
-  if (!options.sparse) {
-    fail("sparse is missing; route needs Vsa, Sol, SkipSoftmax or BlockSparse");
-  }
+  if (!options.sparse) fail("sparse is missing; route needs ", kMethodNames);
   if (inputs.requests || options.window != Window{}) {
     fail<NotImplementedError>(inputs.requests ? "requests" : "window",
                               " is given but route takes none; only attention does");
   }
   Options settings = options;
   if (settings.quant) settings.quant = resolve(*settings.quant);
-  // The other modes choose their routes before anything is rounded.
-  if (!std::holds_alternative<SkipSoftmax>(*options.sparse)) settings.quant.reset();
-  return plan_whole(route_inputs(inputs), settings, Call::kRoute);
+  // A router chooses before anything is rounded, whereas a vote is on the kernel's own scores.
+  if (declared(options).walk == Sparsity::Walk::kRouted) settings.quant.reset();
+  return plan_whole(Stage::kRoute, inputs, settings);
 }
 
 std::array<std::int64_t, 4> route_shape(const Plan& plan) {
@@ -290,7 +301,11 @@ Plan plan_attend(const KvFormat& format, const Inputs& inputs, const Options& op
     fail("softcap is ", problem.softcap, " but the prepared keys were smoothed, which shifts the ",
          "scores under the cap; prepare with smooth turned off");
   }
-  return make_plan(engine, problem, inputs, options, Call::kAttend);
+  const Call call{.stage = Stage::kAttend,
+                  .layout = options.layout,
+                  .inputs = inputs_of(Stage::kAttend, inputs)};
+  problem.q_in_place = reads_queries_in_place(engine, problem, call);
+  return make_plan(engine, problem, call, options.backend, has_rows(q) ? 1 : 0);
 }
 
 Backend Plan::backend() const { return data_->problem.kv.backend; }
@@ -301,17 +316,15 @@ std::size_t Plan::workspace_bytes() const { return data_->workspace_bytes; }
 
 std::string Plan::reason() const {
   const Problem& problem = data_->problem;
-  if (data_->kernel.name == "none") return data_->kernel.reason;
-  std::string text =
-      data_->requested == Backend::kAuto
-          ? concat("Tensors on ", data_->inputs.q.device, " use backend ", backend(), ". ")
-          : concat("Backend ", backend(), " was asked for. ");
+  if (data_->passes == 0) return data_->kernel.reason;
+  const Inputs& inputs = data_->call.inputs;
+  const Device device = (data_->call.stage == Stage::kPool ? inputs.k : inputs.q).device;
+  std::string text = data_->requested == Backend::kAuto
+                         ? concat("Tensors on ", device, " use backend ", backend(), ". ")
+                         : concat("Backend ", backend(), " was asked for. ");
   text += data_->kernel.reason;
-  if (problem.sparse.kind == Sparsity::Kind::kVsa) text += " Vsa chooses the routes.";
-  if (problem.sparse.kind == Sparsity::Kind::kSol) text += " Sol chooses the routes.";
-  if (data_->pass.q.heads < problem.q.heads) {
-    text += " The heads take two passes, which halves the workspace.";
-  }
+  if (problem.sparse.means) text.append(" ").append(problem.sparse.name) += " chooses the routes.";
+  if (data_->passes > 1) text += " The heads take two passes, which halves the workspace.";
   if (problem.kv.key_mask != KeyMask::kNone) {
     text += " The mask varies only by key, so it is folded into the prepared keys.";
   }

@@ -1,12 +1,12 @@
-// What a plan holds.
+// What a plan holds, and the steps that the planning functions share.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 
-#include "core/engine.hpp"
+#include "core/call.hpp"
 #include "core/plan/format.hpp"
-#include "fovea/attention.hpp"
+#include "fovea/blocks.hpp"
 
 namespace fovea::detail {
 
@@ -22,32 +22,36 @@ constexpr Shape key_tensor_shape(const Problem& problem) {
   return sequences.kind == Sequences::Kind::kNone ? shape_of(problem.kv) : sequences.pool;
 }
 
-/// The function that a plan is for.
-enum class Call : std::uint8_t { kAttention, kAttend, kRoute };
-
 struct PlanData {
-  Call call = Call::kAttention;
-  /// The tensors that were planned for, without their addresses.
-  Inputs inputs;
-  Layout layout = Layout::kNHD;
+  /// The call that was planned for, without its outputs or its addresses.
+  Call call;
   Backend requested = Backend::kAuto;
-
   const Engine* engine = nullptr;
   Problem problem;
-  /// What `kernel` computes at a time. Only `attention` may take several passes.
+  /// None if there is nothing to write. Only `attention` may take several.
+  int passes = 0;
+  /// What `kernel` computes in each.
   Problem pass{};
-  KernelChoice kernel;
-  /// The workspace of dense `attention` starts with the prepared keys and values.
+  KernelChoice kernel{};
+  /// The workspace starts with the prepared keys and values, unless the caller brings them.
   std::size_t scratch_offset = 0;
   std::size_t workspace_bytes = 0;
 };
 
-constexpr bool is_sparse(const Problem& problem) {
-  return problem.sparse.kind != Sparsity::Kind::kDense;
-}
+/// Chooses the kernel, and lays out the workspace.
+Plan make_plan(const Engine& engine, const Problem& problem, const Call& call, Backend requested,
+               int passes);
 
-/// Without the gates and the summaries, and with K in place of V, whose checks it then passes.
-Inputs route_inputs(Inputs inputs);
+/// Checks that a plan is for this function.
+void check_stage(const PlanData& plan, Stage stage);
+
+/// What a stage reads of its arguments. One that finds routes has K in place of V.
+Inputs inputs_of(Stage stage, const Inputs& inputs);
+Inputs inputs_of(const PoolInputs& inputs);
+Inputs inputs_of(const SelectInputs& inputs);
+
+/// Checks Q's type and shape against those of the `keys`.
+void check_query(const Shape& q, DType dtype, Name keys, const KvFormat& kv, Layout layout);
 
 /// Checks K, V, a key mask and lengths, and returns the fields of a format that follow from them.
 KvFormat check_prepare_inputs(const Inputs& inputs, Layout layout);

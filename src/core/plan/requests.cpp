@@ -5,8 +5,8 @@
 #include <bit>
 #include <variant>
 
-#include "core/check/messages.hpp"
-#include "core/check/tensors.hpp"
+#include "core/plan/format.hpp"
+#include "core/sparse/methods.hpp"
 
 namespace fovea::detail {
 namespace {
@@ -130,8 +130,8 @@ void check_options(const Inputs& inputs, const Options& options) {
     fail<NotImplementedError>("mask is given but packed requests take none; use causal, window ",
                               "or kv_lengths");
   }
-  if (options.sparse && !std::holds_alternative<SkipSoftmax>(*options.sparse)) {
-    fail<NotImplementedError>("sparse is Vsa, Sol or BlockSparse, but packed requests take only ",
+  if (const Sparsity method = declared(options); method.walk == Sparsity::Walk::kRouted) {
+    fail<NotImplementedError>("sparse is ", method.name, ", but packed requests take only ",
                               "SkipSoftmax; use that, or attention on each request");
   }
 }
@@ -144,29 +144,17 @@ void check_same(Name name, Value given, Value planned) {
   }
 }
 
-std::optional<Tensor> tensor_of(const Scale& scale) {
-  const Tensor* tensor = std::get_if<Tensor>(&scale);
-  return tensor != nullptr ? std::optional(*tensor) : std::nullopt;
-}
-
 double number_of(const Scale& scale) {
   const double* number = std::get_if<double>(&scale);
   return number != nullptr ? *number : 1;
 }
 
-void check_scale_as_planned(Name name, const Scale& given, const Scale& planned) {
-  check_as_planned(name, tensor_of(given), tensor_of(planned));
-  check_same(name, number_of(given), number_of(planned));
+const float* factor_of(const Scale& scale) {
+  const Tensor* tensor = std::get_if<Tensor>(&scale);
+  return tensor != nullptr ? static_cast<const float*>(tensor->data) : nullptr;
 }
 
-const float* factor_of(Name name, const Scale& scale, const MemoryCheck& memory) {
-  const std::optional<Tensor> tensor = tensor_of(scale);
-  memory.reads(name, tensor);
-  return tensor ? static_cast<const float*>(tensor->data) : nullptr;
-}
-
-OffsetsView offsets_view(Name name, const Tensor& offsets, const MemoryCheck& memory) {
-  memory.reads(name, offsets);
+OffsetsView offsets_view(const Tensor& offsets) {
   return {static_cast<const std::int32_t*>(offsets.data), stride_of(offsets, 0)};
 }
 
@@ -199,12 +187,8 @@ Problem check_requests(const Inputs& inputs, const Requests& requests, const Opt
   const Shape keys{problem.q.batch, std::min(room, requests.max_kv_len), pool.heads, pool.head_dim};
   check_limits({"q, with every request at max_q_len,"}, problem.q);
   check_limits({"k, with every request at max_kv_len,"}, keys);
-  problem.kv = {.batch = keys.batch,
-                .tokens = keys.tokens,
-                .heads = keys.heads,
-                .head_dim = keys.head_dim,
-                .dtype = working_type(inputs),
-                .has_lengths = true};
+  problem.kv = format_of(keys, working_type(inputs));
+  problem.kv.has_lengths = true;
   return problem;
 }
 
@@ -214,33 +198,23 @@ void fold_scales(const Pages& pages, Problem& problem) {
   problem.out_scale = finite_float({"v_scale"}, number_of(pages.v_scale));
 }
 
-void forget_addresses(Requests& requests) {
-  requests.cu_seqlens_q.data = nullptr;
-  if (requests.cu_seqlens_k) requests.cu_seqlens_k->data = nullptr;
-  if (!requests.pages) return;
-  requests.pages->block_table.data = nullptr;
-  for (Scale* scale : {&requests.pages->k_scale, &requests.pages->v_scale}) {
-    if (Tensor* tensor = std::get_if<Tensor>(scale)) tensor->data = nullptr;
-  }
-}
-
 void check_as_planned(const std::optional<Requests>& given,
                       const std::optional<Requests>& planned) {
   check_presence({"requests"}, given.has_value(), planned.has_value());
   if (!given || !planned) return;
-  check_as_planned({"cu_seqlens_q"}, given->cu_seqlens_q, planned->cu_seqlens_q);
-  check_as_planned({"cu_seqlens_k"}, given->cu_seqlens_k, planned->cu_seqlens_k);
   check_same({"max_q_len"}, given->max_q_len, planned->max_q_len);
   check_same({"max_kv_len"}, given->max_kv_len, planned->max_kv_len);
   check_presence({"pages"}, given->pages.has_value(), planned->pages.has_value());
   if (!given->pages || !planned->pages) return;
-  check_as_planned({"block_table"}, given->pages->block_table, planned->pages->block_table);
-  check_scale_as_planned({"k_scale"}, given->pages->k_scale, planned->pages->k_scale);
-  check_scale_as_planned({"v_scale"}, given->pages->v_scale, planned->pages->v_scale);
+  const auto check_number = [](Name name, const Scale& scale, const Scale& expected) {
+    if (scale.index() == expected.index()) check_same(name, number_of(scale), number_of(expected));
+  };
+  check_number({"k_scale"}, given->pages->k_scale, planned->pages->k_scale);
+  check_number({"v_scale"}, given->pages->v_scale, planned->pages->v_scale);
   check_same({"fp8_output"}, given->pages->fp8_output, planned->pages->fp8_output);
 }
 
-Result check_packed_result(const Outputs& outputs, const Inputs& inputs) {
+void check_packed_result(const Outputs& outputs, const Inputs& inputs) {
   const Place place{inputs.q.device, {"q"}};
   const Shape shape = check_packed({"out"}, outputs.out, place);
   if (!std::ranges::equal(shape_of(outputs.out), shape_of(inputs.q))) {
@@ -256,32 +230,23 @@ Result check_packed_result(const Outputs& outputs, const Inputs& inputs) {
   }
   if (outputs.lse) {
     check_typed({"lse"}, *outputs.lse, DType::kFloat32, place);
-    const std::array rows{shape.heads, shape.tokens};
-    if (!std::ranges::equal(shape_of(*outputs.lse), rows)) {
-      fail("lse has shape ", shape_of(*outputs.lse), "; expected [heads, tokens] = ", Dims(rows));
-    }
+    check_shape({"lse"}, *outputs.lse, "[heads, tokens]", std::array{shape.heads, shape.tokens});
   }
-  return {.out = view_of(outputs.out, Layout::kNHD), .lse = lse_view(outputs.lse)};
 }
 
-void add_requests(const Requests& requests, const Sequences& sequences, const MemoryCheck& memory,
-                  PrepareArgs& keys, AttendArgs& args) {
-  args.q_offsets = offsets_view({"cu_seqlens_q"}, requests.cu_seqlens_q, memory);
-  keys.sequences = sequences;
-  if (requests.cu_seqlens_k) {
-    keys.v_map = keys.k_map = {offsets_view({"cu_seqlens_k"}, *requests.cu_seqlens_k, memory)};
-  }
+void add_requests(const Requests& requests, PrepareArgs& keys, AttendArgs& args) {
+  args.q_offsets = offsets_view(requests.cu_seqlens_q);
+  if (requests.cu_seqlens_k) keys.v_map = keys.k_map = {offsets_view(*requests.cu_seqlens_k)};
   if (const auto& pages = requests.pages) {
     const Tensor& table = pages->block_table;
-    memory.reads({"block_table"}, table);
     keys.v_map = keys.k_map = {
         .table = static_cast<const std::int32_t*>(table.data),
         .request_stride = stride_of(table, 0),
         .column_stride = stride_of(table, table.rank - 1),
-        .page_shift = std::countr_zero(static_cast<std::uint64_t>(sequences.pool.tokens))};
+        .page_shift = std::countr_zero(static_cast<std::uint64_t>(keys.sequences.pool.tokens))};
     if (table.rank == 3 && !is_empty(table)) keys.v_map.table += table.strides[1];
-    args.score_factor = factor_of({"k_scale"}, pages->k_scale, memory);
-    args.out_factor = factor_of({"v_scale"}, pages->v_scale, memory);
+    args.score_factor = factor_of(pages->k_scale);
+    args.out_factor = factor_of(pages->v_scale);
   }
   args.k_map = keys.k_map;
   args.v_map = keys.v_map;

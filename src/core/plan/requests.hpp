@@ -3,7 +3,6 @@
 
 #include <optional>
 
-#include "core/check/memory.hpp"
 #include "core/engine.hpp"
 #include "fovea/attention.hpp"
 
@@ -16,13 +15,6 @@ inline const Pages* pages_of(const Inputs& inputs) {
   return inputs.requests && inputs.requests->pages ? &*inputs.requests->pages : nullptr;
 }
 
-inline Name key_name(const Inputs& inputs) {
-  return {pages_of(inputs) != nullptr ? "k_cache" : "k"};
-}
-inline Name value_name(const Inputs& inputs) {
-  return {pages_of(inputs) != nullptr ? "v_cache" : "v"};
-}
-
 /// Checks each tensor of a packed call, and starts its problem. Q's heads are not compared with
 /// K's.
 Problem check_requests(const Inputs& inputs, const Requests& requests, const Options& options);
@@ -30,14 +22,13 @@ Problem check_requests(const Inputs& inputs, const Requests& requests, const Opt
 /// Takes the scales that the host holds into `problem`, whose own scale has been set.
 void fold_scales(const Pages& pages, Problem& problem);
 
-void forget_addresses(Requests& requests);
+/// Compares all but the tensors.
 void check_as_planned(const std::optional<Requests>& given, const std::optional<Requests>& planned);
 
 /// Checks the output and the LSE of a packed call.
-Result check_packed_result(const Outputs& outputs, const Inputs& inputs);
+void check_packed_result(const Outputs& outputs, const Inputs& inputs);
 
-/// Checks the addresses of `requests`, and adds their views to a call's arguments.
-void add_requests(const Requests& requests, const Sequences& sequences, const MemoryCheck& memory,
-                  PrepareArgs& keys, AttendArgs& args);
+/// Adds the views of `requests` to a call's arguments, which have their `sequences`.
+void add_requests(const Requests& requests, PrepareArgs& keys, AttendArgs& args);
 
 }  // namespace fovea::detail

@@ -1,59 +1,70 @@
-// Sparse attention as the backends see it: checked settings, and the tensors that go with them.
+// Sparse attention as the backends see it. A method says here what it needs of the shared stages,
+// which therefore never ask which method it is.
 #pragma once
 
 #include <cstdint>
+#include <variant>
 
+#include "core/sparse/routers.hpp"
 #include "core/sparse/token_order.hpp"
 #include "core/views.hpp"
-#include "fovea/sparse.hpp"
 
 namespace fovea::detail {
 
-/// Skip-softmax decides on tiles of kBlock queries by this many keys, counted from key 0.
+/// With this limit a key block has a 16-bit index.
+constexpr std::int64_t kMaxSparseBlocks = std::int64_t{1} << 16;
+constexpr std::int64_t kMaxSparseKeys = kMaxSparseBlocks * kBlock;
+/// A voted walk decides on tiles of kBlock queries by this many keys, counted from key 0.
 constexpr int kSkipKeys = 128;
-/// Added to the variance of SOL's block scores, in log2 units.
-constexpr float kSolEpsilon = 1e-6F;
 
+/// The default is dense attention.
 struct Sparsity {
-  enum class Kind : std::uint8_t { kDense, kPattern, kVsa, kSol, kSkip };
+  /// How the loop comes by its key blocks: it takes all that a query can see; it scores all, and
+  /// its rows vote on which to skip; or it follows routes that were found beforehand.
+  enum class Walk : std::uint8_t { kRange, kVoted, kRouted };
+  /// What stands in, as one key, for a block that is not visited: nothing, the block's mean key
+  /// and value, or the caller's summaries.
+  enum class Proxies : std::uint8_t { kNone, kMeans, kGiven };
 
-  Kind kind = Kind::kDense;
+  // What holds for a method whatever the call: see `declare` in methods.hpp.
+
+  /// For messages, and for the end of a kernel's name.
+  const char *name = "", *suffix = "";
+  Walk walk = Walk::kRange;
+  /// The router scores the mean query of each block against the mean keys.
+  bool means = false;
+  bool takes_gates = false, takes_pattern = false;
+
+  // What depends on the call: see `fit`.
+
+  Router router{};
   /// Of the queries and of the keys alike.
-  Ordering order;
-  /// Tokens to a block of the routes and of the proxies. Only a pattern's is not kBlock.
+  Ordering order{};
+  /// Queries that share a route, and keys to an entry of a route and to a proxy.
   int block_size = kBlock;
-  /// A key block that is not visited stands in as one key: for SOL, and a pattern with summaries.
-  bool proxies = false;
+  /// The router also reads each channel's variance over the mean keys.
+  bool variances = false;
+  Proxies proxies = Proxies::kNone;
   /// A proxy weighs as much as its block's keys that are present, and not as the whole block.
   bool masked_proxies = false;
-  /// Only the routes are wanted: V, the gates, the summaries and the result are absent.
-  bool routes_only = false;
-
-  /// VSA: the tiles that each query tile keeps, and whether there is a coarse term.
-  int kept_tiles = 0;
+  /// The output gains a gated coarse term: dense attention among the means.
   bool coarse = false;
-
-  /// SOL. An empty sink is none.
-  float tau = 0;
-  SolThreshold threshold = SolThreshold::kDiag;
-  int sink_begin = 0, sink_end = 0;
-
-  /// Skip-softmax: not negative. The threshold is min(1, skip_factor / the entry's key length).
+  /// Not negative. A vote's threshold is min(1, skip_factor / the entry's key length).
   float skip_factor = 0;
 
+  // What depends on the stage.
+
+  /// Nothing is attended to, so neither V nor the gates nor the summaries are read.
+  bool routes_only = false;
+  /// Which block of the sequence the first block of Q is.
+  int first_query_block = 0;
+
   /// Blocks of the routes along a sequence.
-  [[nodiscard]] FOVEA_HOST_DEVICE constexpr int blocks(std::int64_t tokens) const {
+  [[nodiscard]] constexpr int blocks(std::int64_t tokens) const {
     return static_cast<int>(ceil_div<std::int64_t>(order.slots(tokens), block_size));
   }
-  [[nodiscard]] FOVEA_HOST_DEVICE constexpr bool in_sink(int block) const {
-    return sink_begin < sink_end && block >= sink_begin / kBlock &&
-           block <= (sink_end - 1) / kBlock;
-  }
-  /// The pairs that SOL computes exactly whatever they score.
-  [[nodiscard]] FOVEA_HOST_DEVICE constexpr bool always_exact(int query_block,
-                                                              int key_block) const {
-    return (query_block - key_block <= 1 && key_block - query_block <= 1) || in_sink(query_block) ||
-           in_sink(key_block);
+  [[nodiscard]] constexpr int proxy_count(std::int64_t keys) const {
+    return proxies == Proxies::kNone ? 0 : blocks(keys);
   }
 };
 
@@ -76,12 +87,14 @@ struct PatternView {
 
 /// The tensors of a sparse call, beyond those of a dense one. Null `data` is absent.
 struct SparseArgs {
-  PatternView pattern;
-  View k_summary, v_summary;
-  View gate, fine_gate;
-  /// With `routes_only`: contiguous [B,H,Nq,Nk] in blocks of `block_size`, every byte set to 0
-  /// or 1.
+  PatternView pattern{};
+  View k_summary{}, v_summary{};
+  View gate{}, fine_gate{};
+  /// What `route` and `select` write: contiguous [B,H,Nq,Nk], every byte set to 0 or 1.
   std::uint8_t* routes = nullptr;
+  /// What `pool` writes.
+  View means{};
+  CountsView counts{};
 };
 
 }  // namespace fovea::detail

@@ -8,7 +8,12 @@
 namespace fovea::detail {
 
 struct Ordering {
-  enum class Kind : std::uint8_t { kNative, kTiles, kMorton, kHilbert };
+  /// With `kMeans`, each token is the mean of a block, and is alone in its own.
+  enum class Kind : std::uint8_t { kNative, kTiles, kMorton, kHilbert, kMeans };
+  struct Placement {
+    int slot, token;
+  };
+
   static constexpr int kTileSide = 4;
   static constexpr int kPadding = -1;
   /// Three coordinates must fit one 64-bit key.
@@ -20,14 +25,33 @@ struct Ordering {
   /// On a curve, these tokens are no part of the grid, and keep their places.
   int fixed_begin = 0, fixed_end = 0;
 
-  [[nodiscard]] FOVEA_HOST_DEVICE constexpr std::int64_t tiles() const {
+  [[nodiscard]] constexpr bool is_native() const { return kind == Kind::kNative; }
+  /// Whether a block may end in slots that hold no token.
+  [[nodiscard]] constexpr bool pads() const { return kind == Kind::kTiles || kind == Kind::kMeans; }
+
+  /// Slots for a sequence: as many as its tokens, unless the order pads.
+  [[nodiscard]] constexpr std::int64_t slots(std::int64_t tokens) const {
+    if (kind != Kind::kTiles) return pads() ? tokens * kBlock : tokens;
     return std::int64_t{ceil_div(frames, kTileSide)} * ceil_div(rows, kTileSide) *
-           ceil_div(columns, kTileSide);
+           ceil_div(columns, kTileSide) * kBlock;
   }
 
-  /// Slots for a sequence: only tiles have more of them than tokens.
-  [[nodiscard]] FOVEA_HOST_DEVICE constexpr std::int64_t slots(std::int64_t tokens) const {
-    return kind == Kind::kTiles ? tiles() * kBlock : tokens;
+  /// A slot and its token, or `kPadding`. As `index` runs over the slots, each is named once.
+  [[nodiscard]] FOVEA_HOST_DEVICE constexpr Placement placement(int index) const {
+    switch (kind) {
+      case Kind::kTiles:
+        return {index, tile_token(index)};
+      case Kind::kMeans:
+        return {index, index % kBlock == 0 ? index / kBlock : kPadding};
+      case Kind::kMorton:
+      case Kind::kHilbert:
+        if (index >= fixed_begin && index < fixed_end) break;
+        return {position(curve_rank(index < fixed_begin ? index : index - fixed_end + fixed_begin)),
+                index};
+      case Kind::kNative:
+        break;
+    }
+    return {index, index};
   }
 
   /// The token in a slot of a tile, or `kPadding`. A partial tile's tokens are packed at its front.

@@ -23,10 +23,13 @@ class Loop {
     offsets_ = open_tile(job, kernel_, tile_);
     if (is_fp8()) hopper_.open(job);
   }
-  void close(const TileJob& job, const Gates& gates = {}) {
+  void close(const TileJob& job, const Gates& gates) {
     if (is_fp8()) hopper_.close(tile_);
     close_tile(job, offsets_, tile_, gates);
   }
+
+  /// After `open`.
+  [[nodiscard]] int keys_per_step() const { return is_fp8() ? 2 * kBlock : kBlock; }
 
   template <KeyWalk... Walks>
   void visit(const TileJob& job, const Walks&... walks) {
@@ -154,7 +157,7 @@ class Tiling {
   /// which is the longest when causal. Past the end of a packed request a tile has no queries.
   [[nodiscard]] TileJob job(std::int64_t index, const detail::Problem& problem,
                             const detail::AttendArgs& args, const KvLayout& layout,
-                            Slots slots = {}) const {
+                            Slots slots) const {
     const std::int64_t heads = problem.q.heads;
     const Place first{.batch = index / per_head_ / heads,
                       .token = (per_head_ - 1 - index % per_head_) * size_,
@@ -170,7 +173,7 @@ class Tiling {
  private:
   /// The queries of a tile share a route. Without attention, one job stands for all that do.
   static int size_for(const detail::Sparsity& sparse) {
-    if (sparse.kind == detail::Sparsity::Kind::kDense) return kTileQueries;
+    if (sparse.walk == detail::Sparsity::Walk::kRange) return kTileQueries;
     if (sparse.routes_only) return sparse.block_size;
     return sparse.block_size % kTileQueries == 0 ? kTileQueries : kBlock;
   }

@@ -23,6 +23,10 @@ struct TileJob {
   [[nodiscard]] Place query(int index) const {
     return {first.batch, origin + slots.token(first.token + index), first.head};
   }
+  /// The block of queries whose route the tile follows.
+  [[nodiscard]] int route_row() const {
+    return static_cast<int>(first.token / problem.sparse.block_size);
+  }
   [[nodiscard]] int head_dim() const { return static_cast<int>(problem.q.head_dim); }
   /// Lanes to keep defined: kernels work on whole vectors.
   [[nodiscard]] int lanes() const { return detail::round_up(count, kPanel); }
@@ -58,7 +62,7 @@ struct TileJob {
   }
 };
 
-/// VSA's blend of a tile's result with its coarse term. Null `data` leaves a gate out.
+/// The blend of a tile's result with its coarse term. Null `data` leaves a gate out.
 struct Gates {
   detail::View gate, fine_gate;
   const float* coarse = nullptr;
@@ -71,7 +75,7 @@ using LseOffsets = std::array<float, kTileQueries>;
 LseOffsets open_tile(const TileJob& job, const Kernel& kernel, Tile& tile);
 /// Normalises, and writes the output and the LSE.
 void close_tile(const TileJob& job, const LseOffsets& offsets, const Tile& tile,
-                const Gates& gates = {});
+                const Gates& gates);
 /// Writes NaN in place of the results.
 void reject_tile(const TileJob& job);
 

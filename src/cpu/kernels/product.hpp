@@ -27,8 +27,17 @@ class Product {
   };
 
   static constexpr int bytes_of(Coding coding) {
-    if (coding == Coding::kFloat32) return 4;
-    return coding == Coding::kFloat16 || coding == Coding::kBFloat16 ? 2 : 1;
+    switch (coding) {
+      case Coding::kInt8:
+      case Coding::kFp8:
+        return 1;
+      case Coding::kFloat16:
+      case Coding::kBFloat16:
+        return 2;
+      case Coding::kFloat32:
+        break;
+    }
+    return 4;
   }
 
   /// Calls `take(row, lane, sums)` for each of the panel's `kPanel` rows and each vector of

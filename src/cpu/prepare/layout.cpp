@@ -1,13 +1,46 @@
 #include "cpu/prepare/layout.hpp"
 
 #include <bit>
+#include <cstdlib>
 
 namespace fovea::cpu {
 namespace {
 
 Coding coding_of(DType dtype) {
-  if (dtype == DType::kBFloat16) return Coding::kBFloat16;
-  return dtype == DType::kFloat16 ? Coding::kFloat16 : Coding::kFloat32;
+  switch (dtype) {
+    case DType::kBFloat16:
+      return Coding::kBFloat16;
+    case DType::kFloat16:
+      return Coding::kFloat16;
+    case DType::kFloat32:
+      return Coding::kFloat32;
+    case DType::kFloat8E4M3:
+    case DType::kBool:
+    case DType::kInt32:
+      break;
+  }
+  std::abort();  // No format has such a type.
+}
+
+Coding coding_of(QkFormat qk) {
+  switch (qk) {
+    case QkFormat::kInt8:
+      return Coding::kInt8;
+    case QkFormat::kFp8:
+      return Coding::kFp8;
+  }
+  std::abort();
+}
+
+Coding coding_of(PvFormat pv, DType dtype) {
+  switch (pv) {
+    case PvFormat::kFp8:
+      return Coding::kFp8;
+    case PvFormat::kAuto:
+    case PvFormat::k16Bit:
+      break;
+  }
+  return coding_of(dtype);
 }
 
 std::size_t bytes_of_block(Coding coding, int channels) {
@@ -25,16 +58,16 @@ KvLayout::KvLayout(const KvFormat& format, const detail::Sparsity& sparse)
       channels(detail::round_up(static_cast<int>(format.head_dim), kPanel)),
       heads(format.heads),
       key_blocks(detail::ceil_div<std::int64_t>(sparse.order.slots(format.tokens), kBlock)),
-      proxies(sparse.proxies && !sparse.routes_only ? sparse.blocks(format.tokens) : 0),
+      proxies(sparse.routes_only ? 0 : sparse.proxy_count(format.tokens)),
       blocks(key_blocks + detail::ceil_div<std::int64_t>(proxies, kBlock)) {
   if (format.quantized) {
-    key_coding = format.qk == QkFormat::kInt8 ? Coding::kInt8 : Coding::kFp8;
-    if (format.pv == PvFormat::kFp8) value_coding = Coding::kFp8;
+    key_coding = coding_of(format.qk);
+    value_coding = coding_of(format.pv, format.dtype);
     if (format.rotate) depth = static_cast<int>(std::bit_ceil(static_cast<unsigned>(depth)));
   }
   if (sparse.routes_only) {
     channels = 0;
-    if (sparse.kind != detail::Sparsity::Kind::kSkip) depth = 0;
+    if (sparse.walk == detail::Sparsity::Walk::kRouted) depth = 0;
   }
   key_scales = bytes_of_block(key_coding, depth);
   values = key_scales + (format.quantized ? kBlock * sizeof(float) : 0);

@@ -3,12 +3,11 @@
 #include <algorithm>
 #include <array>
 
+#include "cpu/prepare/prepared.hpp"
 #include "cpu/stages.hpp"
 
 namespace fovea::cpu {
 namespace {
-
-using Kind = detail::Sparsity::Kind;
 
 class Mean {
  public:
@@ -38,7 +37,7 @@ class Mean {
 };
 
 /// The `token` of `block` counts blocks.
-Row mean_of_block(const Packing& packing, const detail::View& view, Place block) {
+Row mean_of_block(const Packing& packing, const detail::View& view, Place block, DType dtype) {
   const Biases& biases = packing.biases(block.batch, block.token);
   Mean mean(static_cast<int>(packing.format.head_dim));
   for (int i = 0; i < kBlock; ++i) {
@@ -47,7 +46,7 @@ Row mean_of_block(const Packing& packing, const detail::View& view, Place block)
     packing.prefetch_after(view, {block.batch, slot, block.head});
     mean.add(view, {block.batch, packing.slots.token(slot), block.head});
   }
-  return mean.rounded(view.dtype);
+  return mean.rounded(dtype);
 }
 
 }  // namespace
@@ -55,12 +54,12 @@ Row mean_of_block(const Packing& packing, const detail::View& view, Place block)
 BlockMeans::BlockMeans(const detail::Problem& problem, void* buffer)
     : data_(static_cast<float*>(buffer)),
       batch_(problem.kv.batch),
-      heads_(problem.sparse.kind == Kind::kVsa || problem.sparse.kind == Kind::kSol
-                 ? problem.kv.heads
-                 : 0),
+      heads_(problem.sparse.means ? problem.kv.heads : 0),
       blocks_(problem.sparse.blocks(problem.kv.tokens)),
       width_(detail::round_up(static_cast<int>(problem.kv.head_dim), kPanel)),
-      has_values_(!problem.sparse.routes_only && (problem.sparse.coarse || problem.sparse.proxies)),
+      has_values_(
+          !problem.sparse.routes_only &&
+          (problem.sparse.coarse || problem.sparse.proxies == detail::Sparsity::Proxies::kMeans)),
       head_stride_(((has_values_ ? 2 : 1) * blocks_ + 1) * width_) {}
 
 std::size_t BlockMeans::bytes() const { return batch_ * heads_ * head_stride_ * sizeof(float); }
@@ -82,13 +81,13 @@ void BlockMeans::compute(const Packing& packing) const {
       const Place block{
           .batch = i / heads_ / blocks_, .token = i / heads_ % blocks_, .head = i % heads_};
       const auto write = [&](const detail::View& view, float* means) {
-        std::copy_n(mean_of_block(packing, view, block).begin(), width_,
+        std::copy_n(mean_of_block(packing, view, block, view.dtype).begin(), width_,
                     means + block.token * width_);
       };
       write(packing.args.k, keys(block.batch, block.head));
       if (has_values_) write(packing.args.v, values(block.batch, block.head));
     }
-    if (packing.sparse.kind == Kind::kSol) {
+    if (packing.sparse.variances) {
 #pragma omp for
       for (std::int64_t i = 0; i < heads; ++i) write_variances(packing, i / heads_, i % heads_);
     }
@@ -124,6 +123,26 @@ Row mean_query(const TileJob& job, DType dtype) {
     mean.add(job.args.q, job.query(i));
   }
   return mean.rounded(dtype);
+}
+
+void pool_blocks(const detail::Task& task) {
+  const KvFormat& format = task.problem.kv;
+  const detail::View& means = task.sparse.means;
+  const Prepared prepared(task.problem, task.keys.prepared);
+  const Packing packing{format, task.keys, prepared.layout, task.problem.sparse, prepared.slots};
+  place_keys(packing);
+  const std::int64_t blocks = prepared.layout.key_blocks;
+#pragma omp parallel for if (format.heads * format.tokens * format.head_dim >= kLeastSharedWork)
+  for (std::int64_t i = 0; i < format.batch * blocks; ++i) {
+    Place block{.batch = i / blocks, .token = i % blocks, .head = 0};
+    task.sparse.counts.store(block.batch, block.token,
+                             present_keys(packing.biases(block.batch, block.token)));
+    for (; block.head < format.heads; ++block.head) {
+      Row mean = mean_of_block(packing, task.keys.k, block, DType::kFloat32);
+      if (packing.sequence(block.batch).length < 0) mean.fill(kNaN);
+      store_row(means, block, static_cast<int>(format.head_dim), mean.data());
+    }
+  }
 }
 
 }  // namespace fovea::cpu

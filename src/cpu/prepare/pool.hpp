@@ -1,4 +1,4 @@
-// The block means that VSA and SOL route by, and that SOL's proxies are made of.
+// The block means that routers score, and that proxies and a coarse term are made of.
 #pragma once
 
 #include <cstddef>
@@ -9,14 +9,15 @@
 
 namespace fovea::cpu {
 
-/// Per head, the mean key of each block, the mean value if the call needs it, and each channel's
-/// variance over the mean keys. They are rounded to the inputs' type, but stored as floats.
+/// Per head, the mean key of each block, and if the call needs them the mean values and each
+/// channel's variance over the mean keys. Means are rounded to the inputs' type, but stored as
+/// floats.
 class BlockMeans {
  public:
   /// A mode without means takes no bytes.
-  explicit BlockMeans(const detail::Problem& problem, void* buffer = nullptr);
+  BlockMeans(const detail::Problem& problem, void* buffer);
   [[nodiscard]] std::size_t bytes() const;
-  /// After `pack_masks`. A block with no present key has zero means.
+  /// After `place_keys`. A block with no present key has zero means.
   void compute(const Packing& packing) const;
 
   /// Floats from one mean to the next: a multiple of `kPanel`, padded with zeros.

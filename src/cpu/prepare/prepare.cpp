@@ -6,6 +6,7 @@
 
 #include "core/fp8_values.hpp"
 #include "cpu/columns.hpp"
+#include "cpu/prepare/prepared.hpp"
 #include "cpu/stages.hpp"
 
 namespace fovea::cpu {
@@ -289,16 +290,7 @@ class Packer {
   std::int64_t first_proxy_;
 };
 
-}  // namespace
-
-void pack_masks(const Packing& packing) {
-  const Packer packer(packing);
-  const KvFormat& format = packing.format;
-  std::memset(packing.args.prepared, 0, packing.layout.data);
-#pragma omp parallel for if (format.batch > 1 && format.batch * format.tokens >= kLeastSharedWork)
-  for (std::int64_t batch = 0; batch < format.batch; ++batch) packer.write_sequence(batch);
-}
-
+/// Writes the statistics, and then the blocks.
 void pack_blocks(const Packing& packing) {
   const Packer packer(packing);
   const KvFormat& format = packing.format;
@@ -319,12 +311,37 @@ void pack_blocks(const Packing& packing) {
   }
 }
 
-void prepare_blocks(const KvFormat& format, const detail::PrepareArgs& args) {
-  const KvLayout layout(format);
-  const Packing packing{.format = format, .args = args, .layout = layout};
-  pack_masks(packing);
-  if (args.write_header) std::memcpy(args.prepared, &format, sizeof format);
-  pack_blocks(packing);
+}  // namespace
+
+void place_keys(const Packing& packing) {
+  const Packer packer(packing);
+  const KvFormat& format = packing.format;
+  packing.slots.fill(packing.sparse.order, format.tokens);
+  std::memset(packing.args.prepared, 0, packing.layout.data);
+#pragma omp parallel for if (format.batch > 1 && format.batch * format.tokens >= kLeastSharedWork)
+  for (std::int64_t batch = 0; batch < format.batch; ++batch) packer.write_sequence(batch);
+}
+
+void prepare_blocks(const detail::Task& task) {
+  const KvFormat& format = task.problem.kv;
+  const Prepared prepared(task.problem, task.keys.prepared);
+  Packing packing{format, task.keys, prepared.layout, task.problem.sparse, prepared.slots};
+  place_keys(packing);
+  if (task.keys.write_header) std::memcpy(task.keys.prepared, &format, sizeof format);
+  if (packing.sparse.means) prepared.means.compute(packing);
+  switch (packing.sparse.proxies) {
+    case detail::Sparsity::Proxies::kMeans:
+      packing.k_summary = prepared.means.view(prepared.means.keys(0, 0));
+      packing.v_summary = prepared.means.view(prepared.means.values(0, 0));
+      break;
+    case detail::Sparsity::Proxies::kGiven:
+      packing.k_summary = task.sparse.k_summary;
+      packing.v_summary = task.sparse.v_summary;
+      break;
+    case detail::Sparsity::Proxies::kNone:
+      break;
+  }
+  if (prepared.layout.depth > 0) pack_blocks(packing);
 }
 
 }  // namespace fovea::cpu

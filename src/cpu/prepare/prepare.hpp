@@ -16,12 +16,12 @@ struct Packing {
   const KvFormat& format;
   const detail::PrepareArgs& args;
   const KvLayout& layout;
-  detail::Sparsity sparse{};
-  Slots slots{};
-  /// The proxies' keys and values. Only `pack_blocks` reads them.
+  const detail::Sparsity& sparse;
+  Slots slots;
+  /// The proxies' keys and values.
   detail::View k_summary{}, v_summary{};
 
-  /// After `pack_masks`.
+  /// After `place_keys`.
   [[nodiscard]] const Sequence& sequence(std::int64_t batch) const {
     return object_at<Sequence>(args.prepared, KvLayout::sequence_at(batch));
   }
@@ -41,9 +41,8 @@ struct Packing {
   }
 };
 
-/// Writes each entry's `Sequence` and `Biases`, and clears the rest of what precedes the blocks.
-void pack_masks(const Packing& packing);
-/// Writes the statistics and the blocks, after `pack_masks`.
-void pack_blocks(const Packing& packing);
+/// Fills the order, writes each entry's `Sequence` and `Biases`, and clears the rest of what
+/// precedes the blocks.
+void place_keys(const Packing& packing);
 
 }  // namespace fovea::cpu

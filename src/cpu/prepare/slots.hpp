@@ -14,9 +14,11 @@ class Slots {
 
   /// The native order.
   Slots() = default;
-  /// Fills a table of `table_bytes`, which must outlive the object.
-  Slots(const detail::Ordering& order, std::int64_t tokens, std::int32_t* table);
-  static std::size_t table_bytes(const detail::Ordering& order, std::int64_t tokens);
+  /// `table` has `bytes`, and outlives the object.
+  Slots(const detail::Ordering& order, void* table)
+      : table_(order.is_native() ? nullptr : static_cast<std::int32_t*>(table)) {}
+  static std::size_t bytes(const detail::Ordering& order, std::int64_t tokens);
+  void fill(const detail::Ordering& order, std::int64_t tokens) const;
 
   [[nodiscard]] bool is_native() const { return table_ == nullptr; }
   /// Unless the order is native, `kPadding` for an empty slot, up to the end of the last block.
@@ -30,7 +32,7 @@ class Slots {
   }
 
  private:
-  const std::int32_t* table_ = nullptr;
+  std::int32_t* table_ = nullptr;
 };
 
 }  // namespace fovea::cpu

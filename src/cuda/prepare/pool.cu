@@ -51,15 +51,14 @@ class Pool {
     }
   }
 
-  /// Writes the mean, rounded through `Rounded`, if there is a tensor of `Stored` for it.
-  template <class Stored, class Rounded = Stored>
+  [[nodiscard]] FOVEA_INLINE float mean(int c) const { return sum[c] / count_; }
+
+  /// Writes the mean, if there is a tensor of `Stored` for it.
+  template <class Stored>
   FOVEA_INLINE void store_mean(const View& means) const {
     if (!reaches(means)) return;
 #pragma unroll
-    for (int c = 0; c < N; ++c) {
-      row_of<Stored>(means, at_.part)[c] =
-          static_cast<Stored>(static_cast<Rounded>(sum[c] / count_));
-    }
+    for (int c = 0; c < N; ++c) row_of<Stored>(means, at_.part)[c] = static_cast<Stored>(mean(c));
   }
 
   static FOVEA_INLINE int channel() { return lane() * N; }
@@ -114,11 +113,7 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   const int slot = at.part * kBlock + lane();
   const Pool<T, D / kWarp> pool(
       q, to.copy, at, KeyBits::ballot(holds_token(slot), holds_token(slot + kWarp)), tokens);
-  if (to.round) {
-    pool.template store_mean<float, T>(to.means);
-  } else {
-    pool.template store_mean<float>(to.means);
-  }
+  pool.template store_mean<float>(to.means);
   pool.template store_mean<T>(to.rounded_means);
 }
 
@@ -144,6 +139,31 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   }
 }
 
+/// Writes the caller's tensors, which may have any strides.
+template <class T, int D>
+__global__ void __launch_bounds__(kWarps* kWarp)
+    means_kernel(Source x, PoolGrid grid, Keys keys, int head_dim, View means,
+                 detail::CountsView counts) {
+  using Block = Pool<T, D / kWarp>;
+  if (PoolGrid::warp() >= grid.warps) return;
+  const GridPosition at(PoolGrid::warp(), grid.blocks, grid.heads);
+  const KeyBits bits(keys, at.batch, at.part);
+  if (at.head == 0 && lane() == 0) counts.store(at.batch, at.part, __popcll(bits.present));
+  const Block block(x, View{}, at, bits.present, keys.tokens);
+  const bool valid = keys.span(at.batch).length != KeySpan::kInvalid;
+#pragma unroll
+  for (int c = 0; c < D / kWarp; ++c) {
+    const int channel = Block::channel() + c;
+    if (channel >= head_dim) continue;
+    const std::int64_t index =
+        means.offset(at.batch, at.part, at.head) + channel * means.channel_stride;
+    const float mean = valid ? block.mean(c) : NAN;
+    with_float_type(means.dtype, [&]<class Stored>(Stored) {
+      static_cast<Stored*>(means.data)[index] = static_cast<Stored>(mean);
+    });
+  }
+}
+
 }  // namespace
 
 void pool_q(const detail::Problem& problem, const View& q, const int* order, const QueryPooling& to,
@@ -165,6 +185,21 @@ void pool_kv(const KvFormat& format, const View& k, const View& v, const Keys& k
     if constexpr (D <= kMaxSparseHeadDim) {
       launch(pool_kv_kernel<T, D>, grid.thread_blocks(), kWarps * kWarp, 0, stream,
              Source(k, shape, keys.order), Source(v, shape, keys.order), grid, keys, to);
+    }
+  });
+}
+
+void write_means(const KvFormat& format, const View& x, const Keys& keys,
+                 const detail::SparseArgs& to, cudaStream_t stream) {
+  detail::Shape shape = shape_of(format);
+  // The counts are wanted even without heads: one head of no channels writes them.
+  if (shape.heads == 0) shape = {shape.batch, shape.tokens, 1, 0};
+  const PoolGrid grid(shape);
+  with_type_and_head_dim(format, [&]<class T, int D>() {
+    if constexpr (D <= kMaxSparseHeadDim) {
+      launch(means_kernel<T, D>, grid.thread_blocks(), kWarps * kWarp, 0, stream,
+             Source(x, shape, keys.order), grid, keys, static_cast<int>(shape.head_dim), to.means,
+             to.counts);
     }
   });
 }

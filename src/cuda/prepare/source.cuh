@@ -126,12 +126,18 @@ struct GridPosition {
         flat_head(std::int64_t{batch} * heads + head) {}
 };
 
+/// Calls `use.operator()<T>()` with the element type of 16-bit inputs.
+template <class Use>
+void with_input_type(DType dtype, Use use) {
+  if (dtype == DType::kFloat16) return use.template operator()<__half>();
+  return use.template operator()<__nv_bfloat16>();
+}
+
 /// Calls `use.operator()<T, D>()` with the element type and the padded head size.
 template <class Use>
 void with_type_and_head_dim(const KvFormat& format, Use use) {
   with_head_dim(format.head_dim, [&]<int D>() {
-    if (format.dtype == DType::kFloat16) return use.template operator()<__half, D>();
-    return use.template operator()<__nv_bfloat16, D>();
+    with_input_type(format.dtype, [&]<class T>() { use.template operator()<T, D>(); });
   });
 }
 

@@ -127,10 +127,13 @@ __global__ void __launch_bounds__(kWarp) unseen_kernel(Sight sight, std::uint8_t
 
 }  // namespace
 
-void read_pattern(const detail::Problem& problem, const PatternView& pattern, const Keys& keys,
-                  const Routes& routes, cudaStream_t stream) {
+void find_routes(const detail::PatternRouter& /*router*/, const RoutedWorkspace& work,
+                 const detail::Task& task, cudaStream_t stream) {
+  const detail::Problem& problem = work.slotted;
+  const Routes& routes = work.routing.routes;
   launch(read_kernel, problem.q.batch * problem.q.heads * routes.query_blocks, kWarp, 0, stream,
-         pattern, problem.sparse.block_size / kBlock, Sight(problem, keys), routes);
+         task.sparse.pattern, problem.sparse.block_size / kBlock, Sight(problem, work.kv.keys),
+         routes);
 }
 
 void write_routes(const detail::Problem& problem, const Routes& routes, std::uint8_t* to,

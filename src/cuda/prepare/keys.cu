@@ -17,6 +17,9 @@ struct Extent {
 FOVEA_INLINE float key_bias(const detail::MaskView& mask, int batch, int token) {
   if (mask.data == nullptr) return 0;
   const std::int64_t index = batch * mask.batch_stride + token * mask.key_stride;
+  if (mask.dtype == DType::kInt32) {
+    return static_cast<const std::int32_t*>(mask.data)[index] > 0 ? 0 : -INFINITY;
+  }
   if (mask.dtype != DType::kBool) {
     return detail::mask_bias(load_float(mask.data, mask.dtype, index));
   }

@@ -12,26 +12,20 @@ constexpr int kThreads = 128;
 __global__ void __launch_bounds__(kThreads) order_kernel(Ordering order, int slots, int* tokens) {
   const int index = static_cast<int>(blockIdx.x * kThreads + threadIdx.x);
   if (index >= slots) return;
-  const int fixed = order.fixed_end - order.fixed_begin;
-  if (order.kind == Ordering::Kind::kTiles) {
-    tokens[index] = order.tile_token(index);
-  } else if (index < fixed) {
-    tokens[order.fixed_begin + index] = order.fixed_begin + index;
-  } else {
-    tokens[order.position(order.curve_rank(index - fixed))] = order.position(index - fixed);
-  }
+  const auto [slot, token] = order.placement(index);
+  tokens[slot] = token;
 }
 
-/// A warp to a proxy. One that the caller gave stands for its whole block, whatever the masks say.
-__global__ void __launch_bounds__(kThreads) proxy_kernel(Keys keys, Proxies proxies, bool given) {
+/// A warp to a proxy. Unless it is `masked`, it stands for its whole block.
+__global__ void __launch_bounds__(kThreads) proxy_kernel(Keys keys, Proxies proxies, bool masked) {
   const int padded = proxies.keys.blocks * kBlock;
   const std::int64_t index = std::int64_t{blockIdx.x} * (kThreads / kWarp) + threadIdx.x / kWarp;
   const int proxy = static_cast<int>(index % padded);
   const int size = proxies.span * kBlock;
   int count = 0;
   if (proxy < proxies.keys.tokens) {
-    count = given ? min(size, keys.tokens - proxy * size)
-                  : __popcll(KeyBits(keys, static_cast<int>(index / padded), proxy).present);
+    count = masked ? __popcll(KeyBits(keys, static_cast<int>(index / padded), proxy).present)
+                   : min(size, keys.tokens - proxy * size);
   }
   if (lane() == 0) proxies.keys.bias[index] = log2f(static_cast<float>(count));
 }
@@ -43,10 +37,10 @@ void order_slots(const Ordering& order, const Keys& keys, cudaStream_t stream) {
          keys.order);
 }
 
-void weigh_proxies(const Keys& keys, const Proxies& proxies, std::int64_t batch, bool given,
+void weigh_proxies(const Keys& keys, const Proxies& proxies, std::int64_t batch, bool masked,
                    cudaStream_t stream) {
   launch(proxy_kernel, batch * proxies.keys.blocks * kBlock / (kThreads / kWarp), kThreads, 0,
-         stream, keys, proxies, given);
+         stream, keys, proxies, masked);
 }
 
 }  // namespace fovea::cuda

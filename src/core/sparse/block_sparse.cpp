@@ -1,8 +1,10 @@
-#include "core/sparse/pattern.hpp"
+// The caller's own pattern, with or without summaries.
+#include "core/sparse/block_sparse.hpp"
 
 #include <algorithm>
-#include <array>
-#include <utility>
+
+#include "core/plan/format.hpp"
+#include "core/sparse/methods.hpp"
 
 namespace fovea::detail {
 namespace {
@@ -42,19 +44,12 @@ void check_summary(Name name, const Tensor& summary, DType dtype, Dims shape, La
   }
 }
 
-}  // namespace
-
-Name blocks_name(const BlockPattern& pattern) {
-  if (pattern.format == PatternFormat::kMask) return {"block_mask"};
-  return {pattern.format == PatternFormat::kBsr ? "indptr" : "bits"};
-}
-
 void check_pattern(const BlockPattern& pattern, const Problem& problem, int block_size,
                    const Place& place) {
   if (pattern.format > PatternFormat::kBits) {
     fail("pattern has format ", static_cast<int>(pattern.format), "; expected mask, BSR or bits");
   }
-  const Name name = blocks_name(pattern);
+  const Name name = blocks_name(pattern.format);
   const Tensor& blocks = pattern.blocks;
   const DType dtype = pattern.format == PatternFormat::kMask ? DType::kBool : DType::kInt32;
   check_typed(name, blocks, dtype, place);
@@ -77,18 +72,19 @@ void check_pattern(const BlockPattern& pattern, const Problem& problem, int bloc
          " = ", Dims(shape), ". The batch axis may be 1, and the head axis 1 or the key heads, ",
          problem.kv.heads);
   };
-  if (pattern.format == PatternFormat::kMask) {
-    require(broadcasts(2, rows) && broadcasts(3, columns),
-            "broadcast to [batch, heads, query blocks, key blocks]",
-            {q.batch, q.heads, rows, columns});
-  } else if (pattern.format == PatternFormat::kBsr) {
-    require(size(2) == rows + 1, "be [batch, heads, query blocks + 1]",
-            {q.batch, q.heads, rows + 1});
-  } else {
-    const std::int64_t words = ceil_div(columns, kWordBits);
-    require(size(2) == rows && size(3) == words,
-            "be [batch, heads, query blocks, ceil(key blocks / 32)]",
-            {q.batch, q.heads, rows, words});
+  const std::int64_t words = ceil_div(columns, kWordBits);
+  switch (pattern.format) {
+    case PatternFormat::kMask:
+      return require(broadcasts(2, rows) && broadcasts(3, columns),
+                     "broadcast to [batch, heads, query blocks, key blocks]",
+                     {q.batch, q.heads, rows, columns});
+    case PatternFormat::kBsr:
+      return require(size(2) == rows + 1, "be [batch, heads, query blocks + 1]",
+                     {q.batch, q.heads, rows + 1});
+    case PatternFormat::kBits:
+      return require(size(2) == rows && size(3) == words,
+                     "be [batch, heads, query blocks, ceil(key blocks / 32)]",
+                     {q.batch, q.heads, rows, words});
   }
 }
 
@@ -100,23 +96,46 @@ void check_summaries(const BlockPattern& pattern, const KvFormat& kv, int block_
          "; give both or neither");
   }
   if (!pattern.k_summary || !pattern.v_summary) return;
-  std::array shape{kv.batch, ceil_div<std::int64_t>(kv.tokens, block_size), kv.heads, kv.head_dim};
-  if (layout == Layout::kHND) std::swap(shape[1], shape[2]);
+  const auto blocks = ceil_div<std::int64_t>(kv.tokens, block_size);
+  const auto shape = dims_of(with_tokens(shape_of(kv), blocks), layout);
   check_summary({"k_summary"}, *pattern.k_summary, kv.dtype, shape, layout, place);
   check_summary({"v_summary"}, *pattern.v_summary, kv.dtype, shape, layout, place);
 }
 
-void check_as_planned(const std::optional<BlockPattern>& given,
-                      const std::optional<BlockPattern>& planned) {
-  check_presence({"pattern"}, given.has_value(), planned.has_value());
-  if (!given || !planned) return;
-  if (given->format != planned->format) {
-    fail("pattern has another format than the plan was made for; make a plan for these tensors");
+}  // namespace
+
+Sparsity declare(const BlockSparse& mode) {
+  const int size = mode.block_size;
+  if (size < kBlock || size > kMaxSparseKeys || size % kBlock != 0) {
+    fail("block_size is ", size, "; expected a multiple of ", kBlock, ", from ", kBlock, " to ",
+         kMaxSparseKeys);
   }
-  check_as_planned(blocks_name(*given), given->blocks, planned->blocks);
-  check_as_planned({"indices"}, given->indices, planned->indices);
-  check_as_planned({"k_summary"}, given->k_summary, planned->k_summary);
-  check_as_planned({"v_summary"}, given->v_summary, planned->v_summary);
+  if (mode.masked_summaries && size != kBlock) {
+    fail("block_size is ", size, "; masked_summaries needs ", kBlock);
+  }
+  return {.name = "BlockSparse",
+          .suffix = "_block_sparse",
+          .walk = Sparsity::Walk::kRouted,
+          .takes_pattern = true};
+}
+
+void fit(const BlockSparse& mode, const Planner& planner, Sparsity& needs) {
+  const Problem& problem = planner.problem;
+  const auto& pattern = planner.call.inputs.pattern;
+  planner.check_no_modifiers();
+  if (!pattern) fail("pattern is missing; BlockSparse needs the blocks to visit");
+  check_pattern(*pattern, problem, mode.block_size, planner.place());
+  check_summaries(*pattern, problem.kv, mode.block_size, planner.call.layout, planner.place());
+  if (pattern->k_summary && planner.options.causal) {
+    fail("causal is true but a block's summary mixes visible and hidden keys; turn causal off, ",
+         "or leave out k_summary and v_summary");
+  }
+  planner.check_key_mask_only();
+  planner.check_no_rounded_padding("BlockSparse");
+  needs.router = PatternRouter{};
+  needs.block_size = mode.block_size;
+  if (pattern->k_summary && problem.kv.tokens > 0) needs.proxies = Sparsity::Proxies::kGiven;
+  needs.masked_proxies = mode.masked_summaries;
 }
 
 PatternView pattern_view(const BlockPattern& pattern, std::int64_t query_heads) {

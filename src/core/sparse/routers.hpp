@@ -1,0 +1,41 @@
+// The settings of each router. A backend has one `find_routes` for each, in its route/ folder.
+// They are plain data, so that kernels take them by value.
+#pragma once
+
+#include <variant>
+
+#include "core/numerics.hpp"
+#include "fovea/sparse.hpp"
+
+namespace fovea::detail {
+
+/// Reads the caller's pattern.
+struct PatternRouter {};
+
+/// Keeps the tiles with the best scores, and of equals the first. Queries' means are rounded to
+/// the inputs' type, as they were in training.
+struct VsaRouter {
+  int kept_tiles = 0;
+};
+
+/// Keeps the blocks that score `tau` standard deviations above their row's mean.
+struct SolRouter {
+  /// Added to the variance of the scores, in log2 units.
+  static constexpr float kEpsilon = 1e-6F;
+
+  float tau = 0;
+  SolThreshold threshold = SolThreshold::kDiag;
+  /// The blocks that the sink touches.
+  int sink_begin = 0, sink_end = 0;
+
+  /// The pairs that are kept whatever they score: neighbours, and those with a block in the sink.
+  [[nodiscard]] FOVEA_HOST_DEVICE constexpr bool always_exact(int query, int key) const {
+    const auto in_sink = [this](int block) { return block >= sink_begin && block < sink_end; };
+    return (query - key <= 1 && key - query <= 1) || in_sink(query) || in_sink(key);
+  }
+};
+
+/// It counts only where the walk is routed.
+using Router = std::variant<PatternRouter, VsaRouter, SolRouter>;
+
+}  // namespace fovea::detail
