@@ -17,7 +17,8 @@ def brief(value: object) -> str:
 @contextmanager
 def prefixing(prefix: str, *kinds: type[Exception]) -> Iterator[None]:
     """Puts `prefix` before the message of a refusal, or of an error of these `kinds`."""
+    kinds += (ValueError, NotImplementedError)
     try:
         yield
-    except (ValueError, NotImplementedError, *kinds) as error:
+    except kinds as error:
         raise type(error)(f"{prefix}{error}") from error

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 import fovea
+from fovea.cli import options
 from fovea.cli.bench import bench
 from fovea.cli.capture import capture
 from fovea.cli.generate import generate
@@ -35,6 +36,7 @@ def _root(
 
 
 for command in (demo, generate, run, capture, bench, tune, info):
+    description = options.declare(command)
     # The whole first sentence, which would otherwise be cut to one line.
-    summary = (command.__doc__ or "").removesuffix(".").partition(". ")[0]
-    app.command(cls=Command, short_help=f"{summary}.")(command)
+    summary = description.removesuffix(".").partition(". ")[0]
+    app.command(cls=Command, help=description, short_help=f"{summary}.")(command)

@@ -5,10 +5,8 @@ from collections.abc import Iterable
 from dataclasses import asdict
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import Annotated
 
 import torch.distributed as dist
-import typer
 
 from fovea import _display
 from fovea._display import Json, figure, three_digits
@@ -25,51 +23,32 @@ _MODES = ("exact", "8bit")
 
 
 def bench(
-    names: Annotated[
-        list[str] | None,
-        typer.Argument(
-            metavar="WORKLOAD...",
-            help=f"Any of {', '.join(workloads.WORKLOADS)}. "
-            "The default is all but cpu-video on a GPU, and flux on the CPU; "
-            "with VSA or the video input, only those that have a grid.",
-        ),
-    ] = None,
+    names: list[str] | None = None,
     *,
-    mode: options.Modes = None,
-    device: options.Device = "auto",
-    backend: Annotated[
-        Backend, typer.Option(help="Whose kernels to time. auto follows the device.")
-    ] = Backend.AUTO,
-    inputs: Annotated[
-        list[Input] | None,
-        typer.Option(
-            "--input",
-            help="N(0,1) noise, the default; smooth fields on the grid; or noise with an offset in "
-            "V, or with a sink too. Repeat it for several. "
-            "The skip modes have their own inputs.",
-        ),
-    ] = None,
-    mask: Annotated[
-        bool, typer.Option("--mask", help="Also time each dense mode under a key-padding mask.")
-    ] = False,
-    meshes: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--mesh",
-            metavar="AXES",
-            help="Under torchrun: a mesh to time, such as ulysses=4,ring=2 or attn2d=2x4. Repeat "
-            "it for several. The default is Ulysses alone, and a ring alone.",
-        ),
-    ] = None,
-    output: Annotated[
-        Path, typer.Option("--output", "-o", metavar="FILE", help="Where to write the JSON.")
-    ] = Path("fovea-bench.json"),
-    chart: Annotated[
-        bool, typer.Option("--chart/--no-chart", help="Draw a PNG chart beside the JSON.")
-    ] = True,
-    as_json: options.AsJson = False,
+    mode: list[str] | None = None,
+    device: str = "auto",
+    backend: Backend = Backend.AUTO,
+    kinds: list[Input] | None = None,
+    mask: bool = False,
+    meshes: list[str] | None = None,
+    output: Path = Path("fovea-bench.json"),
+    chart: bool = True,
+    as_json: bool = False,
 ) -> None:
-    """Time the standard workloads beside PyTorch, and write JSON and a chart."""
+    """Time the standard workloads beside PyTorch, and write JSON and a chart.
+
+    Args:
+        names: Any of {workloads}. The default is all but cpu-video on a GPU, and flux on the CPU;
+            with VSA or the video input, only those that have a grid.
+        backend: Whose kernels to time. auto follows the device.
+        kinds: N(0,1) noise, the default; smooth fields on the grid; or noise with an offset in V,
+            or with a sink too. Repeat it for several. The skip modes have their own inputs.
+        mask: Also time each dense mode under a key-padding mask.
+        meshes: Under torchrun: a mesh to time, such as ulysses=4,ring=2 or attn2d=2x4. Repeat it
+            for several. The default is Ulysses alone, and a ring alone.
+        output: Where to write the JSON.
+        chart: Draw a PNG chart beside the JSON.
+    """
     is_sharded = dist.is_available() and (dist.is_initialized() or dist.is_torchelastic_launched())
     if meshes and not is_sharded:
         raise ValueError("--mesh needs several ranks; run 'torchrun ... -m fovea bench'")
@@ -84,7 +63,7 @@ def bench(
     target = devices.choose_for_rank(device) if is_sharded else devices.choose(device)
     with prefixing(f"--backend is {backend.value}, on {target}: "):
         devices.probe(target, backend.value)
-    plan = workloads.modes_by_input(chosen, inputs or [Input.GAUSS])
+    plan = workloads.modes_by_input(chosen, kinds or [Input.GAUSS])
     video = Input.VIDEO.value in plan
     needs_grid = video or any(each and each._needs_grid for each in map(Mode.method, chosen))
     selected = workloads.select(names, target, needs_grid=needs_grid)

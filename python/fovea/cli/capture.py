@@ -2,9 +2,6 @@
 
 import json
 from pathlib import Path
-from typing import Annotated
-
-import typer
 
 from fovea import _display, _files
 from fovea._captures import from_pipeline
@@ -18,73 +15,42 @@ from fovea.cli import options
 from fovea.cli.outputs import Outputs
 from fovea.config._values import spell_layers
 
-_MAX_TOKENS = 2**18
-
 
 def capture(
-    name: Annotated[
-        str,
-        typer.Argument(
-            metavar="MODEL",
-            help="The hub name or folder of a Hugging Face image or video model, such as "
-            "facebook/dinov2-small, or of a diffusers pipeline. Or a capture, to copy a part.",
-        ),
-    ],
-    inputs: Annotated[
-        list[Path] | None,
-        typer.Argument(
-            metavar="INPUT...",
-            help="Pictures, folders of pictures, or videos. A pipeline takes one picture or none.",
-        ),
-    ] = None,
+    model: str,
+    inputs: list[Path] | None = None,
     *,
-    output: Annotated[
-        Path, typer.Option("--output", "-o", metavar="FILE", help="Where to write the capture.")
-    ] = Path("capture.safetensors"),
-    size: Annotated[
-        str | None,
-        typer.Option(
-            metavar="WxH",
-            help="Scale and crop to this many pixels, such as 896 or 1280x720. "
-            "The default is the model's own size.",
-        ),
-    ] = None,
-    tokens: Annotated[
-        int | None,
-        typer.Option(
-            min=1,
-            max=_MAX_TOKENS,
-            metavar="N",
-            help="Or choose the size that gives each picture or clip at least this many tokens.",
-        ),
-    ] = None,
-    layers: options.Layers = None,
-    heads: options.Heads = None,
-    frames: Annotated[
-        int | None,
-        typer.Option(
-            min=1,
-            max=10_000,
-            metavar="N",
-            help="How many to take from each video or folder: by default 4, or a clip model's own. "
-            "For a pipeline, the video's frames.",
-        ),
-    ] = None,
-    prompt: Annotated[
-        str | None, typer.Option(metavar="TEXT", help="For a diffusers pipeline that takes one.")
-    ] = None,
-    label: options.Label = None,
-    steps: options.Steps = None,
-    step: Annotated[
-        int | None,
-        typer.Option(min=0, metavar="N", help="The step to record. The default is the middle one."),
-    ] = None,
-    seed: options.Seed = 0,
-    offload: options.Offload = False,
-    dtype: Annotated[options.Dtype, typer.Option(help="The type to store.")] = options.Dtype.BF16,
-    device: options.Device = "auto",
+    output: Path = Path("capture.safetensors"),
+    size: str | None = None,
+    tokens: int | None = None,
+    layers: str | None = None,
+    heads: str | None = None,
+    frames: int | None = None,
+    prompt: str | None = None,
+    label: int | None = None,
+    steps: int | None = None,
+    step: int | None = None,
+    seed: int = 0,
+    offload: bool = False,
+    dtype: options.Dtype = options.Dtype.BF16,
+    device: str = "auto",
 ) -> None:
-    """Record Q, K and V from a pretrained model run on your pictures, video or prompt."""
+    """Record Q, K and V from a pretrained model run on your pictures, video or prompt.
+
+    Args:
+        model: The hub name or folder of a Hugging Face image or video model, such as
+            facebook/dinov2-small, or of a diffusers pipeline. Or a capture, to copy a part.
+        inputs: Pictures, folders of pictures, or videos. A pipeline takes one picture or none.
+        output: Where to write the capture.
+        size: Scale and crop to this many pixels, such as 896 or 1280x720. The default is the
+            model's own size.
+        tokens: Or choose the size that gives each picture or clip at least this many tokens.
+        frames: How many to take from each video or folder: by default 4, or a clip model's own.
+            For a pipeline, the video's frames.
+        prompt: For a diffusers pipeline that takes one.
+        step: The step to record. The default is the middle one.
+        dtype: The type to store.
+    """
     if size is not None and tokens is not None:
         raise ValueError("--size and --tokens both set the size; give one of them")
     wanted, inputs = options.parse_size(size), inputs or []
@@ -93,26 +59,26 @@ def capture(
     for path in inputs:  # Before the slow loading.
         if not path.is_dir():
             _files.check_readable(path)
-    about = {"model": _display.printable(name)}
+    about = {"model": _display.printable(model)}
     with needing_extra("capture", "capture"):
-        if is_capture := Path(name).is_file():
-            Outputs([Path(name)]).claim(output)
+        if is_capture := Path(model).is_file():
+            Outputs([Path(model)]).claim(output)
         else:
-            _claim(output, name, inputs)
+            _claim(output, model, inputs)
     if is_capture:
         if any((inputs, size, tokens, frames, prompt, steps, seed, offload)) or step is not None:
             raise ValueError(
-                f"MODEL is {name}, which is no folder; give a model's folder or hub name, "
+                f"MODEL is {model}, which is no folder; give a model's folder or hub name, "
                 "or a capture with only --layers and --heads"
             )
-        recorded, about = _excerpt(TensorFile(Path(name)), selection, kept)
-    elif prompt is not None or is_pipeline(name):
+        recorded, about = _excerpt(TensorFile(Path(model)), selection, kept)
+    elif prompt is not None or is_pipeline(model):
         if tokens or len(inputs) > 1:
             raise ValueError("for a pipeline, give at most one picture, and --size for --tokens")
         picture = next(iter(inputs), None)
         request = Request(prompt, None, picture, wanted, frames, steps, None, seed, label)
         with libraries("capture"):
-            pipeline = Pipeline(name, request, target, stored, offload=offload)
+            pipeline = Pipeline(model, request, target, stored, offload=offload)
             recorded, step = from_pipeline.record(pipeline, selection, kept, step, stored)
         about["step"] = f"{step} of {pipeline.steps}"
         if prompt is not None:
@@ -120,20 +86,20 @@ def capture(
     elif steps or seed or offload or step is not None or label is not None:
         raise ValueError(
             f"--steps, --step, --label, --seed and --offload are for a diffusers pipeline, "
-            f"and none was found at {name}"
+            f"and none was found at {model}"
         )
     elif inputs:
         with needing_extra("capture", "capture"):
             from fovea._captures import from_encoder
 
-            model = from_encoder.load(name, target)
-            batch, files = model.read(inputs, wanted, tokens, frames)
-        recorded = from_encoder.record(model, batch, selection, kept, stored)
+            encoder = from_encoder.load(model, target)
+            batch, files = encoder.read(inputs, wanted, tokens, frames)
+        recorded = from_encoder.record(encoder, batch, selection, kept, stored)
         about["inputs"] = json.dumps([path.name for path in files])
         about["size"] = f"{batch[0].shape[-1]}x{batch[0].shape[-2]}"
     else:
         raise ValueError(
-            f"no diffusers pipeline was found at {name}; for another model, give INPUT pictures "
+            f"no diffusers pipeline was found at {model}; for another model, give INPUT pictures "
             "or videos"
         )
     if heads is not None:
@@ -142,12 +108,12 @@ def capture(
     _print(output, recorded, about)
 
 
-def _claim(output: Path, name: str, inputs: list[Path]) -> None:
+def _claim(output: Path, model: str, inputs: list[Path]) -> None:
     from fovea._pretrained import media
 
     # All of a folder's pictures, not only those that are taken.
     pictures = [each for path in inputs if path.is_dir() for each in media.pictures_in(path)]
-    Outputs([*inputs, *pictures], name).claim(output)
+    Outputs([*inputs, *pictures], model).claim(output)
 
 
 def _excerpt(

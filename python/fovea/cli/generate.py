@@ -6,11 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
-import typer
 from torch import Tensor
 
 from fovea import Config, Sage, _display, accelerate
@@ -30,55 +29,41 @@ _WARM_UP_STEPS = 2
 
 
 def generate(
-    name: Annotated[
-        str, typer.Argument(metavar="MODEL", help="A diffusers pipeline's hub name or folder.")
-    ],
+    model: str,
     *,
-    prompt: Annotated[
-        str | None,
-        typer.Option(metavar="TEXT", help="What to generate, if the pipeline takes text."),
-    ] = None,
-    output: Annotated[
-        Path | None,
-        typer.Option(
-            "--output", "-o", metavar="FILE", help="By default, output.mp4 or output.png."
-        ),
-    ] = None,
-    config: Annotated[
-        str, typer.Option(metavar="NAME", help="exact, 8bit, fast, or a YAML file.")
-    ] = "8bit",
-    sage: Annotated[
-        bool,
-        typer.Option(
-            "--enable_sage_attention",
-            "--enable-sage-attention",
-            help="Use TensorRT-LLM's 8-bit recipe for this model in place of the config's.",
-        ),
-    ] = False,
-    compare: Annotated[
-        bool,
-        typer.Option("--compare", help="Also run stock attention; report time, PSNR and LPIPS."),
-    ] = False,
-    negative_prompt: Annotated[
-        str | None, typer.Option(metavar="TEXT", help="What to avoid.")
-    ] = None,
-    label: options.Label = None,
-    image: options.Image = None,
-    size: options.Size = None,
-    frames: options.Frames = None,
-    steps: options.Steps = None,
-    guidance: Annotated[float | None, typer.Option(metavar="X", help="The guidance scale.")] = None,
-    seed: options.Seed = 0,
-    fps: Annotated[
-        int | None,
-        typer.Option(min=1, max=240, metavar="N", help="By default, the pipeline's own, or 16."),
-    ] = None,
-    dtype: Annotated[options.Dtype, typer.Option(help="The model's type.")] = options.Dtype.BF16,
-    offload: options.Offload = False,
-    device: options.Device = "auto",
-    as_json: options.AsJson = False,
+    prompt: str | None = None,
+    output: Path | None = None,
+    config: str = "8bit",
+    sage: bool = False,
+    compare: bool = False,
+    negative_prompt: str | None = None,
+    label: int | None = None,
+    image: Path | None = None,
+    size: str | None = None,
+    frames: int | None = None,
+    steps: int | None = None,
+    guidance: float | None = None,
+    seed: int = 0,
+    fps: int | None = None,
+    dtype: options.Dtype = options.Dtype.BF16,
+    offload: bool = False,
+    device: str = "auto",
+    as_json: bool = False,
 ) -> None:
-    """Make a video or a picture with a diffusers pipeline and fovea's attention."""
+    """Make a video or a picture with a diffusers pipeline and fovea's attention.
+
+    Args:
+        model: A diffusers pipeline's hub name or folder.
+        prompt: What to generate, if the pipeline takes text.
+        output: By default, output.mp4 or output.png.
+        config: exact, 8bit, fast, or a YAML file.
+        sage: Use TensorRT-LLM's 8-bit recipe for this model in place of the config's.
+        compare: Also run stock attention; report time, PSNR and LPIPS.
+        negative_prompt: What to avoid.
+        guidance: The guidance scale.
+        fps: By default, the pipeline's own, or 16.
+        dtype: The model's type.
+    """
     settings, wanted = Config.load(config), options.parse_size(size)
     if sage:
         replace(settings, quant=Sage())  # Refuses a config that cannot be 8-bit, before loading.
@@ -88,11 +73,11 @@ def generate(
     with (
         libraries("generate"),
         _ranks(settings, device) as (target, is_first),
-        Outputs([image, Path(config)], name) as files,
+        Outputs([image, Path(config)], model) as files,
     ):
         # Before the slow loading, unless the name waits for the kind of pipeline.
         written = _claim(files, output, compare=compare) if output else []
-        pipeline = Pipeline(name, request, target, dtype.as_torch(), offload=offload)
+        pipeline = Pipeline(model, request, target, dtype.as_torch(), offload=offload)
         output = output or Path("output.mp4" if pipeline.makes_video else "output.png")
         pixels.check_writer(output, is_video=pipeline.makes_video)
         written = written or _claim(files, output, compare=compare)
@@ -103,7 +88,7 @@ def generate(
         calls, (count, height, width, _) = handle.report(), made.frames.shape
         report: Json = {
             **reports.header("fovea-generate", target),
-            "model": name,
+            "model": model,
             "config": settings.to_yaml(),
             "output": str(output),
             "frames": count,

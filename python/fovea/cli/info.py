@@ -1,28 +1,20 @@
 """`fovea info`."""
 
-from typing import Annotated
-
-import typer
-
 from fovea import _display
 from fovea._display import Json, figure
 from fovea._measure import devices, reports
 from fovea._measure.self_test import runner
-from fovea.cli import options
 
 #: How many of a kernel's failed cases the text shows. The JSON has them all.
 _SHOWN_FAILURES = 3
 
 
-def info(
-    *,
-    check: Annotated[
-        bool, typer.Option("--check", help="Test every kernel on --device against float64.")
-    ] = False,
-    device: options.Device = "auto",
-    as_json: options.AsJson = False,
-) -> None:
-    """Show the build and which backend serves each device, or test the kernels."""
+def info(*, check: bool = False, device: str = "auto", as_json: bool = False) -> None:
+    """Show the build and which backend serves each device, or test the kernels.
+
+    Args:
+        check: Test every kernel on --device against float64.
+    """
     if check:
         _check(device, as_json=as_json)
     elif device != "auto":

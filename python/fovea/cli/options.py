@@ -1,17 +1,106 @@
-"""Options that several commands share."""
+"""The commands' options.
 
+A command is a plain function. Its positional parameters are its arguments, and its keyword-only
+ones its options. Each takes its form from `_FORMS`, so that a name means the same in every command,
+and its help from the command's `Args:`, or else from `_FORMS` too.
+"""
+
+import inspect
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from enum import Enum
-from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import torch
 import typer
 
 from fovea._measure.modes import GROUPS, MODES, Mode
+from fovea._measure.workloads import WORKLOADS
 
 _MAX_SIDE = 8192
+
+
+class _Form(NamedTuple):
+    metavar: str | None = None
+    help: str = ""
+    #: The default is the parameter's name.
+    flags: Sequence[str] = ()
+    min: int | None = None
+    max: int | None = None
+
+
+_FORMS = {
+    # Arguments.
+    "file": _Form("FILE"),
+    "model": _Form("MODEL"),
+    "inputs": _Form("INPUT..."),
+    "names": _Form("WORKLOAD..."),
+    "subjects": _Form("WORKLOAD... | MODEL"),
+    # Where to run, and what to write.
+    "device": _Form("NAME", "auto, cpu, cuda or cuda:N.", ["--device", "-d"]),
+    "meshes": _Form("AXES", flags=["--mesh"]),
+    "output": _Form("FILE", flags=["--output", "-o"]),
+    "routes": _Form("PICTURE", "Draw the first layer's routes as .png, .svg or .pdf."),
+    "as_json": _Form(None, "Print JSON and nothing else.", ["--json"]),
+    # What to measure.
+    "mode": _Form(
+        "NAMES",
+        f"Modes to compare, repeated or with commas: {', '.join([*MODES, *GROUPS])}. "
+        "The default is exact,8bit for bench, and exact,8bit,sparse elsewhere.",
+        ["--mode", "-m"],
+    ),
+    "layers": _Form("LIST", "Layers, such as 0,3-5. The default is all."),
+    "heads": _Form("LIST", "Heads, such as 0,3-5. The default is all."),
+    "kinds": _Form(flags=["--input"]),
+    "scale": _Form("X"),
+    "grid": _Form("TxYxX"),
+    "sink": _Form("START:STOP"),
+    "ignore": _Form("NAMES"),
+    "rows": _Form("N", min=0),
+    "shape": _Form("BxSxHxD"),
+    "keys": _Form("N", min=1),
+    "kv_heads": _Form("N", min=1),
+    "allow": _Form("NAMES"),
+    "max_error": _Form("E"),
+    "cutoff": _Form("T"),
+    # The sparse modes' settings.
+    "sparsity": _Form("X", "VSA: the share of tiles left out, from 0 to 1."),
+    "tau": _Form("X", "SOL: the threshold, in deviations. Larger is sparser."),
+    "thresh_type": _Form("NAME", "SOL: diag or exact."),
+    "token_order": _Form("NAME", "SOL: native, or morton or hilbert with a grid."),
+    "skip_factor": _Form("X", "Skip-softmax: the threshold scale factor. Larger is sparser."),
+    # Running a model.
+    "config": _Form("NAME"),
+    "sage": _Form(flags=["--enable_sage_attention", "--enable-sage-attention"]),
+    "prompt": _Form("TEXT"),
+    "negative_prompt": _Form("TEXT"),
+    "label": _Form("N", "The class, for a pipeline that takes one, such as DiT.", min=0),
+    "image": _Form("PICTURE", "For a pipeline that starts from a picture."),
+    "size": _Form("WxH", "Pixels, such as 1280x720. The default is the pipeline's."),
+    "tokens": _Form("N", min=1, max=2**18),
+    "frames": _Form("N", "The video's frames.", min=1, max=10_000),
+    "fps": _Form("N", min=1, max=240),
+    "steps": _Form("N", "The denoising steps.", min=1, max=1000),
+    "step": _Form("N", min=0),
+    "guidance": _Form("X"),
+    "seed": _Form("N", "Of the noise.", min=0, max=2**62),
+    "offload": _Form(None, "Keep the pipeline's idle parts in host memory."),
+}
+
+
+def declare(command: Callable[..., None]) -> str:
+    """Annotates `command`'s parameters for typer, and returns its description."""
+    description, _, args = (inspect.getdoc(command) or "").partition("\n\nArgs:\n")
+    args = args.format(workloads=", ".join(WORKLOADS), dense=", ".join(GROUPS["dense"]))
+    helps = dict(re.findall(r"(\w+): (.*)", re.sub(r"\n {8}", " ", args)))
+    for name, parameter in inspect.signature(command).parameters.items():
+        form = _FORMS.get(name, _Form())._asdict()
+        flags, form["help"] = form.pop("flags"), helps.get(name, form["help"])
+        if parameter.default is False:  # A switch, which needs no --no- form.
+            flags = flags or [f"--{name.replace('_', '-')}"]
+        kind = typer.Option if parameter.kind is parameter.KEYWORD_ONLY else typer.Argument
+        command.__annotations__[name] = Annotated[parameter.annotation, kind(*flags, **form)]
+    return description
 
 
 class Dtype(str, Enum):
@@ -50,69 +139,3 @@ def parse_names(
 
 def parse_modes(given: Sequence[str]) -> list[Mode]:
     return [MODES[name] for name in parse_names("--mode", given, MODES, GROUPS)]
-
-
-Modes = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--mode",
-        "-m",
-        metavar="NAMES",
-        help=f"Modes to compare, repeated or with commas: {', '.join([*MODES, *GROUPS])}. "
-        "The default is exact,8bit for bench, and exact,8bit,sparse elsewhere.",
-    ),
-]
-Device = Annotated[
-    str, typer.Option("--device", "-d", metavar="NAME", help="auto, cpu, cuda or cuda:N.")
-]
-Layers = Annotated[
-    str | None,
-    typer.Option("--layers", metavar="LIST", help="Layers, such as 0,3-5. The default is all."),
-]
-Heads = Annotated[
-    str | None,
-    typer.Option("--heads", metavar="LIST", help="Heads, such as 0,3-5. The default is all."),
-]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON and nothing else.")]
-
-Sparsity = Annotated[
-    float, typer.Option(metavar="X", help="VSA: the share of tiles left out, from 0 to 1.")
-]
-Tau = Annotated[
-    float,
-    typer.Option(metavar="X", help="SOL: the threshold, in deviations. Larger is sparser."),
-]
-ThreshType = Annotated[str, typer.Option(metavar="NAME", help="SOL: diag or exact.")]
-TokenOrder = Annotated[
-    str, typer.Option(metavar="NAME", help="SOL: native, or morton or hilbert with a grid.")
-]
-SkipFactor = Annotated[
-    float,
-    typer.Option(metavar="X", help="Skip-softmax: the threshold scale factor. Larger is sparser."),
-]
-Routes = Annotated[
-    Path | None,
-    typer.Option(metavar="PICTURE", help="Draw the first layer's routes as .png, .svg or .pdf."),
-]
-
-Image = Annotated[
-    Path | None, typer.Option(metavar="PICTURE", help="For a pipeline that starts from a picture.")
-]
-Label = Annotated[
-    int | None,
-    typer.Option(min=0, metavar="N", help="The class, for a pipeline that takes one, such as DiT."),
-]
-Size = Annotated[
-    str | None,
-    typer.Option(metavar="WxH", help="Pixels, such as 1280x720. The default is the pipeline's."),
-]
-Frames = Annotated[
-    int | None, typer.Option(min=1, max=10_000, metavar="N", help="The video's frames.")
-]
-Steps = Annotated[
-    int | None, typer.Option(min=1, max=1000, metavar="N", help="The denoising steps.")
-]
-Seed = Annotated[int, typer.Option(min=0, max=2**62, metavar="N", help="Of the noise.")]
-Offload = Annotated[
-    bool, typer.Option("--offload", help="Keep the pipeline's idle parts in host memory.")
-]

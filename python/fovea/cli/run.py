@@ -4,10 +4,9 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import torch
-import typer
 
 import fovea
 from fovea import _display
@@ -30,64 +29,42 @@ _MAX_DEMO_TOKENS = 2**18
 
 
 def run(
-    file: Annotated[
-        Path,
-        typer.Argument(
-            metavar="FILE",
-            help="A safetensors file with q, k and v as (batch, tokens, heads, head size), "
-            "or one written by 'fovea capture'.",
-        ),
-    ],
+    file: Path,
     *,
-    mode: options.Modes = None,
-    device: options.Device = "auto",
-    layers: options.Layers = None,
-    heads: options.Heads = None,
-    causal: Annotated[
-        bool | None, typer.Option("--causal/--no-causal", help="Override the file's causal flag.")
-    ] = None,
-    scale: Annotated[
-        float | None,
-        typer.Option(metavar="X", help="Override the file's scale, or 1/sqrt(head size)."),
-    ] = None,
-    grid: Annotated[
-        str | None,
-        typer.Option(metavar="TxYxX", help="Override the file's token grid, such as 21x45x80."),
-    ] = None,
-    sink: Annotated[
-        str | None,
-        typer.Option(
-            metavar="START:STOP",
-            help="Override the file's sink: the tokens outside the grid, which SOL keeps exact.",
-        ),
-    ] = None,
-    drop_sink: Annotated[
-        bool, typer.Option("--drop-sink", help="Leave those tokens out, so that VSA applies.")
-    ] = False,
-    ignore: Annotated[
-        str, typer.Option(metavar="NAMES", help="Entries of the file to pass over, with commas.")
-    ] = "",
-    sparsity: options.Sparsity = Settings.sparsity,
-    tau: options.Tau = Settings.tau,
-    thresh_type: options.ThreshType = Settings.thresh_type,
-    token_order: options.TokenOrder = Settings.token_order,
-    skip_factor: options.SkipFactor = Settings.skip_factor,
-    rows: Annotated[
-        int, typer.Option(min=0, metavar="N", help="Query rows to check; 0 checks them all.")
-    ] = _ROWS,
-    output: Annotated[
-        Path | None,
-        typer.Option(
-            "--output",
-            "-o",
-            metavar="FILE",
-            help="Save the output of the last --mode here, or of 8bit if none is given.",
-        ),
-    ] = None,
-    routes: options.Routes = None,
-    as_json: options.AsJson = False,
+    mode: list[str] | None = None,
+    device: str = "auto",
+    layers: str | None = None,
+    heads: str | None = None,
+    causal: bool | None = None,
+    scale: float | None = None,
+    grid: str | None = None,
+    sink: str | None = None,
+    drop_sink: bool = False,
+    ignore: str = "",
+    sparsity: float = Settings.sparsity,
+    tau: float = Settings.tau,
+    thresh_type: str = Settings.thresh_type,
+    token_order: str = Settings.token_order,
+    skip_factor: float = Settings.skip_factor,
+    rows: int = _ROWS,
+    output: Path | None = None,
+    routes: Path | None = None,
+    as_json: bool = False,
 ) -> None:
-    """Compare speed and error with PyTorch's on a file of Q, K and V."""
+    """Compare speed and error with PyTorch's on a file of Q, K and V.
+
+    Args:
+        file: A safetensors file with q, k and v as (batch, tokens, heads, head size), or one
+            written by 'fovea capture'.
+        causal: Override the file's causal flag.
+        scale: Override the file's scale, or 1/sqrt(head size).
+        grid: Override the file's token grid, such as 21x45x80.
+        sink: Override the file's sink: the tokens outside the grid, which SOL keeps exact.
+        drop_sink: Leave those tokens out, so that VSA applies.
+        ignore: Entries of the file to pass over, with commas.
+        rows: Query rows to check; 0 checks them all.
+        output: Save the output of the last --mode here, or of 8bit if none is given.
+    """
     chosen, selection = options.parse_modes(mode or _MODES), Selection(layers)
     kept = Selection(heads, "head")
     saved = chosen[-1] if mode else modes.EIGHT_BIT
@@ -140,24 +117,22 @@ def run(
 
 def demo(
     *,
-    mode: options.Modes = None,
-    device: options.Device = "auto",
-    grid: Annotated[
-        str | None,
-        typer.Option(
-            metavar="TxYxX",
-            help="The input's token grid. The default is 21x30x52 on a GPU, 4x24x32 on the CPU.",
-        ),
-    ] = None,
-    sparsity: options.Sparsity = Settings.sparsity,
-    tau: options.Tau = Settings.tau,
-    thresh_type: options.ThreshType = Settings.thresh_type,
-    token_order: options.TokenOrder = Settings.token_order,
-    skip_factor: options.SkipFactor = Settings.skip_factor,
-    routes: options.Routes = None,
-    as_json: options.AsJson = False,
+    mode: list[str] | None = None,
+    device: str = "auto",
+    grid: str | None = None,
+    sparsity: float = Settings.sparsity,
+    tau: float = Settings.tau,
+    thresh_type: str = Settings.thresh_type,
+    token_order: str = Settings.token_order,
+    skip_factor: float = Settings.skip_factor,
+    routes: Path | None = None,
+    as_json: bool = False,
 ) -> None:
-    """Compare speed and error with PyTorch's on a synthetic input. Needs no download."""
+    """Compare speed and error with PyTorch's on a synthetic input. Needs no download.
+
+    Args:
+        grid: The input's token grid. The default is 21x30x52 on a GPU, 4x24x32 on the CPU.
+    """
     chosen, target = options.parse_modes(mode or _MODES), devices.choose(device)
     settings = Settings(sparsity, tau, thresh_type, token_order, skip_factor)
     shape, heads, budget = _demo_size(target)
@@ -227,11 +202,7 @@ def _draw(jobs: Sequence[Job], skipped: Sequence[Json], title: str, path: Path) 
 
 
 def _compare(
-    layer: int,
-    comparison: Comparison,
-    jobs: Sequence[Job],
-    begin: Callable[[str], None],
-    **more: Any,
+    layer: int, comparison: Comparison, jobs: list[Job], begin: Callable[[str], None], **more: Any
 ) -> Json:
     begin(f"layer {layer}: sdpa")
     results = [comparison.sdpa()]

@@ -6,9 +6,6 @@ from dataclasses import asdict, replace
 from enum import Enum
 from functools import partial
 from pathlib import Path
-from typing import Annotated
-
-import typer
 
 from fovea import Sage, _display, tuning
 from fovea._display import Json, figure, three_digits
@@ -27,7 +24,6 @@ _METHODS: dict[str, str | Sage] = {
     **{name: modes.MODES[name].quant or "exact" for name in modes.GROUPS["dense"]},
 }
 _DEFAULT = ("sdpa", "exact", "8bit")
-_NAMES = ", ".join([*_METHODS, "all"])
 
 
 class Mask(str, Enum):
@@ -36,91 +32,70 @@ class Mask(str, Enum):
 
 
 def tune(
-    names: Annotated[
-        list[str] | None,
-        typer.Argument(
-            metavar="WORKLOAD... | MODEL",
-            help=f"Any of {', '.join(workloads.WORKLOADS)}. Without --shape, "
-            "the default is all but cpu-video on a GPU, and flux on the CPU. "
-            "With --max-error, a diffusers pipeline's hub name or folder.",
-        ),
-    ] = None,
+    subjects: list[str] | None = None,
     *,
-    shape: Annotated[
-        list[str] | None,
-        typer.Option(metavar="BxSxHxD", help="Q's shape, such as 1x4096x24x128. Repeat for more."),
-    ] = None,
-    keys: Annotated[
-        int | None, typer.Option(metavar="N", min=1, help="For --shape: the length of K and V.")
-    ] = None,
-    kv_heads: Annotated[
-        int | None, typer.Option(metavar="N", min=1, help="For --shape: the heads of K and V.")
-    ] = None,
-    causal: Annotated[bool, typer.Option("--causal", help="For --shape: mask causally.")] = False,
-    dtype: Annotated[
-        options.Dtype, typer.Option(help="The type of Q, K and V, or of the model.")
-    ] = options.Dtype.BF16,
-    mask: Annotated[Mask | None, typer.Option(help="Tune under a key mask of this kind.")] = None,
-    allow: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="NAMES",
-            help=f"What may win, repeated or with commas: {_NAMES}. "
-            "The default is sdpa,exact,8bit.",
-        ),
-    ] = None,
-    quick: Annotated[
-        bool, typer.Option("--quick", help="Time each candidate for 0.2 s instead of 1.5 s.")
-    ] = False,
-    max_error: Annotated[
-        float | None,
-        typer.Option(metavar="E", help="Write MODEL's fastest config within this relative error."),
-    ] = None,
-    output: Annotated[
-        Path | None,
-        typer.Option("--output", "-o", metavar="FILE", help="For MODEL. By default, fovea.yaml."),
-    ] = None,
-    cutoff: Annotated[
-        float, typer.Option(metavar="T", help="For MODEL: the timestep between the two phases.")
-    ] = SOL_CUTOFF,
-    rows: Annotated[
-        int, typer.Option(min=0, metavar="N", help="For MODEL: query rows to check; 0 is all.")
-    ] = 256,
-    prompt: Annotated[
-        str | None, typer.Option(metavar="TEXT", help="For MODEL: one like your own.")
-    ] = None,
-    label: options.Label = None,
-    image: options.Image = None,
-    size: options.Size = None,
-    frames: options.Frames = None,
-    steps: options.Steps = None,
-    seed: options.Seed = 0,
-    offload: options.Offload = False,
-    device: options.Device = "auto",
-    as_json: options.AsJson = False,
+    shape: list[str] | None = None,
+    keys: int | None = None,
+    kv_heads: int | None = None,
+    causal: bool = False,
+    dtype: options.Dtype = options.Dtype.BF16,
+    mask: Mask | None = None,
+    allow: list[str] | None = None,
+    quick: bool = False,
+    max_error: float | None = None,
+    output: Path | None = None,
+    cutoff: float = SOL_CUTOFF,
+    rows: int = 256,
+    prompt: str | None = None,
+    label: int | None = None,
+    image: Path | None = None,
+    size: str | None = None,
+    frames: int | None = None,
+    steps: int | None = None,
+    seed: int = 0,
+    offload: bool = False,
+    device: str = "auto",
+    as_json: bool = False,
 ) -> None:
-    """Find and cache each shape's fastest kernel, or a model's fastest config within an error."""
+    """Find and cache each shape's fastest kernel, or a model's fastest config within an error.
+
+    Args:
+        subjects: Any of {workloads}. Without --shape, the default is all but cpu-video on a GPU,
+            and flux on the CPU. With --max-error, a diffusers pipeline's hub name or folder.
+        shape: Q's shape, such as 1x4096x24x128. Repeat for more.
+        keys: For --shape: the length of K and V.
+        kv_heads: For --shape: the heads of K and V.
+        causal: For --shape: mask causally.
+        dtype: The type of Q, K and V, or of the model.
+        mask: Tune under a key mask of this kind.
+        allow: What may win, repeated or with commas: sdpa, {dense}, all. The default is
+            sdpa,exact,8bit.
+        quick: Time each candidate for 0.2 s instead of 1.5 s.
+        max_error: Write MODEL's fastest config within this relative error.
+        output: For MODEL. By default, fovea.yaml.
+        cutoff: For MODEL: the timestep between the two phases.
+        rows: For MODEL: query rows to check; 0 is all.
+        prompt: For MODEL: one like your own.
+    """
+    names = subjects or []
     if max_error is not None:
-        if len(names or ()) != 1 or any((shape, keys, kv_heads, causal, mask, allow, quick)):
+        if len(names) != 1 or any((shape, keys, kv_heads, causal, mask, allow, quick)):
             raise ValueError("--max-error takes one MODEL, and none of the options for shapes")
         goal, wanted_size = tune_model.Goal(max_error, cutoff, rows), options.parse_size(size)
         request = Request(
             prompt or None, None, image, wanted_size, frames, steps, None, seed, label
         )
         where = (devices.choose(device), dtype.as_torch())
-        name, output = (names or [""])[0], output or Path("fovea.yaml")
+        name, output = names[0], output or Path("fovea.yaml")
         with libraries("tune"):
             load = partial(
                 Pipeline, name, request, *where, offload=offload, fallbacks=tune_model.FALLBACKS
             )
             tune_model.tune_model(load, goal, output, Outputs([image], name), as_json=as_json)
         return
-    is_model = any("/" in name or Path(name, "model_index.json").is_file() for name in names or ())
-    if (
-        is_model
-        or label is not None
-        or any((output, prompt, image, size, frames, steps, seed, offload))
-    ):
+    is_model = any("/" in name or Path(name, "model_index.json").is_file() for name in names)
+    for_a_model = (output, prompt, image, size, frames, steps, seed, offload, label is not None)
+    if is_model or any(for_a_model):
         raise ValueError("tuning a MODEL needs --max-error, such as --max-error 0.05")
     if not shape and (keys or kv_heads or causal):
         raise ValueError("--keys, --kv-heads and --causal describe a --shape; give one")
