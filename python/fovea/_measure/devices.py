@@ -1,4 +1,4 @@
-"""Choosing a device, and describing the machine in reports."""
+"""Choosing a device, and describing the machine in reports and in the tuning cache."""
 
 import dataclasses
 import os
@@ -9,7 +9,6 @@ import torch
 
 import fovea
 from fovea import _display
-from fovea._devices import describe as describe
 from fovea._display import Json
 
 CPU = torch.device("cpu")
@@ -68,6 +67,22 @@ def _named_gpu(name: str) -> torch.device:
         usable = ", ".join(["cpu", *map(str, present)])
         raise ValueError(f"--device is {name}, but PyTorch sees no such GPU; use {usable}")
     return present[index]
+
+
+def describe(device: torch.device) -> Json:
+    if device.type == "cpu":
+        # Older versions of PyTorch cannot name the processor.
+        capabilities: Json = getattr(torch.cpu, "get_capabilities", dict)()
+        name = capabilities.get("cpu_name") or platform.machine()
+        return {"id": "cpu", "name": name, "threads": torch.get_num_threads()}
+    gpu = torch.cuda.get_device_properties(device)
+    return {
+        "id": str(device),
+        "name": gpu.name,
+        "capability": f"{gpu.major}.{gpu.minor}",
+        "multiprocessors": gpu.multi_processor_count,
+        "memory_bytes": gpu.total_memory,
+    }
 
 
 def label(device: Json) -> str:

@@ -13,6 +13,7 @@ import torch
 
 from fovea import Config, Sage, Sol, accelerate
 from fovea._measure.problem import Problem, accuracy
+from fovea._pretrained.pipeline import Pipeline
 from fovea.config import Override
 from fovea.config._policy import Setting
 from fovea.config._sections import PHASES
@@ -36,6 +37,22 @@ SETTINGS = {
 }
 #: The share of the bound that a choice may use, since other seeds give other errors.
 MARGIN = 0.9
+#: The most seeds on which the choices are checked.
+_CHECKS = 3
+
+
+@dataclass(frozen=True)
+class Goal:
+    max_error: float
+    #: None for a model that can have no phases, and no sparse attention.
+    cutoff: float | None
+    rows: int
+
+    def __post_init__(self) -> None:
+        if not 0 < self.max_error < math.inf:
+            raise ValueError(f"--max-error is {self.max_error}; use a number above 0, such as 0.05")
+        if self.cutoff is not None and not 0 < self.cutoff <= 1:
+            raise ValueError(f"--cutoff is {self.cutoff}; use a timestep above 0 and at most 1")
 
 
 class Cell(NamedTuple):
@@ -132,10 +149,9 @@ def fastest(table: Table, bound: float) -> dict[Cell, str]:
             pooled[cell.transformer, name].append(entry.ms)
 
     def cost(cell: Cell, name: str) -> float:
-        is_dense = SETTINGS[name].sparse is None
-        return (
-            statistics.median(pooled[cell.transformer, name]) if is_dense else table[cell][name].ms
-        )
+        if SETTINGS[name].sparse is None:
+            return statistics.median(pooled[cell.transformer, name])
+        return table[cell][name].ms
 
     return {
         cell: min(
@@ -167,9 +183,30 @@ def to_config(chosen: Mapping[Cell, str], cutoff: float | None, kernel: str = "a
     )
 
 
-def with_phases(config: Config, cutoff: float | None) -> Config:
-    """The same settings, but every transformer knows its phase."""
-    if cutoff is None:
-        return config
-    overrides = (*config.overrides, Override(phase=PHASES[0]))
-    return replace(config, disabled_until_timestep=cutoff, overrides=overrides)
+def search(pipeline: Pipeline, goal: Goal) -> tuple[Table, dict[Cell, str], Table]:
+    """All that was measured, the choices, and their errors on another seed."""
+    names = [name for name, setting in SETTINGS.items() if goal.cutoff or not setting.sparse]
+
+    def generate(label: str, seed: int, chosen: Mapping[Cell, str]) -> Table:
+        config = to_config(chosen, goal.cutoff, "fovea")
+        if goal.cutoff:  # An override that changes nothing, so that each model knows its phase.
+            overrides = (*config.overrides, Override(phase=PHASES[0]))
+            config = replace(config, disabled_until_timestep=goal.cutoff, overrides=overrides)
+        run = partial(pipeline.run, label, seed_offset=seed, output_type="latent")
+        return measure(
+            pipeline.pipe, run, config, goal.rows, lambda cell: [chosen[cell]] if chosen else names
+        )
+
+    table = generate("measuring", 0, {})
+    if not table:
+        raise NotImplementedError(f"{pipeline.name} ran no self-attention that fovea could measure")
+    for seed in range(1, _CHECKS + 1):
+        chosen = fastest(table, goal.max_error)
+        checked = generate("checking on another seed", seed, chosen)
+        errors = {cell: checked[cell][name].error for cell, name in chosen.items() if name != EXACT}
+        over = [cell for cell, error in errors.items() if error > goal.max_error]
+        if not over:
+            break
+        for cell in over:
+            table[cell][chosen[cell]].error = errors[cell]
+    return table, chosen | dict.fromkeys(over, EXACT), checked

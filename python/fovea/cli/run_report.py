@@ -14,6 +14,12 @@ from fovea._measure.modes import ROUTERS, Settings, settings_label
 from fovea._measure.problem import shape_label
 from fovea.config._values import spell_layers
 
+_LEGEND = """Times are for the whole call; sdpa is PyTorch's attention.
+Error (relative L2) and cosine are against float64 dense attention,
+on {rows}.
+The worst head and row show their own error, after their place: h is the head,
+r the query, b the batch item and L the layer."""
+
 
 def build(
     about: Json,
@@ -144,13 +150,8 @@ def _print_notes(report: Json) -> None:
     about, layers = report["input"], report["layers"]
     routers = {result["router"] for result in report["summary"]} - {None}
     sampled = [each["checked_rows"] for each in layers if each["checked_rows"] < each["queries"]]
-    _display.say("", "Times are for the whole call; sdpa is PyTorch's attention.")
-    _display.say("Error (relative L2) and cosine are against float64 dense attention,")
-    _display.say(
-        f"on {sampled[0]:,} sampled rows, the last included." if sampled else "on all rows."
-    )
-    _display.say("The worst head and row show their own error, after their place: h is the head,")
-    _display.say("r the query, b the batch item and L the layer.")
+    rows = f"{sampled[0]:,} sampled rows, the last included" if sampled else "all rows"
+    _display.say("", *_LEGEND.format(rows=rows).splitlines())
     if routers:
         _display.say("Density is the share of blocks of 64 x 64 scores that are used exactly.")
     _display.say(*(line for name in ROUTERS if name in routers for line in ROUTERS[name].caveat))

@@ -10,6 +10,7 @@ from pathlib import Path
 from fovea import Sage, _display, tuning
 from fovea._display import Json, figure, three_digits
 from fovea._measure import devices, modes, reports, timing, workloads
+from fovea._measure.layer_search import Goal
 from fovea._measure.problem import shape_label
 from fovea._measure.workloads import Workload
 from fovea._pretrained.pipeline import Pipeline, Request, libraries
@@ -81,7 +82,7 @@ def tune(
     if max_error is not None:
         if len(names) != 1 or any((shape, keys, kv_heads, causal, mask, allow, quick)):
             raise ValueError("--max-error takes one MODEL, and none of the options for shapes")
-        goal, wanted_size = tune_model.Goal(max_error, cutoff, rows), options.parse_size(size)
+        goal, wanted_size = Goal(max_error, cutoff, rows), options.parse_size(size)
         request = Request(
             prompt or None, None, image, wanted_size, frames, steps, None, seed, label
         )

@@ -2,15 +2,14 @@
 
 import math
 import statistics
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
-from fovea import Config, _display
+from fovea import _display
 from fovea._display import Json, three_digits
 from fovea._measure import devices, layer_search, reports
-from fovea._measure.layer_search import EXACT, SETTINGS, Cell, Table
+from fovea._measure.layer_search import EXACT, Cell, Goal, Table
 from fovea._pretrained.pipeline import Pipeline
 from fovea._words import prefixing
 from fovea.cli.outputs import Outputs
@@ -24,22 +23,6 @@ FALLBACKS = {
     "prompt": "A red fox trots along a forest path at sunrise, and leaves drift past the camera",
     "steps": 8,
 }
-
-_CHECKS = 3
-
-
-@dataclass(frozen=True)
-class Goal:
-    max_error: float
-    #: None for a model that can have no phases, and no sparse attention.
-    cutoff: float | None
-    rows: int
-
-    def __post_init__(self) -> None:
-        if not 0 < self.max_error < math.inf:
-            raise ValueError(f"--max-error is {self.max_error}; use a number above 0, such as 0.05")
-        if self.cutoff is not None and not 0 < self.cutoff <= 1:
-            raise ValueError(f"--cutoff is {self.cutoff}; use a timestep above 0 and at most 1")
 
 
 def tune_model(
@@ -61,7 +44,7 @@ def tune_model(
     if not layer_search.can_be_sparse(pipeline.pipe):
         _display.note(f"fovea has no adapter for {pipeline.name}, so only dense settings are tried")
         goal = replace(goal, cutoff=None)
-    table, chosen, checked = _search(pipeline, goal)
+    table, chosen, checked = layer_search.search(pipeline, goal)
     report: Json = {
         **reports.header("fovea-tune-model", pipeline.device),
         "model": pipeline.name,
@@ -84,42 +67,6 @@ def tune_model(
     if goal.cutoff and (missing := set(PHASES) - {cell.phase for cell in chosen}):
         _display.note(f"no step was in the {missing.pop()} phase, so it stays exact (see --steps)")
     _display.note(f"wrote {output} and {chart}")
-
-
-def _search(pipeline: Pipeline, goal: Goal) -> tuple[Table, dict[Cell, str], Table]:
-    """All that was measured, the choices, and their errors on another seed."""
-    names = [name for name, setting in SETTINGS.items() if goal.cutoff or not setting.sparse]
-
-    def measure(label: str, seed: int, chosen: Mapping[Cell, str] | None) -> Table:
-        config = (
-            layer_search.to_config(chosen, goal.cutoff, "fovea")
-            if chosen
-            else Config(kernel="fovea")
-        )
-        return layer_search.measure(
-            pipeline.pipe,
-            partial(pipeline.run, label, seed_offset=seed, output_type="latent"),
-            layer_search.with_phases(config, goal.cutoff),
-            goal.rows,
-            lambda cell: [chosen[cell]] if chosen else names,
-        )
-
-    table = measure("measuring", 0, None)
-    if not table:
-        raise NotImplementedError(f"{pipeline.name} ran no self-attention that fovea could measure")
-    for seed in range(1, _CHECKS + 1):
-        chosen = layer_search.fastest(table, goal.max_error)
-        checked = measure("checking on another seed", seed, chosen)
-        over = [
-            cell
-            for cell, name in chosen.items()
-            if name != EXACT and checked[cell][name].error > goal.max_error
-        ]
-        if not over:
-            break
-        for cell in over:
-            table[cell][chosen[cell]].error = checked[cell][chosen[cell]].error
-    return table, chosen | dict.fromkeys(over, EXACT), checked
 
 
 def _describe(cell: Cell, chosen: str, table: Table, checked: Table) -> Json:

@@ -13,10 +13,10 @@ from typing import Any
 
 import torch
 
-from fovea import _devices
 from fovea._checks import check_type
 from fovea._files import replacing
 from fovea._info import build_info
+from fovea._measure import devices
 from fovea.tuning._candidates import EXACT_METHODS, Allowed, Candidate, candidates, to_device
 from fovea.tuning._shape import Shape, describe, shape_class
 from fovea.tuning._trial import Trial, fastest
@@ -79,7 +79,7 @@ def save(shape: Shape, device: torch.device, trials: Sequence[Trial]) -> str | N
 
 
 def _key(shape: Shape, device: torch.device, allowed: Iterable[Candidate]) -> dict[str, Any]:
-    build, hardware = build_info(), _devices.describe(device)
+    build, hardware = build_info(), devices.describe(device)
     return {
         # Like cards share their entries, wherever they are plugged in.
         "device": {name: hardware[name] for name in hardware if name not in ("id", "memory_bytes")},

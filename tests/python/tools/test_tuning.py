@@ -12,8 +12,8 @@ import pytest
 import torch
 
 import fovea
-from fovea import Sage, _devices, tuning
-from fovea._measure import problem, timing
+from fovea import Sage, tuning
+from fovea._measure import devices, problem, timing
 from fovea.tuning import Candidate, Shape, _cache, _candidates, _trial
 
 SHAPE = Shape(batch=1, queries=200, keys=200, heads=2, kv_heads=2, head_dim=64)
@@ -223,14 +223,14 @@ def test_offset_causal_is_a_class_apart():
 
 @pytest.mark.parametrize("part", ["torch", "fovea", "kernel", "device", "threads"])
 def test_another_machine_or_version_misses(entry, monkeypatch, part):
-    build, cpu = fovea.build_info(), _devices.describe(torch.device("cpu"))
+    build, cpu = fovea.build_info(), devices.describe(torch.device("cpu"))
     assert tuning.lookup(SHAPE, "cpu") is not None
     others = {
         "torch": (torch, "__version__", "9.9"),
         "fovea": (_cache, "build_info", lambda: replace(build, version="9.9")),
         "kernel": (_cache, "build_info", lambda: replace(build, cpu_kernel="other")),
-        "device": (_devices, "describe", lambda _: cpu | {"name": "Other"}),
-        "threads": (_devices, "describe", lambda _: cpu | {"threads": cpu["threads"] + 1}),
+        "device": (devices, "describe", lambda _: cpu | {"name": "Other"}),
+        "threads": (devices, "describe", lambda _: cpu | {"threads": cpu["threads"] + 1}),
     }
     monkeypatch.setattr(*others[part])
     assert tuning.lookup(SHAPE, "cpu") is None

@@ -5,9 +5,10 @@ import math
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -46,15 +47,11 @@ def run(device: torch.device) -> Json:
     """The report's `kernels`, `unavailable`, `complete` and `passed`."""
     trials, complete = [], True
     with _display.progress(len(CASES)) as begin:
-        for case in CASES:
-            begin(str(case))
-            for trial in _trials(case, device):
-                trials.append(trial)
-                # After such a fault every call fails, and sound kernels would take the blame.
-                if trial.failure and not _responds(device):
-                    complete = False
-                    break
-            if not complete:
+        for trial in (trial for case in CASES for trial in _trials(case, device, begin)):
+            trials.append(trial)
+            # After such a fault every call fails, and sound kernels would take the blame.
+            if trial.failure and not _responds(device):
+                complete = False
                 break
     ran = sorted((trial for trial in trials if not trial.unavailable), key=_order)
     kernels = [_sum_up(list(group)) for _, group in itertools.groupby(ran, _order)]
@@ -70,7 +67,10 @@ def run(device: torch.device) -> Json:
     }
 
 
-def _trials(case: Case | NormRopeCase, device: torch.device) -> Iterator[_Trial]:
+def _trials(
+    case: Case | NormRopeCase, device: torch.device, begin: Callable[[str], None]
+) -> Iterator[_Trial]:
+    begin(str(case))
     if isinstance(case, NormRopeCase):
         trial = _Trial(case, EXACT, device.type, kernel=f"norm_rope_{case.pairs}")
         with _recording(trial):
@@ -80,7 +80,8 @@ def _trials(case: Case | NormRopeCase, device: torch.device) -> Iterator[_Trial]
     sample = case.make()
     for (backend, cpu_kernel), mode in itertools.product(_targets(device), case.modes()):
         trial = _Trial(case, mode, backend, kernel=f"{cpu_kernel or backend} ({mode.name})")
-        with _forcing(cpu_kernel), _recording(trial):
+        forced = {_CPU_KERNEL: cpu_kernel} if cpu_kernel else {}
+        with patch.dict(os.environ, forced), _recording(trial):
             _attempt(trial, sample, device)
         yield trial
 
@@ -130,20 +131,6 @@ def _targets(device: torch.device) -> list[tuple[str, str | None]]:
         return [(backend, None) for backend in _GPU_BACKENDS]
     forced = os.environ.get(_CPU_KERNEL)
     return [("cpu", name) for name in ([forced] if forced else fovea.build_info().cpu_kernels)]
-
-
-@contextmanager
-def _forcing(cpu_kernel: str | None) -> Iterator[None]:
-    before = os.environ.get(_CPU_KERNEL)
-    if cpu_kernel:
-        os.environ[_CPU_KERNEL] = cpu_kernel
-    try:
-        yield
-    finally:
-        if before is None:
-            os.environ.pop(_CPU_KERNEL, None)
-        else:
-            os.environ[_CPU_KERNEL] = before
 
 
 def _responds(device: torch.device) -> bool:
