@@ -90,11 +90,11 @@ def capture(
         )
     elif inputs:
         with needing_extra("capture", "capture"):
-            from fovea._captures import from_encoder
+            from fovea._captures.from_encoder import load, record
 
-            encoder = from_encoder.load(model, target)
+            encoder = load(model, target)
             batch, files = encoder.read(inputs, wanted, tokens, frames)
-        recorded = from_encoder.record(encoder, batch, selection, kept, stored)
+        recorded = record(encoder, batch, selection, kept, stored)
         about["inputs"] = json.dumps([path.name for path in files])
         about["size"] = f"{batch[0].shape[-1]}x{batch[0].shape[-2]}"
     else:

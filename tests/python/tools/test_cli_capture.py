@@ -255,7 +255,7 @@ def test_damaged_weights(cli, vit):
 
 
 def test_missing_extra(cli, vit, monkeypatch):
-    monkeypatch.setitem(sys.modules, "fovea._pretrained.vision_model", None)
+    monkeypatch.setitem(sys.modules, "fovea._captures.from_encoder", None)
     cli.refuses("capture", vit, picture(), saying="fovea-attention[capture]")
 
 

@@ -125,7 +125,7 @@ def test_wrong_candidate_never_wins(device, clock, monkeypatch, fault):
 
 def test_pytorch_is_checked_too(clock, monkeypatch):
     clock(sdpa=1, exact=2, sage=3)
-    monkeypatch.setattr(problem, "scaled_dot_product_attention", lambda q, *_, **__: q)
+    monkeypatch.setattr(problem, "stock_sdpa", lambda: lambda q, *_, **__: q)
     result = tuning.tune(SHAPE, "cpu")
     assert (result.trials[0].status, result.winner) == ("wrong", Candidate("cpu"))
 
@@ -147,7 +147,7 @@ def test_head_size_that_fovea_refuses(device):
 
 @pytest.mark.parametrize("error", [torch.OutOfMemoryError("out of memory"), RuntimeError("none")])
 def test_pytorch_may_refuse(monkeypatch, error):
-    monkeypatch.setattr(problem, "scaled_dot_product_attention", raising(error))
+    monkeypatch.setattr(problem, "stock_sdpa", lambda: raising(error))
     result = tuning.tune(SHAPE, "cpu")
     assert (result.trials[0].status, result.trials[0].reason) == ("unavailable", str(error))
     assert result.winner == Candidate("cpu")
