@@ -57,6 +57,7 @@ add_library(fovea STATIC
   src/core/plan/plan.cpp
   src/core/plan/requests.cpp
   src/core/sparse/block_sparse.cpp
+  src/core/sparse/clustered.cpp
   src/core/sparse/formula.cpp
   src/core/sparse/methods.cpp
   src/core/sparse/skip_softmax.cpp

@@ -1,6 +1,8 @@
 // Ways of leaving blocks of the score matrix out. Each works in 16 and in 8 bits.
 #pragma once
 
+#include <array>
+#include <cstddef>
 #include <cstdint>
 #include <map>
 #include <optional>
@@ -45,6 +47,20 @@ struct Sol {
   TokenOrder token_order = TokenOrder::kNative;
 };
 
+/// Needs no training and no grid. Each head's tokens are ordered by their content, so that a block
+/// holds keys that are wanted together. The best blocks are exact; each of the others stands in as
+/// one key, its summary. The idea is Spark-Attn's (arXiv 2611.24256).
+struct Clustered {
+  static constexpr std::size_t kMaxSinks = 8;
+
+  /// The share of the key blocks outside the sinks that each block of queries keeps: above 0, and
+  /// at most 1.
+  double density = 0.15;
+  /// Keys, such as text, that are always exact; so are these queries, if there are as many queries
+  /// as keys. The ranges may be empty, and may overlap.
+  std::array<TokenRange, kMaxSinks> sinks{};
+};
+
 /// BLASST (arXiv 2512.12087). Computes all scores, but leaves out a tile of 64 queries by 128 keys
 /// if, in every row, its best weight is below `threshold_scale_factor / keys` of the best so far.
 struct SkipSoftmax {
@@ -61,7 +77,7 @@ struct BlockSparse {
   bool masked_summaries = false;
 };
 
-using Sparse = std::variant<Vsa, Sol, SkipSoftmax, BlockSparse>;
+using Sparse = std::variant<Vsa, Sol, Clustered, SkipSoftmax, BlockSparse>;
 
 enum class PatternFormat : std::uint8_t { kMask, kBsr, kBits };
 

@@ -60,6 +60,11 @@ Sparse to_method(const Value& v) {
                sink.object.is_none() ? TokenRange{} : sink.counts<TokenRange, 2>(),
                kTokenOrders.parse(v["token_order"].text())};
   }
+  if (name == "clustered") {
+    Clustered clustered{v["density"].as<double>()};
+    if (!v["sink"].object.is_none()) clustered.sinks[0] = v["sink"].counts<TokenRange, 2>();
+    return clustered;
+  }
   if (name == "skip_softmax") return SkipSoftmax{v["threshold_scale_factor"].as<double>()};
   if (name == "block_sparse") {
     return BlockSparse{v["_block_size"].as<int>(), v["_masked_summaries"].as<bool>()};

@@ -13,7 +13,7 @@ from fovea._norm_rope import norm_rope
 from fovea._packed import paged_attention, varlen_attention
 from fovea._route import route
 from fovea._sage import Sage
-from fovea._sparse import BlockSparse, SkipSoftmax, Sol, Vsa
+from fovea._sparse import BlockSparse, Clustered, SkipSoftmax, Sol, Vsa
 from fovea._stages import PreparedKV, attend, merge, prepare
 
 if _typing.TYPE_CHECKING:
@@ -39,6 +39,7 @@ else:
 __all__ = [
     "BlockSparse",
     "BuildInfo",
+    "Clustered",
     "Config",
     "Plan",
     "PreparedKV",

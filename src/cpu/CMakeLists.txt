@@ -15,6 +15,7 @@ add_library(fovea_cpu OBJECT
   prepare/pool.cpp
   prepare/prepare.cpp
   prepare/slots.cpp
+  route/clustered.cpp
   route/pattern.cpp
   route/route.cpp
   route/sol.cpp

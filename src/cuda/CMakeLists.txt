@@ -50,6 +50,13 @@ fovea_cuda_objects(fovea_cuda "${codes}"
   engine.cpp
   family.cpp
   finish/merge.cu
+  order/basis.cu
+  order/clusters.cpp
+  order/features.cu
+  order/moments.cu
+  order/parts.cu
+  order/tilt.cu
+  order/tree.cu
   prepare/copy.cu
   prepare/header.cu
   prepare/keys.cu
@@ -59,6 +66,8 @@ fovea_cuda_objects(fovea_cuda "${codes}"
   prepare/slots.cu
   prepare/summarize.cu
   prepared.cpp
+  route/clustered.cu
+  route/itinerary.cu
   route/patterns.cu
   route/requests.cu
   route/sol.cu

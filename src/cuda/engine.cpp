@@ -133,7 +133,7 @@ class GpuEngine final : public detail::Engine {
   [[nodiscard]] detail::KernelChoice choose(const detail::Problem& problem) const override {
     family_.require(problem);
     if (problem.sparse.walk == Walk::kRouted) {
-      const RoutedWorkspace work(problem, nullptr, nullptr);
+      const RoutedWorkspace work = routed::loop_workspace(problem, family_, nullptr, nullptr);
       detail::KernelChoice choice = describe(work.slotted);
       choice.prepared_bytes = work.kv.bytes;
       choice.scratch_bytes = work.scratch_bytes;

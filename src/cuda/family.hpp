@@ -40,6 +40,8 @@ struct Family {
   int (*widest_head)(Numbers numbers, Variant variant);
   /// The queries to a tile.
   int (*tile_rows)(Kernel kernel);
+  /// Key blocks to a step, if the query blocks of a routed tile share their loads; otherwise 0.
+  int (*shared_step_blocks)(Kernel kernel);
   /// Whether the exact kernel can read this tensor where it lies.
   bool (*reads_in_place)(const detail::View& view, const detail::Shape& shape);
   void (*attend)(const LoopInput& in);

@@ -98,6 +98,18 @@ constexpr int kTrailingShift = 9;
 
 enum class KeyRole : std::uint8_t { kDropped, kPadding, kCounted };
 
+/// The caller's token in each slot, or a negative number. Null `tokens` is the caller's own order.
+struct SlotOrder {
+  int* tokens = nullptr;
+  /// 0 unless each head has an order of its own.
+  std::int64_t batch_stride = 0, head_stride = 0;
+
+  [[nodiscard]] FOVEA_HOST_DEVICE bool exists() const { return tokens != nullptr; }
+  [[nodiscard]] FOVEA_HOST_DEVICE int* of(int batch, int head) const {
+    return tokens + batch * batch_stride + head * head_stride;
+  }
+};
+
 /// Which keys there are, and what the key mask adds to their scores.
 struct Keys {
   int tokens = 0, blocks = 0;
@@ -107,9 +119,8 @@ struct Keys {
   float* bias = nullptr;
   /// [batch][blocks]; null without a key mask.
   std::uint16_t* flags = nullptr;
-  /// [tokens]: the caller's token in each slot, or a negative number; null in the caller's order.
   /// All else here counts slots.
-  int* order = nullptr;
+  SlotOrder order{};
 
   [[nodiscard]] FOVEA_HOST_DEVICE KeySpan span(int batch) const {
     if (spans != nullptr) return spans[batch];
@@ -205,6 +216,7 @@ struct Scratch {
   QuantizedRows quantized;
   /// Laid out like the scales: what smoothing K took from each row's scores, in log2 units.
   float* shifts = nullptr;
+  SlotOrder order{};
   /// Exact attention's aligned copy, unless Q is read in place.
   detail::View q;
   Requests requests;

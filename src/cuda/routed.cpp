@@ -18,6 +18,11 @@ Problem in_slots(Problem problem) {
   problem.q.tokens = order.slots(problem.q.tokens);
   kv.tokens = order.slots(kv.tokens);
   if (order.pads() || (reordered && kv.has_lengths)) kv.key_mask = KeyMask::kBoolean;
+  if (order.by_content()) {
+    // That order puts the padding last.
+    kv.has_lengths = kv.key_mask != KeyMask::kNone;
+    kv.key_mask = KeyMask::kNone;
+  }
   // A walk along routes clears no values, so dropped keys must be zeros in a copy.
   kv.in_place = kv.in_place && !reordered && !kv.has_lengths && kv.key_mask == KeyMask::kNone;
   problem.q_in_place = problem.q_in_place && !reordered;
@@ -47,7 +52,13 @@ RoutedWorkspace::RoutedWorkspace(const Problem& problem, void* prepared, void* b
   const DType dtype = problem.kv.dtype;
   const std::int64_t heads = problem.q.batch * problem.q.heads;
   Carver carver(buffer, scratch.bytes);
-  if (!sparse.order.is_native()) kv.keys.order = carver.take<int>(slotted.kv.tokens);
+  if (sparse.order.by_content()) {
+    clusters = carve_clusters(problem, carver);
+    scratch.order = clusters.sides[Clusters::kQueries].slots();
+    kv.keys.order = clusters.sides[Clusters::kKeys].slots();
+  } else if (!sparse.order.is_native()) {
+    scratch.order = kv.keys.order = {carver.take<int>(slotted.kv.tokens)};
+  }
 
   Routes& routes = routing.routes;
   routes.query_blocks = ceil_div(static_cast<int>(slotted.q.tokens), kBlock);
@@ -82,6 +93,8 @@ RoutedWorkspace::RoutedWorkspace(const Problem& problem, void* prepared, void* b
   proxies.keys.tokens = sparse.proxy_count(problem.kv.tokens);
   proxies.keys.blocks = ceil_div(proxies.keys.tokens, kBlock);
   proxies.keys.bias = carver.take<float>(problem.q.batch * proxies.keys.blocks * kBlock);
+  proxies.biases = sparse.order.by_content() ? clusters.biases : proxies.keys.bias;
+  proxies.heads = sparse.order.by_content() ? static_cast<int>(problem.kv.heads) : 0;
   proxies.span = sparse.block_size / kBlock;
   if (has_proxies && slotted.kv.quantized) {
     proxies.quantized = kv.quantized;
@@ -90,6 +103,23 @@ RoutedWorkspace::RoutedWorkspace(const Problem& problem, void* prepared, void* b
     proxies.quantized.v = carver.quantized_values(pooled_kv, problem.kv.pv);
   }
   scratch_bytes = carver.size();
+}
+
+void carve_itineraries(RoutedWorkspace& work, int sharers, int step_blocks, void* buffer) {
+  const Routes& routes = work.routing.routes;
+  Itineraries& all = work.routing.itineraries;
+  all = {.sharers = sharers,
+         .step_blocks = step_blocks,
+         .tiles = ceil_div(routes.query_blocks, sharers),
+         .proxy_blocks = detail::round_up(work.routing.proxies.keys.blocks, step_blocks)};
+  all.most_stops = (routes.key_blocks + all.proxy_blocks) / step_blocks + Itineraries::kSpareStops;
+  const std::int64_t tiles = work.slotted.q.batch * work.slotted.q.heads * all.tiles;
+  Carver carver(buffer, work.scratch_bytes);
+  all.of_tile = carver.take<Itinerary>(tiles);
+  all.stops = carver.take<Stop>(tiles * all.most_stops);
+  all.hidden = carver.take<HiddenProxies>(tiles * all.proxy_blocks);
+  all.dealt = carver.take<unsigned>(1);
+  work.scratch_bytes = carver.size();
 }
 
 }  // namespace fovea::cuda

@@ -1,7 +1,8 @@
 // What a sparse call keeps in device memory, beside the prepared blocks of a dense one.
 #pragma once
 
-#include "cuda/prepared.hpp"
+#include "cuda/order/clusters.hpp"
+#include "cuda/route/itinerary.hpp"
 
 namespace fovea::cuda {
 
@@ -29,6 +30,10 @@ struct Routes {
 struct Proxies {
   /// Has no tokens if there are no proxies. A proxy's bias is log2 of the keys it stands for.
   Keys keys;
+  /// What the softmax adds instead, in the same layout but with this many heads to a batch entry.
+  /// With 0 heads it is those biases.
+  const float* biases = nullptr;
+  int heads = 0;
   /// Key blocks to a proxy.
   int span = 1;
   /// Shares its means and value scales with the real keys.
@@ -46,6 +51,7 @@ struct Gates {
 struct Routing {
   Routes routes;
   Proxies proxies;
+  Itineraries itineraries;
   /// The mean key and value of each block, with a token for each.
   detail::View k_means, v_means;
   Gates gates;
@@ -72,6 +78,8 @@ struct RoutedWorkspace {
   PreparedKv kv;
   Scratch scratch;
   Routing routing;
+  /// If the order is by content.
+  Clusters clusters{};
   /// Each query block's mean, unless Q holds means: in fp32 and, for a coarse term, in 16 bits.
   detail::View q_means, rounded_q_means;
   /// [router thread block][kRouterRows][padded_score_row]
@@ -81,6 +89,9 @@ struct RoutedWorkspace {
   /// Of all but `kv`.
   std::size_t scratch_bytes = 0;
 };
+
+/// Lays the itineraries out after the rest of the scratch, and adds them to `work`.
+void carve_itineraries(RoutedWorkspace& work, int sharers, int step_blocks, void* buffer);
 
 /// How many thread blocks the routers run for this many heads, counted over batch entries.
 inline int router_blocks(std::int64_t heads, const Routes& routes) {

@@ -17,8 +17,12 @@ void place_keys(const RoutedWorkspace& work, const Task& task, cudaStream_t stre
   const Problem& problem = work.slotted;
   const Keys& keys = work.kv.keys;
   const auto batch = static_cast<int>(problem.kv.batch);
-  if (keys.order != nullptr) order_slots(problem.sparse.order, keys, stream);
-  if (keys.spans != nullptr) route_keys(keys, batch, task.keys, stream);
+  if (problem.sparse.order.by_content()) {
+    order_by_content(work.clusters, task, keys.spans, stream);
+  } else {
+    if (keys.order.exists()) order_slots(problem.sparse.order, keys, stream);
+    if (keys.spans != nullptr) route_keys(keys, batch, task.keys, stream);
+  }
   weigh_proxies(keys, work.routing.proxies, batch, problem.sparse.masked_proxies, stream);
 }
 
@@ -29,8 +33,11 @@ void pool_inputs(const RoutedWorkspace& work, const Task& task, cudaStream_t str
   const QuantizedKv& quantized = work.kv.quantized;
   const bool means = problem.sparse.means;
   if (work.q_means.data != nullptr || work.scratch.q.data != nullptr) {
-    pool_q(problem, task.args.q, work.kv.keys.order,
-           {.copy = work.scratch.q, .means = work.q_means, .rounded_means = work.rounded_q_means},
+    pool_q(problem, task.args.q, work.scratch.order,
+           {.copy = work.scratch.q,
+            .means = work.q_means,
+            .rounded_means = work.rounded_q_means,
+            .parts = work.clusters.sides[Clusters::kQueries].parts},
            stream);
   }
   if (means || problem.kv.quantized || !problem.kv.in_place) {
@@ -39,6 +46,7 @@ void pool_inputs(const RoutedWorkspace& work, const Task& task, cudaStream_t str
              .v_copy = work.kv.v,
              .k_means = means ? routing.k_means : View{},
              .v_means = means ? routing.v_means : View{},
+             .shares = work.clusters.shares,
              .summaries = quantized.summaries,
              .runs = quantized.runs},
             stream);
@@ -87,6 +95,16 @@ void attend_coarse(const RoutedWorkspace& work, const Family& family, int multip
 
 }  // namespace
 
+RoutedWorkspace loop_workspace(const Problem& problem, const Family& family, void* prepared,
+                               void* scratch) {
+  RoutedWorkspace work(problem, prepared, scratch);
+  const Kernel kernel = kernel_for(work.slotted);
+  const int step_blocks = problem.sparse.routes_only ? 0 : family.shared_step_blocks(kernel);
+  if (step_blocks > 0)
+    carve_itineraries(work, family.tile_rows(kernel) / kBlock, step_blocks, scratch);
+  return work;
+}
+
 void prepare(const Task& task, cudaStream_t stream) {
   const RoutedWorkspace work(task);
   const KvFormat& format = work.slotted.kv;
@@ -110,10 +128,13 @@ void route(const Task& task, cudaStream_t stream) {
 }
 
 void attend(const Task& task, const Family& family, int multiprocessors, cudaStream_t stream) {
-  RoutedWorkspace work(task);
+  RoutedWorkspace work =
+      loop_workspace(task.problem, family, task.keys.prepared, task.args.scratch);
   const Problem& slotted = work.slotted;
   if (slotted.sparse.coarse) attend_coarse(work, family, multiprocessors, stream);
   if (slotted.kv.quantized) quantize_q(slotted, task.args, work.kv, work.scratch, stream);
+  if (work.routing.itineraries.sharers > 0)
+    write_itineraries(slotted, work.kv, work.routing, stream);
 
   detail::AttendArgs args = task.args;
   args.q = slotted.q_in_place ? args.q : work.scratch.q;

@@ -7,6 +7,10 @@
 
 namespace fovea::cuda::routed {
 
+/// The workspace as a family's loop needs it. With null buffers, only for its sizes.
+RoutedWorkspace loop_workspace(const detail::Problem& problem, const Family& family, void* prepared,
+                               void* scratch);
+
 void prepare(const detail::Task& task, cudaStream_t stream);
 void route(const detail::Task& task, cudaStream_t stream);
 void attend(const detail::Task& task, const Family& family, int multiprocessors,

@@ -61,9 +61,13 @@ void weigh_proxies(const Keys& keys, const Proxies& proxies, std::int64_t batch,
 /// What pooling writes: each part that is not null. The copies are in slots.
 struct QueryPooling {
   detail::View copy, means, rounded_means;
+  /// [batch], if some queries may be padding.
+  const detail::Parts* parts = nullptr;
 };
 struct KeyPooling {
   detail::View k_copy{}, v_copy{}, k_means{}, v_means{};
+  /// [head][slot]: what each key weighs in those means, unless all weigh alike.
+  const float* shares = nullptr;
   /// One for each block, of a head's `runs`.
   StoredSummary* summaries = nullptr;
   int runs = 0;
@@ -71,7 +75,7 @@ struct KeyPooling {
   bool range_only = false;
 };
 
-void pool_q(const detail::Problem& problem, const detail::View& q, const int* order,
+void pool_q(const detail::Problem& problem, const detail::View& q, const SlotOrder& order,
             const QueryPooling& to, cudaStream_t stream);
 void pool_kv(const KvFormat& format, const detail::View& k, const detail::View& v, const Keys& keys,
              const KeyPooling& to, cudaStream_t stream);
@@ -85,8 +89,14 @@ void find_routes(const detail::PatternRouter& router, const RoutedWorkspace& wor
                  const detail::Task& task, cudaStream_t stream);
 void find_routes(const detail::VsaRouter& router, const RoutedWorkspace& work,
                  const detail::Task& task, cudaStream_t stream);
+void find_routes(const detail::ClusterRouter& router, const RoutedWorkspace& work,
+                 const detail::Task& task, cudaStream_t stream);
 void find_routes(const detail::SolRouter& router, const RoutedWorkspace& work,
                  const detail::Task& task, cudaStream_t stream);
+
+/// Fills `routing.itineraries` from the routes.
+void write_itineraries(const detail::Problem& problem, const PreparedKv& kv, const Routing& routing,
+                       cudaStream_t stream);
 
 /// Writes the routes a byte to a block, as `SparseArgs::routes`.
 void write_routes(const detail::Problem& problem, const Routes& routes, std::uint8_t* to,

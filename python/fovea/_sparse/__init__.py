@@ -2,15 +2,16 @@
 
 from fovea._checks import wrong_type
 from fovea._sparse._block_sparse import BlockSparse
+from fovea._sparse._clustered import Clustered
 from fovea._sparse._method import Method
 from fovea._sparse._skip_softmax import SkipSoftmax
 from fovea._sparse._sol import Sol
 from fovea._sparse._vsa import Vsa
 
-__all__ = ["METHODS", "BlockSparse", "Method", "SkipSoftmax", "Sol", "Vsa", "to_method"]
+__all__ = ["METHODS", "BlockSparse", "Clustered", "Method", "SkipSoftmax", "Sol", "Vsa", "to_method"]
 
 METHODS: dict[str, type[Method]] = {
-    method._name: method for method in (Vsa, Sol, SkipSoftmax, BlockSparse)
+    method._name: method for method in (Vsa, Sol, Clustered, SkipSoftmax, BlockSparse)
 }
 
 

@@ -8,7 +8,7 @@
 namespace fovea::detail {
 
 /// For messages: all the methods, and those that route by means.
-constexpr const char* kMethodNames = "Vsa, Sol, SkipSoftmax or BlockSparse";
+constexpr const char* kMethodNames = "Vsa, Sol, Clustered, SkipSoftmax or BlockSparse";
 constexpr const char* kPoolingMethodNames = "Vsa or Sol";
 
 /// The call that a method is fitted to, and the checks that several methods share. The shapes,
@@ -39,12 +39,14 @@ struct Planner {
 /// Checks a method's settings, and says what it needs whatever the call.
 Sparsity declare(const Vsa& vsa);
 Sparsity declare(const Sol& sol);
+Sparsity declare(const Clustered& clustered);
 Sparsity declare(const SkipSoftmax& skip);
 Sparsity declare(const BlockSparse& mode);
 
 /// Checks that the method can compute a call, and adds the needs that depend on it.
 void fit(const Vsa& vsa, const Planner& planner, Sparsity& needs);
 void fit(const Sol& sol, const Planner& planner, Sparsity& needs);
+void fit(const Clustered& clustered, const Planner& planner, Sparsity& needs);
 void fit(const SkipSoftmax& skip, const Planner& planner, Sparsity& needs);
 void fit(const BlockSparse& mode, const Planner& planner, Sparsity& needs);
 

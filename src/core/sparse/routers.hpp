@@ -4,7 +4,7 @@
 
 #include <variant>
 
-#include "core/numerics.hpp"
+#include "core/sparse/clusters.hpp"
 #include "fovea/sparse.hpp"
 
 namespace fovea::detail {
@@ -35,7 +35,19 @@ struct SolRouter {
   }
 };
 
+/// Keeps the sinks' blocks, and the share of the others that is worth most. Of equals it keeps the
+/// first. A query block of a sink keeps every block that has keys.
+struct ClusterRouter {
+  double density = 1;
+
+  /// Rounded up, but not for the last bits of a product such as 0.1 * 30.
+  [[nodiscard]] FOVEA_HOST_DEVICE int kept(const Parts& keys) const {
+    const int others = ceil_div(keys.present, kBlock) - keys.sink_blocks();
+    return keys.sink_blocks() + static_cast<int>(ceil(density * others * (1 - 1e-12)));
+  }
+};
+
 /// It counts only where the walk is routed.
-using Router = std::variant<PatternRouter, VsaRouter, SolRouter>;
+using Router = std::variant<PatternRouter, VsaRouter, SolRouter, ClusterRouter>;
 
 }  // namespace fovea::detail

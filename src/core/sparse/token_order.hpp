@@ -3,13 +3,14 @@
 
 #include <cstdint>
 
-#include "core/numerics.hpp"
+#include "core/sparse/clusters.hpp"
 
 namespace fovea::detail {
 
 struct Ordering {
-  /// With `kMeans`, each token is the mean of a block, and is alone in its own.
-  enum class Kind : std::uint8_t { kNative, kTiles, kMorton, kHilbert, kMeans };
+  /// With `kMeans`, each token is the mean of a block, and is alone in its own. With
+  /// `kClusters`, the data give each head one order for its queries and one for its keys.
+  enum class Kind : std::uint8_t { kNative, kTiles, kMorton, kHilbert, kMeans, kClusters };
   struct Placement {
     int slot, token;
   };
@@ -24,8 +25,11 @@ struct Ordering {
   int frames = 1, rows = 1, columns = 1;
   /// On a curve, these tokens are no part of the grid, and keep their places.
   int fixed_begin = 0, fixed_end = 0;
+  /// Of clusters.
+  SinkRanges sinks{};
 
   [[nodiscard]] constexpr bool is_native() const { return kind == Kind::kNative; }
+  [[nodiscard]] constexpr bool by_content() const { return kind == Kind::kClusters; }
   /// Whether a block may end in slots that hold no token.
   [[nodiscard]] constexpr bool pads() const { return kind == Kind::kTiles || kind == Kind::kMeans; }
 
@@ -49,6 +53,7 @@ struct Ordering {
         return {position(curve_rank(index < fixed_begin ? index : index - fixed_end + fixed_begin)),
                 index};
       case Kind::kNative:
+      case Kind::kClusters:
         break;
     }
     return {index, index};

@@ -23,6 +23,7 @@ struct Routing {
 bool find_routes(const detail::PatternRouter& router, const TileJob& job, const Routing& routing);
 bool find_routes(const detail::VsaRouter& router, const TileJob& job, const Routing& routing);
 bool find_routes(const detail::SolRouter& router, const TileJob& job, const Routing& routing);
+bool find_routes(const detail::ClusterRouter& router, const TileJob& job, const Routing& routing);
 
 /// Sets the scores to the product of `query` with each block's mean key, times `factor`.
 void score_blocks(const TileJob& job, const Routing& routing, const Row& query, float factor);

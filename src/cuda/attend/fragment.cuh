@@ -40,6 +40,9 @@ FOVEA_INLINE int first_row() {
   return static_cast<int>(index / kWarp * 16 + index % kWarp / 4);
 }
 
+/// Which of the tile's query blocks that row lies in.
+FOVEA_INLINE int own_block() { return static_cast<int>(thread_index() / (kBlock / 16 * kWarp)); }
+
 /// One number for each of the thread's two rows.
 struct PerRow {
   float of[2];

@@ -35,6 +35,8 @@ constexpr unsigned kLastStep = 64;
 constexpr unsigned kProxies = 128;
 /// Some row's keys start after this step's first. It comes with kCut.
 constexpr unsigned kLateStart = 256;
+/// In place of all flags: the step belongs to other routes.
+constexpr unsigned kForeign = 255;
 
 /// Where a step lies in its walk and its stretch, which is a power of two long.
 FOVEA_INLINE unsigned position_flags(int index, int steps, int stretch) {
@@ -61,12 +63,16 @@ FOVEA_INLINE bool of_proxies(const Step<Blocks>& step) {
   return Routed && (step.flags & kProxies) != 0;
 }
 
-/// What the loader leaves beside a step's keys.
-template <int Blocks>
+/// What the loader leaves beside a step's keys, which `Sharers` routes may have in common.
+template <int Blocks, int Sharers = 0>
 struct alignas(16) Notes {
   /// Each key's bias, if the step has kDrops or kBiased.
   float bias[Blocks * kBlock];
   Step<Blocks> step;
+  /// A byte for each route: the mask flags and the step's position in that route, or kForeign.
+  [[no_unique_address]] std::array<std::uint32_t, Sharers == 0 ? 0 : 1> own_flags;
+  /// Of each block, with kProxies.
+  [[no_unique_address]] std::array<HiddenProxies, Sharers == 0 ? 0 : Blocks> hidden;
 };
 
 struct WalkParams {
@@ -78,7 +84,28 @@ struct WalkParams {
   /// Only a walk along routes has these.
   Routes routes;
   Keys proxies;
-  int proxy_span;
+  const float* proxy_biases;
+  int proxy_heads, proxy_span;
+  Itineraries itineraries;
+
+  /// The biases of the tile's keys, or of their proxies, from a block on.
+  [[nodiscard]] FOVEA_INLINE const float* biases(const Tile& tile, bool of_proxies,
+                                                 int block) const {
+    if (!of_proxies) return keys.block_bias(tile.batch, min(block, keys.blocks - 1));
+    const std::int64_t row =
+        proxy_heads == 0 ? tile.batch : tile.batch * proxy_heads + tile.kv_head;
+    return proxy_biases + (row * proxies.blocks + min(block, proxies.blocks - 1)) * kBlock;
+  }
+
+  /// The route of the tile's first query block.
+  [[nodiscard]] FOVEA_INLINE int route_row(const Tile& tile) const {
+    return (tile.batch * heads + tile.head) * routes.query_blocks + tile.first_row / kBlock;
+  }
+  /// The key blocks that the tile's `part`th query block visits, or `Routes::kMalformed`.
+  [[nodiscard]] FOVEA_INLINE int routed_blocks(const Tile& tile, int part) const {
+    const int count = routes.counts[route_row(tile) + part];
+    return keys.span(tile.batch).length == KeySpan::kInvalid ? Routes::kMalformed : count;
+  }
 
   /// The key at which the tile's first row stands.
   [[nodiscard]] static FOVEA_INLINE int position(const KeySpan& span, const Tile& tile) {
@@ -101,7 +128,10 @@ inline WalkParams walk_params(const detail::Problem& problem, const Division& di
           .right = problem.causal ? 0 : static_cast<int>(problem.window.right),
           .routes = routing.routes,
           .proxies = routing.proxies.keys,
-          .proxy_span = routing.proxies.span};
+          .proxy_biases = routing.proxies.biases,
+          .proxy_heads = routing.proxies.heads,
+          .proxy_span = routing.proxies.span,
+          .itineraries = routing.itineraries};
 }
 
 /// Each warp that loads makes its own walk of a tile, and asks for its steps in order, each once.

@@ -42,6 +42,18 @@ FOVEA_INLINE void add_bias(float& score, float bias) {
   score = bias == -INFINITY ? bias : score + bias;
 }
 
+/// Hides the proxies of the blocks that the thread's route has visited.
+template <class Order, int Blocks>
+FOVEA_INLINE void hide(float (&scores)[Blocks * kPerBlock], const HiddenProxies* hidden) {
+  const int sharer = own_block();
+  const int first = Order::first();
+#pragma unroll
+  for (int i = 0; i < Blocks * kPerBlock; ++i) {
+    const std::uint64_t bits = hidden[i / kPerBlock].from[sharer] >> first;
+    if ((bits >> Order::offset(own_column_of(i % kPerBlock)) & 1) != 0) scores[i] = -INFINITY;
+  }
+}
+
 /// Hides the keys outside each row's range. The thread block's first warp starts at the tile's
 /// `row`.
 template <class Order, int Blocks>
@@ -170,10 +182,10 @@ class General : public NeverSkips {
 
 /// Applies every mask to `scores * factors`, which stays the way to read them, and returns each
 /// row's peak. A `plain` step has no mask flags and no negative factor.
-template <class Order, class Modifier, int Blocks>
+template <class Order, class Modifier, int Blocks, int Sharers>
 FOVEA_INLINE PerRow modify(float (&scores)[Blocks * kPerBlock], PerRow (&factors)[Blocks],
-                           bool plain, const Notes<Blocks>& notes, const Modifier& modifier,
-                           int first_row = 0) {
+                           bool plain, const Notes<Blocks, Sharers>& notes,
+                           const Modifier& modifier, int first_row = 0) {
   const auto apply_factors = [&] {
 #pragma unroll
     for (int i = 0; i < Blocks * kPerBlock; ++i) {
@@ -192,6 +204,9 @@ FOVEA_INLINE PerRow modify(float (&scores)[Blocks * kPerBlock], PerRow (&factors
       if ((flags & (kDrops | kBiased)) == 0) continue;
       each_with_key<Order>(scores + block * kPerBlock, notes.bias + block * kBlock,
                            [](float& score, float bias) { add_bias(score, bias); });
+    }
+    if constexpr (Sharers > 0) {
+      if ((flags & kProxies) != 0) hide<Order, Blocks>(scores, notes.hidden.data());
     }
     if ((flags & kCut) != 0) cut<Order>(scores, notes.step, first_row);
   }

@@ -29,7 +29,7 @@ inline StoreParams store_params(const LoopInput& in) {
           .scale = {in.problem.out_scale, in.args.out_factor},
           .sinks = in.args.sinks,
           .split_tokens = static_cast<int>(stored_queries(in.problem).tokens),
-          .order = in.kv.keys.order,
+          .order = in.scratch.order,
           .gates = {.gates = gates,
                     .vectorized = is_vectorized(gates.coarse_gate, head_dim, 8) &&
                                   is_vectorized(gates.fine_gate, head_dim, 8)}};

@@ -14,7 +14,7 @@ struct QuantizedOperands {
   bool shared_scales;
 };
 
-template <PvFormat Pv, int D, int Blocks, bool Routed>
+template <PvFormat Pv, int D, int Blocks, bool Routed, int Sharers = 0>
 struct PreparedBlocks {
   static constexpr int kBlocks = Blocks;
   static constexpr bool kRouted = Routed;
@@ -23,7 +23,7 @@ struct PreparedBlocks {
 
   using P = Params<QuantizedOperands>;
   using KeyStep = Step<Blocks>;
-  struct StepNotes : Notes<Blocks> {
+  struct StepNotes : Notes<Blocks, Sharers> {
     alignas(16) float scales[Blocks * kBlock];
   };
 

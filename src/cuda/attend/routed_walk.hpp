@@ -11,12 +11,9 @@ class RoutedWalk {
   static constexpr int kBlocks = Blocks;
 
   FOVEA_INLINE RoutedWalk(const WalkParams& p, const Tile& tile) : p_(p), batch_(tile.batch) {
-    const int row =
-        (tile.batch * p.heads + tile.head) * p.routes.query_blocks + tile.first_row / kBlock;
     const KeySpan span = p.keys.span(tile.batch);
-    const int count = p.routes.counts[row];
-    bits_ = p.routes.row_bits(row);
-    count_ = span.length == KeySpan::kInvalid ? Routes::kMalformed : count;
+    bits_ = p.routes.row_bits(p.route_row(tile));
+    count_ = p.routed_blocks(tile, 0);
     end_ = span.end;
     diagonal_ = p.diagonal(span, tile);
   }
@@ -43,13 +40,14 @@ class RoutedWalk {
   }
 
   /// Writes a lane's share of the biases of a step of proxies. A visited block has no proxy.
-  FOVEA_INLINE void write_proxy_biases(const Step<Blocks>& step, float* biases, int lane) const {
+  FOVEA_INLINE void write_proxy_biases(const Tile& tile, const Step<Blocks>& step, float* biases,
+                                       int lane) const {
     const Keys& proxies = p_.proxies;
 #pragma unroll
     for (int i = 0; i < Blocks * kBlock; i += kWarp) {
       const int proxy = step.blocks[0] * kBlock + i + lane;
       const int read = min(proxy, proxies.tokens - 1);
-      const float bias = proxies.block_bias(batch_, 0)[read];
+      const float bias = p_.biases(tile, true, 0)[read];
       const bool visited = Routes::has(bits_, read * p_.proxy_span);
       biases[i + lane] = visited || proxy != read ? -INFINITY : bias;
     }

@@ -17,6 +17,8 @@ struct Schedule {
   /// Causal tiles are dealt in pairs of a long and a short one, so that every thread block has as
   /// much work, and all stay on the same few heads.
   bool paired = false;
+  /// Routed tiles are dealt from a head's last, since causal ones are longest there.
+  bool backwards = false;
   /// A cluster is 1 or 2 thread blocks, which share the rows of each of its tiles.
   int cluster_size = 1, clusters = tiles;
   /// From this tile on, `last_sharers` clusters share each: the last round has too few for all.
@@ -76,6 +78,23 @@ struct Schedule {
             .split = split,
             .origin = request.origin,
             .queries = request.queries};
+  }
+
+  /// Tiles that share routes are counted from the first query, as the routes' blocks are.
+  [[nodiscard]] FOVEA_INLINE Tile routed_tile(unsigned number) const {
+    const unsigned flat_head = number / row_tiles;
+    const auto index = static_cast<int>(number % row_tiles);
+    const int first_row = (backwards ? row_tiles - 1 - index : index) * division.tile_rows;
+    const unsigned head = flat_head % heads;
+    return {.batch = static_cast<int>(flat_head / heads),
+            .head = static_cast<int>(head),
+            .kv_head = static_cast<int>(head / heads_per_kv),
+            .first_row = first_row,
+            .rows = min(queries - first_row, division.tile_rows),
+            .slice = 0,
+            .split = 0,
+            .origin = 0,
+            .queries = queries};
   }
 };
 

@@ -30,7 +30,7 @@ class GateRows {
       const int channels = gate.data != nullptr && tokens[row] >= 0 ? head_dim : 0;
       const std::uint16_t* from = static_cast<const std::uint16_t*>(gate.data) +
                                   gate.offset(tile.batch, tokens[row], tile.head);
-      const int first = first_traded_column();
+      const int first = 2 * N * tile.slice + first_traded_column();
       if (vectorized) {
 #pragma unroll
         for (int unit = 0; unit < kUnits; ++unit) {
@@ -93,9 +93,10 @@ FOVEA_INLINE void apply_gates(float (&values)[N], const GateParams& p, const Til
                    [&](int i, float gate) { values[i] *= gate; });
   }
   if (gates.coarse_gate.data == nullptr) return;
-  const int first = first_column();
+  const int first = 2 * N * tile.slice + first_column();
+  const int block = tile.first_row / kBlock + own_block();
   const float* coarse = static_cast<const float*>(gates.coarse.data) + first +
-                        gates.coarse.offset(tile.batch, tile.first_row / kBlock, tile.head);
+                        gates.coarse.offset(tile.batch, block, tile.head);
   coarse_gate.each(gates.coarse_gate.dtype == DType::kFloat16, [&](int i, float gate) {
     const int offset = column_offset(own_column_of(i));
     values[i] = fmaf(gate, offset < head_dim - first ? __ldg(coarse + offset) : 0, values[i]);

@@ -16,8 +16,8 @@ struct StoreParams {
   detail::SinksView sinks;
   /// How many tokens apart the splits' results lie.
   int split_tokens;
-  /// Only a walk along routes has these: the token in each slot, if not null, and VSA's gates.
-  const int* order;
+  /// Only a walk along routes has these: the token in each slot, and VSA's gates.
+  SlotOrder order;
   GateParams gates;
 };
 
@@ -135,15 +135,20 @@ FOVEA_INLINE void store_rows(const StoreParams& p, const Tile& tile, const PerRo
     tokens[row] = index < tile.rows && p.result.out.data != nullptr ? first + index : -1;
   }
   if constexpr (Routed) {
-    float values[N];
-#pragma unroll
-    for (int i = 0; i < N; ++i) values[i] = value(i);
 #pragma unroll
     for (int& token : tokens) {
-      if (token >= 0 && p.order != nullptr) token = p.order[token];
+      if (token >= 0 && p.order.exists()) token = p.order.of(tile.batch, tile.head)[token];
     }
-    apply_gates(values, p.gates, tile, tokens, p.head_dim);
-    store_tokens<N>(p, tile, tokens, lse, [&](int i) { return values[i]; });
+    // A slice of 64 channels at a time, since the registers do not hold more with their gates.
+    Tile part = tile;
+#pragma unroll
+    for (part.slice = 0; part.slice < N / kPerBlock; ++part.slice) {
+      float values[kPerBlock];
+#pragma unroll
+      for (int i = 0; i < kPerBlock; ++i) values[i] = value(part.slice * kPerBlock + i);
+      apply_gates(values, p.gates, part, tokens, p.head_dim);
+      store_tokens<kPerBlock>(p, part, tokens, lse, [&](int i) { return values[i]; });
+    }
   } else {
     store_tokens<N>(p, tile, tokens, lse, value);
   }

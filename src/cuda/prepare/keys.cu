@@ -38,7 +38,7 @@ FOVEA_INLINE Extent write_blocks(const Keys& keys, const detail::MaskView& mask,
 #pragma unroll
     for (int half = 0; half < kBlock / kWarp; ++half) {
       const int token = block * kBlock + half * kWarp + lane();
-      const int own = keys.order != nullptr && token < keys.tokens ? keys.order[token] : token;
+      const int own = keys.order.exists() && token < keys.tokens ? keys.order.tokens[token] : token;
       const float bias = own >= 0 && own < length ? key_bias(mask, batch, own) : -INFINITY;
       keys.block_bias(batch, 0)[token] = bias;
       if (bias == -INFINITY) {

@@ -19,14 +19,15 @@ FOVEA_INLINE float divisor(std::uint64_t present) {
 template <class T, int N>
 class Pool {
  public:
-  /// Reads the `present` ones of `tokens` slots. The others are zeros, in `copy` too.
+  /// Reads the `present` ones of `tokens` slots. The others are zeros, in `copy` too. The mean
+  /// weighs slot `i` of the block by `shares[i]`, or all alike if that is null.
   FOVEA_INLINE Pool(const Source& source, const View& copy, const GridPosition& at,
-                    std::uint64_t present, int tokens)
-      : at_(at), count_(divisor(present)) {
+                    std::uint64_t present, int tokens, const float* shares = nullptr)
+      : at_(at), count_(shares != nullptr ? 1 : divisor(present)) {
     constexpr int kDepth = 16;
 #pragma unroll
     for (int c = 0; c < N; ++c) {
-      sum[c] = magnitudes[c] = 0;
+      sum[c] = weighted_[c] = magnitudes[c] = 0;
       low[c] = INFINITY;
       high[c] = -INFINITY;
     }
@@ -37,9 +38,11 @@ class Pool {
       Channels<N> rows[kDepth];
       source.load<false>(rows, at.batch, at.head,
                          [&](int i) { return int2{has(i) != 0 ? first + i : -1, channel()}; });
+      const float own = shares != nullptr ? shares[first % kBlock + lane() % kDepth] : 1;
 #pragma unroll
       for (int i = 0; i < kDepth; ++i) {
-        if (has(i) != 0) add(rows[i]);
+        const float share = __shfl_sync(kAllLanes, own, i);
+        if (has(i) != 0) add(rows[i], share);
       }
       if (!reaches(copy)) continue;
       auto* to = row_of<std::uint16_t>(copy, first);
@@ -51,7 +54,7 @@ class Pool {
     }
   }
 
-  [[nodiscard]] FOVEA_INLINE float mean(int c) const { return sum[c] / count_; }
+  [[nodiscard]] FOVEA_INLINE float mean(int c) const { return weighted_[c] / count_; }
 
   /// Writes the mean, if there is a tensor of `Stored` for it.
   template <class Stored>
@@ -66,11 +69,12 @@ class Pool {
   float sum[N], magnitudes[N], low[N], high[N];
 
  private:
-  FOVEA_INLINE void add(const Channels<N>& row) {
+  FOVEA_INLINE void add(const Channels<N>& row, float share) {
 #pragma unroll
     for (int c = 0; c < N; ++c) {
       const float x = row.template get<T>(c);
       sum[c] += x;
+      weighted_[c] = fmaf(share, x, weighted_[c]);
       magnitudes[c] += fabsf(x);
       low[c] = min_or_nan(low[c], x);
       high[c] = max_or_nan(high[c], x);
@@ -86,7 +90,7 @@ class Pool {
   }
 
   GridPosition at_;
-  float count_;
+  float count_, weighted_[N];
 };
 
 struct PoolGrid {
@@ -104,15 +108,18 @@ struct PoolGrid {
 
 template <class T, int D>
 __global__ void __launch_bounds__(kWarps* kWarp)
-    pool_q_kernel(Source q, PoolGrid grid, const int* order, int tokens, QueryPooling to) {
+    pool_q_kernel(Source q, PoolGrid grid, SlotOrder order, int tokens, QueryPooling to) {
   if (PoolGrid::warp() >= grid.warps) return;
   const GridPosition at(PoolGrid::warp(), grid.blocks, grid.heads);
   const auto holds_token = [&](int slot) {
-    return slot < tokens && (order == nullptr || order[slot] >= 0);
+    return slot < tokens && (!order.exists() || order.of(at.batch, at.head)[slot] >= 0);
   };
   const int slot = at.part * kBlock + lane();
-  const Pool<T, D / kWarp> pool(
-      q, to.copy, at, KeyBits::ballot(holds_token(slot), holds_token(slot + kWarp)), tokens);
+  Pool<T, D / kWarp> pool(q, to.copy, at,
+                          KeyBits::ballot(holds_token(slot), holds_token(slot + kWarp)), tokens);
+  // Queries that are padding are copied, but must not steer the others of their block.
+  const int real = to.parts != nullptr ? to.parts[at.batch].present - at.part * kBlock : 0;
+  if (real > 0 && real < kBlock) pool = {q, View{}, at, (std::uint64_t{1} << real) - 1, tokens};
   pool.template store_mean<float>(to.means);
   pool.template store_mean<T>(to.rounded_means);
 }
@@ -124,9 +131,11 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   if (PoolGrid::warp() >= grid.warps) return;
   const GridPosition at(PoolGrid::warp(), grid.blocks, grid.heads);
   const KeyBits bits(keys, at.batch, at.part);
-  const Block key(k, to.k_copy, at, bits.present, keys.tokens);
+  const float* shares = to.shares;
+  if (shares != nullptr) shares += (at.flat_head * grid.blocks + at.part) * kBlock;
+  const Block key(k, to.k_copy, at, bits.present, keys.tokens, shares);
   key.template store_mean<T>(to.k_means);
-  const Block value(v, to.v_copy, at, bits.present, keys.tokens);
+  const Block value(v, to.v_copy, at, bits.present, keys.tokens, shares);
   value.template store_mean<T>(to.v_means);
   if (to.summaries == nullptr) return;
   StoredSummary* stored = to.summaries + (at.flat_head * to.runs + at.part) * D + Block::channel();
@@ -166,14 +175,12 @@ __global__ void __launch_bounds__(kWarps* kWarp)
 
 }  // namespace
 
-void pool_q(const detail::Problem& problem, const View& q, const int* order, const QueryPooling& to,
-            cudaStream_t stream) {
+void pool_q(const detail::Problem& problem, const View& q, const SlotOrder& order,
+            const QueryPooling& to, cudaStream_t stream) {
   const PoolGrid grid(problem.q);
-  with_type_and_head_dim(problem.kv, [&]<class T, int D>() {
-    if constexpr (D <= kMaxSparseHeadDim) {
-      launch(pool_q_kernel<T, D>, grid.thread_blocks(), kWarps * kWarp, 0, stream,
-             Source(q, problem.q, order), grid, order, static_cast<int>(problem.q.tokens), to);
-    }
+  with_sparse_type_and_head_dim(problem.kv, [&]<class T, int D>() {
+    launch(pool_q_kernel<T, D>, grid.thread_blocks(), kWarps * kWarp, 0, stream,
+           Source(q, problem.q, order), grid, order, static_cast<int>(problem.q.tokens), to);
   });
 }
 
@@ -181,11 +188,9 @@ void pool_kv(const KvFormat& format, const View& k, const View& v, const Keys& k
              const KeyPooling& to, cudaStream_t stream) {
   const detail::Shape shape = with_tokens(shape_of(format), keys.tokens);
   const PoolGrid grid(shape);
-  with_type_and_head_dim(format, [&]<class T, int D>() {
-    if constexpr (D <= kMaxSparseHeadDim) {
-      launch(pool_kv_kernel<T, D>, grid.thread_blocks(), kWarps * kWarp, 0, stream,
-             Source(k, shape, keys.order), Source(v, shape, keys.order), grid, keys, to);
-    }
+  with_sparse_type_and_head_dim(format, [&]<class T, int D>() {
+    launch(pool_kv_kernel<T, D>, grid.thread_blocks(), kWarps * kWarp, 0, stream,
+           Source(k, shape, keys.order), Source(v, shape, keys.order), grid, keys, to);
   });
 }
 
@@ -195,12 +200,10 @@ void write_means(const KvFormat& format, const View& x, const Keys& keys,
   // The counts are wanted even without heads: one head of no channels writes them.
   if (shape.heads == 0) shape = {shape.batch, shape.tokens, 1, 0};
   const PoolGrid grid(shape);
-  with_type_and_head_dim(format, [&]<class T, int D>() {
-    if constexpr (D <= kMaxSparseHeadDim) {
-      launch(means_kernel<T, D>, grid.thread_blocks(), kWarps * kWarp, 0, stream,
-             Source(x, shape, keys.order), grid, keys, static_cast<int>(shape.head_dim), to.means,
-             to.counts);
-    }
+  with_sparse_type_and_head_dim(format, [&]<class T, int D>() {
+    launch(means_kernel<T, D>, grid.thread_blocks(), kWarps * kWarp, 0, stream,
+           Source(x, shape, keys.order), grid, keys, static_cast<int>(shape.head_dim), to.means,
+           to.counts);
   });
 }
 

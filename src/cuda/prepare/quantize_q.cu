@@ -49,7 +49,7 @@ __global__ void __launch_bounds__(kTokenThreads) quantize_q_kernel(const Params 
 void quantize_q(const detail::Problem& problem, const detail::AttendArgs& args,
                 const PreparedKv& kv, const Scratch& scratch, cudaStream_t stream) {
   const detail::Shape& shape = problem.q;
-  const Params params{.q = Source(args.q, shape, kv.keys.order)
+  const Params params{.q = Source(args.q, shape, scratch.order)
                                .through({.offsets = args.q_offsets}, problem.kv.dtype),
                       .out = scratch.quantized,
                       .shifts = scratch.shifts,

@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(kThreads) proxy_kernel(Keys keys, Proxies prox
 
 void order_slots(const Ordering& order, const Keys& keys, cudaStream_t stream) {
   launch(order_kernel, ceil_div(keys.tokens, kThreads), kThreads, 0, stream, order, keys.tokens,
-         keys.order);
+         keys.order.tokens);
 }
 
 void weigh_proxies(const Keys& keys, const Proxies& proxies, std::int64_t batch, bool masked,

@@ -21,7 +21,7 @@ struct alignas(2 * N) Channels {
 class Source {
  public:
   /// With an `order`, tokens are asked for by their slots.
-  Source(const View& view, const detail::Shape& shape, const int* order = nullptr)
+  Source(const View& view, const detail::Shape& shape, const SlotOrder& order = {})
       : view_(view),
         order_(order),
         head_dim_(static_cast<int>(shape.head_dim)),
@@ -44,9 +44,10 @@ class Source {
     int tokens[Count];
 #pragma unroll
     for (int i = 0; i < Count; ++i) tokens[i] = where(i).x;
-    if (order_ != nullptr) {
+    if (order_.exists()) {
+      const int* order = order_.of(batch, head);
 #pragma unroll
-      for (int& token : tokens) token = token < 0 ? token : __ldg(order_ + token);
+      for (int& token : tokens) token = token < 0 ? token : __ldg(order + token);
     }
     const auto offset = [&](int token) {
       const auto place = Mapped ? map_.place(batch, token) : detail::KeyPlace{batch, token};
@@ -78,6 +79,23 @@ class Source {
     }
   }
 
+  /// Likewise for rows of several heads, without a map or an order.
+  template <int N, int Count>
+  FOVEA_INLINE void load_heads(Channels<N> (&out)[Count], int batch, auto head, auto where) const {
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      const auto [token, channel] = where(i);
+      const std::int64_t offset =
+          view_.offset(batch, token, head(i)) + channel * view_.channel_stride;
+      out[i] = {};
+      if (token < 0 || channel >= head_dim_) continue;
+      out[i] = vectorized_ ? *reinterpret_cast<const Channels<N>*>(
+                                 static_cast<const std::uint16_t*>(view_.data) + offset)
+                           : gather<N>(view_.data, offset, view_.channel_stride,
+                                       head_dim_ - channel, view_.dtype, dtype_);
+    }
+  }
+
  private:
   /// Rare, so it stays out of line and the common path stays short.
   template <int N>
@@ -106,7 +124,7 @@ class Source {
 
   View view_;
   detail::KeyMap map_{};
-  const int* order_;
+  SlotOrder order_;
   int head_dim_;
   DType dtype_;
   bool vectorized_;
@@ -138,6 +156,14 @@ template <class Use>
 void with_type_and_head_dim(const KvFormat& format, Use use) {
   with_head_dim(format.head_dim, [&]<int D>() {
     with_input_type(format.dtype, [&]<class T>() { use.template operator()<T, D>(); });
+  });
+}
+
+/// The same, for the head sizes of sparse attention alone.
+template <class Use>
+void with_sparse_type_and_head_dim(const KvFormat& format, Use use) {
+  with_type_and_head_dim(format, [&]<class T, int D>() {
+    if constexpr (D <= kMaxSparseHeadDim) use.template operator()<T, D>();
   });
 }
 

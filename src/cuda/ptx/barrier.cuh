@@ -28,10 +28,12 @@ struct Barrier {
     }
   }
 
+  FOVEA_INLINE void arrive() { ptx::mbarrier_arrive(&state); }
+
   /// One arrival for the whole warp, after all that its lanes did before.
   FOVEA_INLINE void arrive_as_warp(bool wanted = true) {
     __syncwarp();
-    if (elected() && wanted) ptx::mbarrier_arrive(&state);
+    if (elected() && wanted) arrive();
   }
 
   /// Arrives, and keeps the phase open until copies of this many bytes have landed.

@@ -136,6 +136,41 @@ FOVEA_INLINE void write_row(const Routes& routes, int row, Chosen chosen) {
   if (lane() == 0) routes.counts[row] = count;
 }
 
+/// The floats in ascending order, from -inf at 0x007fffff to +inf at 0xff800000.
+FOVEA_INLINE float float_of_rank(unsigned rank) {
+  return __uint_as_float((rank & 0x80000000) != 0 ? rank ^ 0x80000000 : ~rank);
+}
+
+/// Writes the row of the `wanted` best blocks, and of equals the first. It finds the last one's
+/// score bit by bit.
+FOVEA_INLINE void pick_top(const Routes& routes, const float* scores, int wanted, int row) {
+  const int blocks = routes.key_blocks;
+  const auto count = [&](auto holds) {
+    int found = 0;
+#pragma unroll 4
+    for (int i = 4 * lane(); i < padded_score_row(blocks); i += 4 * kWarp) {
+      const float4 four = *reinterpret_cast<const float4*>(scores + i);
+      found += holds(four.x) + holds(four.y) + holds(four.z) + holds(four.w);
+    }
+    return static_cast<int>(__reduce_add_sync(kAllLanes, found));
+  };
+  unsigned rank = 0;
+  int reached = 0;
+  for (unsigned bit = 0x80000000; bit != 0 && reached != wanted; bit /= 2) {
+    const float trial = float_of_rank(rank | bit);
+    reached = count([&](float score) { return score >= trial ? 1 : 0; });
+    if (reached >= wanted) rank |= bit;
+  }
+  const float least = fmaxf(float_of_rank(rank), -INFINITY);
+  int ties = wanted - count([&](float score) { return score > least ? 1 : 0; });
+  write_row(routes, row, [&](int block) {
+    const unsigned equal = __ballot_sync(kAllLanes, scores[block] == least);
+    const bool early = __popc(equal & ((1U << lane()) - 1)) < ties;
+    ties -= __popc(equal);
+    return scores[block] > least || (scores[block] == least && early);
+  });
+}
+
 /// A whole warp calls `picker(p, scores, query, row)`, which ends in `write_row`. With
 /// `Picker::kNarrow`, the queries' means are first rounded to the keys' type.
 template <class T, class Picker>

@@ -21,6 +21,7 @@ Family family() {
           .byte_weights = false,
           .widest_head = widest_head,
           .tile_rows = [](Kernel kernel) { return tiling_of(kernel).parts * kBlock; },
+          .shared_step_blocks = [](Kernel /*kernel*/) { return 0; },
           .reads_in_place = reads_in_place,
           .attend = attend};
 }

@@ -70,7 +70,7 @@ FOVEA_INLINE void load_step(const typename Source::P& p, const Tile& tile, Walk&
   if ((step.flags & (kDrops | kBiased)) == 0) return;
   if constexpr (Source::kTiling.routed) {
     if ((step.flags & kProxies) != 0) {
-      if (threadIdx.x < kWarp) walk.write_proxy_biases(step, notes.bias, lane());
+      if (threadIdx.x < kWarp) walk.write_proxy_biases(tile, step, notes.bias, lane());
       return;
     }
   }

@@ -18,6 +18,7 @@ Family family() {
           .byte_weights = true,
           .widest_head = widest_head,
           .tile_rows = [](Kernel kernel) { return tiling_of(kernel).groups * kBlock; },
+          .shared_step_blocks = [](Kernel kernel) { return tiling_of(kernel).blocks; },
           .reads_in_place = tma_can_read,
           .attend = attend};
 }

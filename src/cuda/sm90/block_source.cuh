@@ -9,7 +9,8 @@
 namespace fovea::cuda::sm90 {
 
 template <PvFormat Pv, Tiling Tiles>
-struct BlockSource : PreparedBlocks<Pv, Tiles.head_dim, Tiles.blocks, Tiles.routed> {
+struct BlockSource
+    : PreparedBlocks<Pv, Tiles.head_dim, Tiles.blocks, Tiles.routed, Tiles.sharers()> {
   using Base = BlockSource::PreparedBlocks;
   using Base::kKeyBlockBytes, Base::kValueBlockBytes;
   using P = Base::P;

@@ -5,11 +5,9 @@
 // softmax, the others keep the tensor cores busy. A last warpgroup only loads, with separate
 // warps for each operand, and gives up its registers. docs/sm90.md has the timeline.
 //
-// Along routes no two query blocks want the same keys. A thread block then has one computing
-// warpgroup, and two thread blocks share a multiprocessor.
+// Along routes each warpgroup wants keys of its own. The ring then carries the union of the routes,
+// and a warpgroup lets the steps pass that are not its own.
 #pragma once
-
-#include <array>
 
 #include "cuda/sm90/loader.cuh"
 
@@ -61,6 +59,21 @@ FOVEA_INLINE void stand_by(SharedMemory<Format>& shared, const Turns<Tiles>& tur
   }
 }
 
+/// Lets other routes' steps pass, and returns the flags of the warpgroup's own next one.
+template <class Format, int Stages>
+FOVEA_INLINE unsigned await_own_keys(SharedMemory<Format>& shared, Cursor<Stages>& at, int group) {
+#pragma unroll 1
+  for (;; at.advance()) {
+    shared.key_slots[at.stage].full.wait(at.lap);
+    const unsigned flags = uniform(
+        reinterpret_cast<const std::uint8_t*>(shared.notes[at.stage].own_flags.data())[group]);
+    if (flags != kForeign) return flags;
+    shared.key_slots[at.stage].empty.arrive_as_warp();
+    shared.value_slots[at.stage].full.wait(at.lap);
+    shared.value_slots[at.stage].empty.arrive_as_warp();
+  }
+}
+
 template <NumberFormat Format, class Modifier, class Source = Format::Source>
 FOVEA_INLINE void compute(const typename Source::P& p, SharedMemory<Format>& shared, int group) {
   constexpr Tiling kTiling = Source::kTiling;
@@ -74,9 +87,9 @@ FOVEA_INLINE void compute(const typename Source::P& p, SharedMemory<Format>& sha
     query_slot.full.wait(parity);
     const Job& job = shared.jobs[group][parity];
     if (job.steps == Job::kNone) return;
-    if (kTiling.groups > 1 && group * kBlock >= uniform(job.tile.rows)) {
+    if (group * kBlock >= uniform(job.tile.rows)) {
       query_slot.empty.arrive_as_warp();
-      stand_by(shared, turns, at, uniform(job.steps));
+      stand_by(shared, turns, at, uniform(kTiling.routed ? job.steps_after : job.steps));
       continue;
     }
     if constexpr (Source::kInPlace) {
@@ -89,15 +102,18 @@ FOVEA_INLINE void compute(const typename Source::P& p, SharedMemory<Format>& sha
     if (flags != 0) query_slot.empty.arrive_as_warp();
 #pragma unroll 1
     for (; (flags & kLastStep) == 0; at.advance()) {
+      typename Format::Scores scores;
+      Format::preset(scores);
+      if constexpr (kTiling.routed) {
+        flags = await_own_keys(shared, at, group);
+      } else {
+        shared.key_slots[at.stage].full.wait(at.lap);
+      }
       const auto& notes = shared.notes[at.stage];
       Slot& keys = shared.key_slots[at.stage];
       Slot& values = shared.value_slots[at.stage];
-
-      typename Format::Scores scores;
-      Format::preset(scores);
-      keys.full.wait(at.lap);
       Format::start_scores(scores, shared.queries[group], shared.keys[at.stage]);
-      flags = notes.step.flags;
+      if (!kTiling.routed) flags = notes.step.flags;
       auto preview = rows.preview(flags, notes);
       if (kOrder.early_values) values.full.wait(at.lap);
       await_wgmma(scores);
@@ -147,25 +163,24 @@ FOVEA_INLINE void compute(const typename Source::P& p, SharedMemory<Format>& sha
       rows.end_step(flags);
     }
     rows.finish(Tile(job.tile), job.valid);
+    if (kTiling.routed) stand_by(shared, turns, at, uniform(job.steps_after));
   }
 }
 
 constexpr int threads_of(Tiling tiling) { return (tiling.groups + 1) * kGroupThreads; }
 
 template <NumberFormat Format, KeyWalk Walk, class Modifier>
-__global__ void __launch_bounds__(threads_of(Format::Source::kTiling),
-                                  Format::Source::kTiling.residents)
+__global__ void __launch_bounds__(threads_of(Format::Source::kTiling), 1)
     attend_kernel(const __grid_constant__ typename Format::Source::P p) {
   constexpr Tiling kTiling = Format::Source::kTiling;
   constexpr int kGroups = kTiling.groups;
   // A multiprocessor has 512 registers for one thread of each of its warpgroups.
-  constexpr int kLoadingRegisters = std::array{56, 40, 32}[kGroups - 1];
-  constexpr int kComputingRegisters = std::array{200, 232, 160}[kGroups - 1];
-  static_assert((kLoadingRegisters + kGroups * kComputingRegisters) * kTiling.residents <= 512);
+  constexpr int kLoadingRegisters = kGroups == 2 ? 40 : 32;
+  constexpr int kComputingRegisters = kGroups == 2 ? 232 : 160;
+  static_assert(kLoadingRegisters + kGroups * kComputingRegisters <= 512);
   // Of its 228 KiB of shared memory, the system takes one for each thread block.
   constexpr int kStaticBytes = detail::round_up(Modifier::kSharedBytes, 1024);
-  static_assert((sizeof(SharedMemory<Format>) + kStaticBytes + 1024) * kTiling.residents <=
-                228 * 1024);
+  static_assert(sizeof(SharedMemory<Format>) + kStaticBytes + 1024 <= 228 * 1024);
 
   extern __shared__ __align__(1024) std::uint8_t memory[];
   // The compiler would otherwise work this address out anew in every step.
@@ -188,6 +203,9 @@ __global__ void __launch_bounds__(threads_of(Format::Source::kTiling),
     if (role == 0) return Loader<Format, Walk, Modifier, Operand::kKeys>(p, shared).run();
     if (role == 2) return Loader<Format, Walk, Modifier, Operand::kValues>(p, shared).run();
     if (role == 1 && lane() == 0) load_queries<Format, Walk>(p, shared);
+    if constexpr (kTiling.routed) {
+      if (role == 3 && lane() == 0) deal_tiles(p, shared);
+    }
   }
 }
 

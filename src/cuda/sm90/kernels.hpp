@@ -22,47 +22,40 @@ constexpr int widest_head(Numbers numbers, Variant variant) {
 struct Tiling {
   int head_dim;
   /// Computing warpgroups, of 64 queries each. Three hide the softmax best; two have the registers
-  /// for a wide head or the general modifier; one follows routes of its own.
+  /// for a wide head or the general modifier.
   int groups;
   /// Blocks of keys to a step.
   int blocks;
   /// Steps that shared memory holds.
   int stages;
-  /// Thread blocks to a multiprocessor.
-  int residents = 1;
   /// Whether the keys are walked along routes, and not as a range.
   bool routed = false;
   /// Whether thread blocks may share a tile's rows, and two of them their loads, as a cluster.
   bool clusters = false;
   /// Whether the warpgroups enter their softmax one at a time: a ping-pong schedule.
   bool take_turns = false;
+
+  /// The routes whose union a thread block walks.
+  [[nodiscard]] FOVEA_HOST_DEVICE constexpr int sharers() const { return routed ? groups : 0; }
 };
 
-/// Routes are bound by the L2 cache, so these keep as many loads in flight as shared memory holds.
-constexpr Tiling routed_tiling(Kernel kernel) {
-  const bool exact = is_exact(kernel.numbers);
-  return {.head_dim = kernel.head_dim,
-          .groups = 1,
-          .blocks = exact ? 1 : 2,
-          .stages = (exact ? 384 : 256) / kernel.head_dim - (kernel.head_dim == 64 ? 1 : 0),
-          .residents = 2,
-          .routed = true};
-}
-
 constexpr Tiling tiling_of(Kernel kernel) {
-  if (kernel.variant == Variant::kRouted) return routed_tiling(kernel);
   const int head_dim = kernel.head_dim;
   const bool general = kernel.variant == Variant::kGeneral;
+  const bool routed = kernel.variant == Variant::kRouted;
   Tiling tiling{.head_dim = head_dim,
                 .groups = head_dim >= 256 || general ? 2 : 3,
                 .blocks = 2,
                 .stages = head_dim == 256 ? 2 : 384 / head_dim,
-                .take_turns = !general};
+                .routed = routed,
+                .take_turns = !general && !routed};
   switch (kernel.numbers) {
     case Numbers::kBf16:
     case Numbers::kFp16:
       if (head_dim >= 256) tiling.blocks = 1;
       tiling.stages = head_dim == 64 ? 4 : (head_dim > kMaxSlice ? 1 : 2);
+      // A deeper ring of shorter steps lets routes drift further apart.
+      if (routed) tiling.blocks = 1, tiling.stages = 640 / head_dim;
       break;
     case Numbers::kInt8Fp8:
     case Numbers::kFp8Fp8:
@@ -73,7 +66,7 @@ constexpr Tiling tiling_of(Kernel kernel) {
       if (head_dim == 128) tiling.groups = 2;
       break;
   }
-  tiling.clusters = tiling.groups == 3;
+  tiling.clusters = tiling.groups == 3 && !routed;
   return tiling;
 }
 

@@ -4,6 +4,7 @@
 #include "cuda/sm90/mixed.cuh"
 #include "cuda/sm90/quantized.cuh"
 #include "cuda/sm90/schedule.hpp"
+#include "cuda/sm90/shared_walk.cuh"
 
 namespace fovea::cuda::sm90 {
 
@@ -19,7 +20,8 @@ template <Kernel K>
 void launch_kernel(const LoopInput& in) {
   constexpr Tiling kTiling = tiling_of(K);
   using Format = FormatOf<K.numbers, kTiling>;
-  using Walk = WalkOf<kTiling.routed, kTiling.blocks>;
+  using Walk = std::conditional_t<kTiling.routed, SharedWalk<kTiling.blocks, kTiling.groups>,
+                                  RangeWalk<kTiling.blocks>>;
   const Schedule schedule = persistent_schedule(in.problem, in.division, in.scratch.requests,
                                                 kTiling, in.multiprocessors);
   launch_loop_kernel(attend_kernel<Format, Walk, ModifierOf<K.variant>>, threads_of(kTiling),

@@ -4,7 +4,7 @@
 
 #include "cuda/ptx/tma.cuh"
 #include "cuda/sm90/cluster.cuh"
-#include "cuda/sm90/shared_memory.cuh"
+#include "cuda/sm90/dealer.cuh"
 
 namespace fovea::cuda::sm90 {
 
@@ -14,8 +14,8 @@ FOVEA_INLINE void load_queries(const typename Source::P& p, SharedMemory<Format>
 #pragma unroll 1
   for (int round = 0;; ++round) {
     Job job{.steps = Job::kNone};
-    if (p.schedule.has_tile(blockIdx.x, round)) {
-      job.tile = p.schedule.tile(blockIdx.x, round);
+    const bool more = next_tile(p.schedule, shared, round, job.tile);
+    if (more && !Source::kTiling.routed) {
       const Walk walk(p.walk, job.tile);
       job.steps = walk.steps();
       job.valid = walk.valid();
@@ -23,13 +23,20 @@ FOVEA_INLINE void load_queries(const typename Source::P& p, SharedMemory<Format>
     }
 #pragma unroll 1
     for (int group = 0; group < Source::kTiling.groups; ++group) {
+      if constexpr (Source::kTiling.routed) {
+        if (more) {
+          const Itinerary& itinerary = Walk::itinerary(p.walk, job.tile);
+          const int steps = itinerary.own_steps[group];
+          job = {job.tile, max(steps, 0), itinerary.steps_after[group], steps >= 0};
+        }
+      }
       Slot& slot = shared.query_slots[group];
       slot.empty.wait((round & 1) ^ 1);
       shared.jobs[group][round & 1] = job;
       slot.full.arrive_expecting(job.steps > 0 ? Source::kQueryBytes : 0);
       if (job.steps > 0) Source::load_queries(p, job.tile, group, shared.queries[group], slot.full);
     }
-    if (job.steps == Job::kNone) return;
+    if (!more) return;
   }
 }
 
@@ -60,16 +67,16 @@ class Loader {
   FOVEA_INLINE Loader(const Source::P& p, SharedMemory<Format>& shared) : p_(p), shared_(shared) {}
 
   FOVEA_INLINE void run() {
+    Tile tile;
 #pragma unroll 1
-    for (int round = 0; p_.schedule.has_tile(blockIdx.x, round); ++round) {
-      const Tile tile = p_.schedule.tile(blockIdx.x, round);
+    for (int round = 0; next_tile(p_.schedule, shared_, round, tile); ++round) {
       Walk walk(p_.walk, tile);
-      // Only the keys' notes hold the flags of stretches.
-      const int stretch = Own == Operand::kKeys ? Format::stretch(p_, tile) : 1;
+      // Only the keys' notes hold the flags of stretches, and an itinerary has them ready.
+      const int stretch = Own == Operand::kKeys && !kRouted ? Format::stretch(p_, tile) : 1;
 #pragma unroll 1
       for (int index = 0; index < walk.steps(); ++index, at_.advance()) {
         Step<kBlocks> step = walk.step(index);
-        step.flags |= position_flags(index, walk.steps(), stretch);
+        if constexpr (!kRouted) step.flags |= position_flags(index, walk.steps(), stretch);
         if constexpr (Own == Operand::kKeys) {
           load_keys(tile, walk, step);
         } else {
@@ -83,6 +90,7 @@ class Loader {
 
  private:
   static constexpr int kBlocks = Walk::kBlocks;
+  static constexpr bool kRouted = Source::kTiling.routed;
   using Pair = Cluster<Source::kTiling>;
 
   FOVEA_INLINE void await_peer() {
@@ -96,20 +104,11 @@ class Loader {
     if (Source::kOnesBytes > 0 && !Modifier::kActive && (step.flags & (kBiased | kCut)) == 0) {
       step.flags &= ~kDrops;
     }
-    const Keys& keys = p_.walk.keys;
-    const bool proxies = of_proxies<Source::kTiling.routed>(step);
-    const bool biased = (step.flags & (kDrops | kBiased)) != 0 && !proxies;
+    const bool proxies = of_proxies<kRouted>(step);
+    const bool biased = (step.flags & (kDrops | kBiased)) != 0;
     auto& notes = shared_.notes[at_.stage];
     Slot& slot = shared_.key_slots[at_.stage];
     std::uint8_t* to = shared_.keys[at_.stage];
-    if constexpr (Source::kTiling.routed) {
-      if (proxies) {
-        slot.empty.wait(at_.lap ^ 1);
-        walk.write_proxy_biases(step, notes.bias, lane());
-        fence_async();
-        __syncwarp();
-      }
-    }
     [[maybe_unused]] detail::KeyPlace box{};
     if constexpr (Source::kInPlace) box = Source::own_box(p_, p_.operands.k_map, tile, step);
     if (elected()) {
@@ -117,14 +116,19 @@ class Loader {
       // The warpgroups read the scales and biases with ordinary loads, and TMA overwrites them.
       if (!Source::kInPlace || biased) fence_async();
       notes.step = step;
+      if constexpr (kRouted) notes.own_flags[0] = walk.own_flags();
       slot.full.arrive_expecting(Source::kKeyBytes +
-                                 kBlocks * (Source::scale_bytes(p_) + (biased ? kBiasBytes : 0)));
+                                 kBlocks * (Source::scale_bytes(p_) + (biased ? kBiasBytes : 0) +
+                                            (proxies ? sizeof(HiddenProxies) : 0)));
       await_peer();
       Source::load_keys(p_, tile, step, to, notes, slot.full);
 #pragma unroll
       for (int i = 0; i < kBlocks; ++i) {
-        const float* bias = keys.block_bias(tile.batch, min(step.blocks[i], keys.blocks - 1));
+        const float* bias = p_.walk.biases(tile, proxies, step.blocks[i]);
         if (biased) copy_bulk(notes.bias + i * kBlock, bias, kBiasBytes, slot.full);
+      }
+      if constexpr (kRouted) {
+        if (proxies) copy_bulk(&notes.hidden, walk.hidden(step), sizeof(notes.hidden), slot.full);
       }
     }
     __syncwarp();

@@ -1,6 +1,7 @@
 // The fastest number format: 8-bit scores, with E4M3 weights and values.
 #pragma once
 
+#include "cuda/attend/stretch.cuh"
 #include "cuda/attend/widened.cuh"
 #include "cuda/sm90/quantized_scores.cuh"
 #include "cuda/sm90/totals.cuh"
@@ -35,13 +36,8 @@ class Quantized : public QuantizedScores<Kind, PvFormat::kFp8, Tiles> {
 
   /// The steps to a stretch of the tile's head, found by a whole warp.
   static FOVEA_INLINE int stretch(const P& p, const Tile& tile) {
-    if (p.operands.kv.leans == nullptr) return detail::kLongestStretch;
-    const float* leans = p.operands.kv.leans + Source::first_channel(p, tile) + lane();
-    float squares = 0;
-#pragma unroll
-    for (int i = 0; i < Tiles.head_dim; i += kWarp) squares += __ldg(leans + i) * __ldg(leans + i);
-    return uniform(
-        detail::stretch_steps(__fdividef(warp_sum(squares), static_cast<float>(p.store.head_dim))));
+    return stretch_of(p.operands.kv.leans, Source::kv_head(p, tile), Tiles.head_dim,
+                      p.store.head_dim);
   }
 
   FOVEA_INLINE void end_step(unsigned flags) {

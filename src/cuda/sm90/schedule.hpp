@@ -9,10 +9,6 @@ namespace fovea::cuda::sm90 {
 inline Schedule persistent_schedule(const detail::Problem& problem, Division division,
                                     const Requests& requests, const Tiling& tiling,
                                     int multiprocessors) {
-  // Along routes the GPU deals out the tiles itself. They then start in order, whatever their
-  // lengths, so those that run together want the keys of one head, which just fit the L2 cache.
-  if (tiling.routed) return schedule_of(problem, division, requests);
-
   // With fewer, a head's partial tile would cost more than a cluster saves.
   constexpr std::int64_t kLeastClusterQueries = 4096;
   // Thread blocks that share a tile's rows must all walk the same keys.
@@ -23,8 +19,9 @@ inline Schedule persistent_schedule(const detail::Problem& problem, Division div
   Schedule schedule = schedule_of(problem, division, requests);
   const int tiles = schedule.tiles;
   schedule.cluster_size = cluster_size;
-  schedule.clusters = std::min(tiles, multiprocessors * tiling.residents / cluster_size);
-  schedule.paired = problem.causal && tiles >= 4 * schedule.clusters;
+  schedule.clusters = std::min(tiles, multiprocessors / cluster_size);
+  schedule.backwards = problem.causal;
+  schedule.paired = problem.causal && !tiling.routed && tiles >= 4 * schedule.clusters;
   if (const int left = tiles % std::max(schedule.clusters, 1); shares && left > 0) {
     schedule.first_shared = tiles - left;
     schedule.last_sharers = std::min(schedule.clusters / left, tiling.groups);

@@ -14,9 +14,9 @@ namespace fovea::cuda::sm90 {
 struct Slot {
   Barrier full, empty;
 
-  FOVEA_INLINE void init(int reading_warps) {
+  FOVEA_INLINE void init(int readers) {
     full.init(1);
-    empty.init(reading_warps);
+    empty.init(readers);
   }
 };
 
@@ -40,7 +40,17 @@ struct Job {
 
   Tile tile;
   int steps;
-  bool valid;
+  /// The tile's steps that follow the warpgroup's last, for which it only stands by.
+  int steps_after : 31;
+  bool valid : 1;
+};
+
+/// The number of the next routed tile, which every thread of the loading warps takes.
+struct DealtTile {
+  static constexpr int kReaders = 2 * kWarp + 1;
+
+  Slot slot;
+  unsigned number;
 };
 
 template <NumberFormat Format>
@@ -62,6 +72,7 @@ struct SharedMemory {
   Barrier values_landed;
   /// Two to a stage: the other thread block of a cluster has emptied its keys, and its values.
   std::array<Barrier, kTiling.clusters ? 2 * kTiling.stages : 0> peer_emptied;
+  [[no_unique_address]] std::array<DealtTile, kTiling.routed ? 1 : 0> dealt;
   Format::GroupMemory of_group[kTiling.groups];
 
   FOVEA_INLINE void init() {
@@ -70,6 +81,7 @@ struct SharedMemory {
     for (Slot& slot : value_slots) slot.init(kGroupWarps * kTiling.groups);
     values_landed.init(1);
     for (Barrier& barrier : peer_emptied) barrier.init(1);
+    for (DealtTile& tile : dealt) tile.slot.init(DealtTile::kReaders);
     fence_async();
   }
 };

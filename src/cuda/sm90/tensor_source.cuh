@@ -28,7 +28,7 @@ class TensorSource {
 
  public:
   using P = Params<ExactOperands>;
-  using StepNotes = Notes<Tiles.blocks>;
+  using StepNotes = Notes<Tiles.blocks, Tiles.sharers()>;
   using KeyStep = Step<Tiles.blocks>;
 
   static constexpr Tiling kTiling = Tiles;

@@ -1,0 +1,209 @@
+// Cuts every head's tokens down to blocks. A segment longer than a chunk takes a thread block for
+// one cut, which it finds from a sample. A chunk takes one for all its remaining cuts.
+#include <bit>
+#include <cub/block/block_radix_sort.cuh>
+#include <cub/block/block_scan.cuh>
+
+#include "cuda/order/two_means.cuh"
+
+namespace fovea::cuda {
+namespace {
+
+using detail::Segment;
+
+constexpr int kChunk = Segment::kChunk;
+
+/// One head of the queries or of the keys.
+struct Head {
+  /// The keys' padding is never ordered.
+  Segment roots[2];
+  const int4* features;
+  int* order;
+  std::uint32_t* spare;
+
+  /// All the query heads are counted first.
+  FOVEA_INLINE Head(const Clusters& p, int number) {
+    const int query_heads = p.batch * p.sides[Clusters::kQueries].heads;
+    const bool queries = number < query_heads;
+    const ClusterSide& side = p.sides[queries ? Clusters::kQueries : Clusters::kKeys];
+    if (!queries) number -= query_heads;
+    const detail::Parts parts = side.parts_of(number / side.heads);
+    roots[0] = parts.clustered();
+    roots[1] = queries ? parts.padding() : Segment{};
+    features = reinterpret_cast<const int4*>(side.features) + side.start_of(number);
+    order = side.order + side.start_of(number);
+    spare = side.spare + side.start_of(number);
+  }
+};
+
+FOVEA_INLINE float first_share(const Segment& segment) {
+  return __fdividef(static_cast<float>(segment.cut() - segment.begin),
+                    static_cast<float>(segment.size()));
+}
+
+/// The tokens below this rank go to the first child, and so do the first `ties` at it.
+struct Boundary {
+  unsigned rank;
+  int ties;
+};
+
+/// One level of the tree above the chunks. Each root has 2^level nodes there.
+__global__ void __launch_bounds__(kTreeThreads, 2)
+    cut_kernel(const __grid_constant__ Clusters p, int level, int roots) {
+  using Scan = cub::BlockScan<int, kTreeThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+  constexpr int kOwnRanks = ceil_div<int>(kRanks, kTreeThreads);
+  __shared__ TwoMeans::Storage sums;
+  __shared__ Scan::TempStorage scan;
+  __shared__ int histogram[kTreeThreads * kOwnRanks];
+  __shared__ Boundary boundary;
+
+  const int node = static_cast<int>(blockIdx.x);
+  const Head head(p, (node >> level) / roots);
+  Segment segment = (node >> level) % roots == 0 ? head.roots[0] : head.roots[1];
+  for (int bit = level - 1; bit >= 0 && segment.units(kChunk) > 1; --bit) {
+    segment = segment.child((node >> bit & 1) != 0);
+  }
+  if (segment.units(kChunk) <= 1) return;
+
+  const int own = static_cast<int>(threadIdx.x);
+  const int samples = min(segment.size(), kChunk);
+  int4 tokens[kOwnTokens];
+#pragma unroll
+  for (int i = 0; i < kOwnTokens; ++i) {
+    tokens[i] =
+        head.features[head.order[segment.sample(min(own * kOwnTokens + i, samples - 1), samples)]];
+  }
+  for (int i = 0; i < kOwnRanks; ++i) histogram[own * kOwnRanks + i] = 0;
+  const Plane plane =
+      TwoMeans(sums, tokens, samples - own * kOwnTokens, 0).find(first_share(segment));
+
+  // A spare word holds a token above its rank.
+  static_assert(detail::kMaxSparseKeys << kRankBits <= std::int64_t{1} << 32);
+  for (int first = segment.begin + own; first < segment.end; first += kChunk) {
+    int numbers[kOwnTokens];
+#pragma unroll
+    for (int i = 0; i < kOwnTokens; ++i)
+      numbers[i] = head.order[min(first + i * kTreeThreads, segment.end - 1)];
+#pragma unroll
+    for (int i = 0; i < kOwnTokens; ++i) tokens[i] = __ldg(head.features + numbers[i]);
+#pragma unroll
+    for (int i = 0; i < kOwnTokens; ++i) {
+      if (first + i * kTreeThreads >= segment.end) continue;
+      const unsigned rank = plane.rank(tokens[i]);
+      head.spare[first + i * kTreeThreads] = static_cast<unsigned>(numbers[i]) << kRankBits | rank;
+      atomicAdd(histogram + rank, 1);
+    }
+  }
+  __syncthreads();
+
+  const int wanted = segment.cut() - segment.begin;
+  int counts[kOwnRanks];
+  int below[kOwnRanks];
+  for (int i = 0; i < kOwnRanks; ++i) counts[i] = histogram[own * kOwnRanks + i];
+  Scan(scan).ExclusiveSum(counts, below);
+  for (int i = 0; i < kOwnRanks; ++i) {
+    if (below[i] <= wanted && wanted < below[i] + counts[i]) {
+      boundary = {static_cast<unsigned>(own * kOwnRanks + i), wanted - below[i]};
+    }
+  }
+
+  // Each child keeps its tokens' order. The scan counts those below the boundary in its low half,
+  // and those at it in its high one.
+  int earlier_below = 0;
+  int earlier_ties = 0;
+  for (int start = segment.begin; start < segment.end; start += kChunk) {
+    const int first = start + own * kOwnTokens;
+    struct alignas(16) {
+      unsigned of[kOwnTokens];
+    } words{};
+    if (first < segment.end) words = *reinterpret_cast<const decltype(words)*>(head.spare + first);
+    __syncthreads();
+    int kinds[kOwnTokens];
+    int before[kOwnTokens];
+#pragma unroll
+    for (int i = 0; i < kOwnTokens; ++i) {
+      const unsigned rank = first + i < segment.end ? words.of[i] % kRanks : kRanks;
+      kinds[i] = rank < boundary.rank ? 1 : (rank == boundary.rank ? 0x10000 : 0);
+    }
+    int all = 0;
+    Scan(scan).ExclusiveSum(kinds, before, all);
+#pragma unroll
+    for (int i = 0; i < kOwnTokens; ++i) {
+      const int ties = earlier_ties + (before[i] >> 16);
+      const int taken = earlier_below + (before[i] & 0xffff) + min(ties, boundary.ties);
+      const bool takes = kinds[i] == 1 || (kinds[i] != 0 && ties < boundary.ties);
+      const int slot = takes ? segment.begin + taken : first + i + wanted - taken;
+      if (first + i < segment.end) head.order[slot] = static_cast<int>(words.of[i] >> kRankBits);
+    }
+    earlier_below += all & 0xffff;
+    earlier_ties += all >> 16;
+  }
+}
+
+/// All of a level's segments find their planes together, and one sort then makes all their cuts.
+__global__ void __launch_bounds__(kTreeThreads, 2)
+    chunk_kernel(const __grid_constant__ Clusters p, int chunks) {
+  // A key is a segment's first block, a rank, and the token's place in `numbers`.
+  constexpr int kPlaceBits = std::bit_width(unsigned{kChunk});
+  constexpr int kSegmentBits = std::bit_width(unsigned{kChunk / kBlock});
+  using Sort = cub::BlockRadixSort<unsigned, kTreeThreads, kOwnTokens>;
+  __shared__ TwoMeans::Storage sums;
+  __shared__ Sort::TempStorage sort;
+  __shared__ int numbers[kChunk];
+
+  const Head head(p, static_cast<int>(blockIdx.x) / chunks);
+  const int start = static_cast<int>(blockIdx.x) % chunks * kChunk;
+  const int own = static_cast<int>(threadIdx.x) * kOwnTokens;
+  const int block_start = start + own / kBlock * kBlock;
+  // A block outside the roots is a leaf with no tokens, and stays as it is.
+  Segment segment{block_start, block_start};
+  for (const Segment& root : head.roots) {
+    if (block_start >= root.begin && block_start < root.end) {
+      segment = {max(root.begin, start), min(root.end, start + kChunk)};
+    }
+  }
+  const int held = segment.end - start - own;
+  unsigned keys[kOwnTokens];
+#pragma unroll
+  for (int i = 0; i < kOwnTokens; ++i) {
+    numbers[own + i] = i < held ? head.order[start + own + i] : 0;
+    keys[i] = own + i;
+  }
+
+  while (__syncthreads_or(segment.is_leaf() ? 0 : 1) != 0) {
+    int4 tokens[kOwnTokens];
+#pragma unroll
+    for (int i = 0; i < kOwnTokens; ++i) {
+      keys[i] %= 1U << kPlaceBits;
+      tokens[i] = i < held ? __ldg(head.features + numbers[keys[i]]) : int4{};
+    }
+    const int first_block = (segment.begin - start) / kBlock;
+    const Plane plane = TwoMeans(sums, tokens, held, first_block).find(first_share(segment));
+#pragma unroll
+    for (int i = 0; i < kOwnTokens; ++i) {
+      const unsigned rank = i < held ? plane.rank(tokens[i]) : kRanks - 1;
+      keys[i] |= (first_block << kRankBits | rank) << kPlaceBits;
+    }
+    Sort(sort).Sort(keys, kPlaceBits, kPlaceBits + kRankBits + kSegmentBits);
+    if (!segment.is_leaf()) segment = segment.child(block_start >= segment.cut());
+  }
+#pragma unroll
+  for (int i = 0; i < kOwnTokens; ++i) {
+    if (i < held) head.order[start + own + i] = numbers[keys[i] % (1U << kPlaceBits)];
+  }
+}
+
+}  // namespace
+
+void cut_tree(const Clusters& clusters, cudaStream_t stream) {
+  const auto& [queries, keys] = clusters.sides;
+  const std::int64_t heads = std::int64_t{clusters.batch} * (queries.heads + keys.heads);
+  const int chunks = ceil_div(std::max(queries.tokens, keys.tokens), kChunk);
+  const int roots = queries.parts != nullptr ? 2 : 1;
+  for (int level = 0; 1 << level < chunks; ++level) {
+    launch(cut_kernel, heads * roots << level, kTreeThreads, 0, stream, clusters, level, roots);
+  }
+  launch(chunk_kernel, heads * chunks, kTreeThreads, 0, stream, clusters, chunks);
+}
+
+}  // namespace fovea::cuda

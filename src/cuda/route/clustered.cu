@@ -1,0 +1,46 @@
+// The router of clustered attention: each query block keeps the sinks and the blocks of most worth.
+#include "cuda/route/select.cuh"
+
+namespace fovea::cuda {
+namespace {
+
+struct PickWorthiest {
+  static constexpr bool kNarrow = true;
+
+  detail::ClusterRouter router;
+  Clusters clusters;
+  /// The softmax scale in log2 units.
+  float scale;
+
+  FOVEA_INLINE void operator()(const Scoring& p, float* scores, const float* /*query*/,
+                               int row) const {
+    const int flat_head = row / p.routes.query_blocks;
+    const int batch = flat_head / p.heads;
+    const detail::Parts keys = clusters.sides[Clusters::kKeys].parts_of(batch);
+    const int filled = ceil_div(keys.present, kBlock);
+    const float* worths = clusters.worths + std::int64_t{flat_head / p.heads_per_kv} *
+                                                detail::round_up(p.routes.key_blocks, kBlock);
+#pragma unroll 4
+    for (int block = lane(); block < p.routes.key_blocks; block += kWarp) {
+      // A NaN ranks first, whatever the scale's sign.
+      const bool first = block < keys.sink_blocks() || scores[block] == INFINITY;
+      const float worth =
+          first ? INFINITY : fminf(fmaf(scores[block], scale, worths[block]), INFINITY);
+      scores[block] = block < filled ? worth : -INFINITY;
+    }
+    __syncwarp();
+    const bool of_sink = row % p.routes.query_blocks <
+                         clusters.sides[Clusters::kQueries].parts_of(batch).sink_blocks();
+    pick_top(p.routes, scores, of_sink ? filled : router.kept(keys), row);
+  }
+};
+
+}  // namespace
+
+void find_routes(const detail::ClusterRouter& router, const RoutedWorkspace& work,
+                 const detail::Task& task, cudaStream_t stream) {
+  select_blocks(Scoring(work, task),
+                PickWorthiest{router, work.clusters, task.problem.scale * detail::kLog2E}, stream);
+}
+
+}  // namespace fovea::cuda

@@ -1,0 +1,45 @@
+// How the loading warps learn their thread block's next tile. Dense tiles follow a fixed schedule.
+// Routed ones differ in length, so a thread block takes the next one whenever it is ready. Those
+// that run together then also want the keys of one head, which just fit the L2 cache.
+#pragma once
+
+#include "cuda/sm90/shared_memory.cuh"
+
+namespace fovea::cuda::sm90 {
+
+/// Claims routed tiles one ahead of the loading warps, as one thread.
+template <NumberFormat Format>
+FOVEA_INLINE void deal_tiles(const typename Format::Source::P& p, SharedMemory<Format>& shared) {
+  DealtTile& dealt = shared.dealt[0];
+#pragma unroll 1
+  for (unsigned parity = 1;; parity ^= 1) {
+    dealt.slot.empty.wait(parity);
+    const unsigned number = gridDim.x + atomicAdd(p.walk.itineraries.dealt, 1);
+    dealt.number = number;
+    dealt.slot.full.arrive();
+    if (number >= p.schedule.tiles) return;
+  }
+}
+
+/// Finds the tile of a round, if there is one. Each loading thread asks once for each round.
+template <NumberFormat Format>
+FOVEA_INLINE bool next_tile(const Schedule& schedule, SharedMemory<Format>& shared, int round,
+                            Tile& tile) {
+  if constexpr (Format::Source::kTiling.routed) {
+    unsigned number = blockIdx.x;
+    if (round > 0) {
+      DealtTile& dealt = shared.dealt[0];
+      dealt.slot.full.wait((round & 1) ^ 1);
+      number = dealt.number;
+      dealt.slot.empty.arrive();
+    }
+    if (number >= schedule.tiles) return false;
+    tile = schedule.routed_tile(number);
+  } else {
+    if (!schedule.has_tile(blockIdx.x, round)) return false;
+    tile = schedule.tile(blockIdx.x, round);
+  }
+  return true;
+}
+
+}  // namespace fovea::cuda::sm90
