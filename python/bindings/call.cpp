@@ -50,6 +50,21 @@ Sage to_recipe(const Value& v) {
                   .rotate = v["rotate"].as<bool>()});
 }
 
+/// From None, one (start, stop) or a sequence of them.
+std::array<TokenRange, Clustered::kMaxSinks> to_sinks(const Value& v) {
+  const std::size_t count = v.object.is_none() ? 0 : nb::len(v.object);
+  if (count > 0 && !nb::isinstance<nb::sequence>(v.object[0])) return {v.counts<TokenRange, 2>()};
+  std::array<TokenRange, Clustered::kMaxSinks> sinks{};
+  if (count > sinks.size()) {
+    throw ValueError("sink has " + std::to_string(count) + " ranges; the limit is " +
+                     std::to_string(sinks.size()) + ", so join the nearest ones");
+  }
+  for (std::size_t i = 0; i < count; ++i) {
+    sinks[i] = Value{v.name, v.object[i]}.counts<TokenRange, 2>();
+  }
+  return sinks;
+}
+
 Sparse to_method(const Value& v) {
   const Value kind = v["_name"];
   const std::string_view name = kind.text();
@@ -60,11 +75,7 @@ Sparse to_method(const Value& v) {
                sink.object.is_none() ? TokenRange{} : sink.counts<TokenRange, 2>(),
                kTokenOrders.parse(v["token_order"].text())};
   }
-  if (name == "clustered") {
-    Clustered clustered{v["density"].as<double>()};
-    if (!v["sink"].object.is_none()) clustered.sinks[0] = v["sink"].counts<TokenRange, 2>();
-    return clustered;
-  }
+  if (name == "clustered") return Clustered{v["density"].as<double>(), to_sinks(v["sink"])};
   if (name == "skip_softmax") return SkipSoftmax{v["threshold_scale_factor"].as<double>()};
   if (name == "block_sparse") {
     return BlockSparse{v["_block_size"].as<int>(), v["_masked_summaries"].as<bool>()};

@@ -8,7 +8,16 @@ from fovea._sparse._skip_softmax import SkipSoftmax
 from fovea._sparse._sol import Sol
 from fovea._sparse._vsa import Vsa
 
-__all__ = ["METHODS", "BlockSparse", "Clustered", "Method", "SkipSoftmax", "Sol", "Vsa", "to_method"]
+__all__ = [
+    "METHODS",
+    "BlockSparse",
+    "Clustered",
+    "Method",
+    "SkipSoftmax",
+    "Sol",
+    "Vsa",
+    "to_method",
+]
 
 METHODS: dict[str, type[Method]] = {
     method._name: method for method in (Vsa, Sol, Clustered, SkipSoftmax, BlockSparse)
