@@ -149,7 +149,7 @@ __global__ void __launch_bounds__(kTreeThreads, 2)
   using Sort = cub::BlockRadixSort<unsigned, kTreeThreads, kOwnTokens>;
   __shared__ TwoMeans::Storage sums;
   __shared__ Sort::TempStorage sort;
-  __shared__ int numbers[kChunk];
+  __shared__ alignas(16) int numbers[kChunk];
 
   const Head head(p, static_cast<int>(blockIdx.x) / chunks);
   const int start = static_cast<int>(blockIdx.x) % chunks * kChunk;
@@ -163,33 +163,33 @@ __global__ void __launch_bounds__(kTreeThreads, 2)
     }
   }
   const int held = segment.end - start - own;
-  unsigned keys[kOwnTokens];
 #pragma unroll
-  for (int i = 0; i < kOwnTokens; ++i) {
+  for (int i = 0; i < kOwnTokens; ++i)
     numbers[own + i] = i < held ? head.order[start + own + i] : 0;
-    keys[i] = own + i;
-  }
 
   while (__syncthreads_or(segment.is_leaf() ? 0 : 1) != 0) {
     int4 tokens[kOwnTokens];
 #pragma unroll
-    for (int i = 0; i < kOwnTokens; ++i) {
-      keys[i] %= 1U << kPlaceBits;
-      tokens[i] = i < held ? __ldg(head.features + numbers[keys[i]]) : int4{};
-    }
+    for (int i = 0; i < kOwnTokens; ++i) tokens[i] = __ldg(head.features + numbers[own + i]);
     const int first_block = (segment.begin - start) / kBlock;
     const Plane plane = TwoMeans(sums, tokens, held, first_block).find(first_share(segment));
+    unsigned keys[kOwnTokens];
 #pragma unroll
     for (int i = 0; i < kOwnTokens; ++i) {
       const unsigned rank = i < held ? plane.rank(tokens[i]) : kRanks - 1;
-      keys[i] |= (first_block << kRankBits | rank) << kPlaceBits;
+      keys[i] = (first_block << kRankBits | rank) << kPlaceBits | (own + i);
     }
     Sort(sort).Sort(keys, kPlaceBits, kPlaceBits + kRankBits + kSegmentBits);
+#pragma unroll
+    for (unsigned& key : keys) key = numbers[key % (1U << kPlaceBits)];
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < kOwnTokens; ++i) numbers[own + i] = static_cast<int>(keys[i]);
     if (!segment.is_leaf()) segment = segment.child(block_start >= segment.cut());
   }
 #pragma unroll
   for (int i = 0; i < kOwnTokens; ++i) {
-    if (i < held) head.order[start + own + i] = numbers[keys[i] % (1U << kPlaceBits)];
+    if (i < held) head.order[start + own + i] = numbers[own + i];
   }
 }
 

@@ -20,10 +20,12 @@ template <class T, int N>
 class Pool {
  public:
   /// Reads the `present` ones of `tokens` slots. The others are zeros, in `copy` too. The mean
-  /// weighs slot `i` of the block by `shares[i]`, or all alike if that is null.
+  /// weighs slot `i` of the block by `shares[i]`, or all alike if that is null. It takes only the
+  /// `counted` ones.
   FOVEA_INLINE Pool(const Source& source, const View& copy, const GridPosition& at,
-                    std::uint64_t present, int tokens, const float* shares = nullptr)
-      : at_(at), count_(shares != nullptr ? 1 : divisor(present)) {
+                    std::uint64_t present, int tokens, const float* shares = nullptr,
+                    std::uint64_t counted = ~std::uint64_t{0})
+      : at_(at), count_(shares != nullptr ? 1 : divisor(present & counted)) {
     constexpr int kDepth = 16;
 #pragma unroll
     for (int c = 0; c < N; ++c) {
@@ -33,7 +35,7 @@ class Pool {
     }
 #pragma unroll 1
     for (int first = at.part * kBlock; first < min(tokens, (at.part + 1) * kBlock);
-         first += kDepth, present >>= kDepth) {
+         first += kDepth, present >>= kDepth, counted >>= kDepth) {
       const auto has = [bits = static_cast<unsigned>(present)](int i) { return (bits >> i) & 1; };
       Channels<N> rows[kDepth];
       source.load<false>(rows, at.batch, at.head,
@@ -42,7 +44,7 @@ class Pool {
 #pragma unroll
       for (int i = 0; i < kDepth; ++i) {
         const float share = __shfl_sync(kAllLanes, own, i);
-        if (has(i) != 0) add(rows[i], share);
+        if ((has(i) & counted >> i) != 0) add(rows[i], share);
       }
       if (!reaches(copy)) continue;
       auto* to = row_of<std::uint16_t>(copy, first);
@@ -115,11 +117,12 @@ __global__ void __launch_bounds__(kWarps* kWarp)
     return slot < tokens && (!order.exists() || order.of(at.batch, at.head)[slot] >= 0);
   };
   const int slot = at.part * kBlock + lane();
-  Pool<T, D / kWarp> pool(q, to.copy, at,
-                          KeyBits::ballot(holds_token(slot), holds_token(slot + kWarp)), tokens);
+  const std::uint64_t present = KeyBits::ballot(holds_token(slot), holds_token(slot + kWarp));
   // Queries that are padding are copied, but must not steer the others of their block.
   const int real = to.parts != nullptr ? to.parts[at.batch].present - at.part * kBlock : 0;
-  if (real > 0 && real < kBlock) pool = {q, View{}, at, (std::uint64_t{1} << real) - 1, tokens};
+  const std::uint64_t counted =
+      real > 0 && real < kBlock ? (std::uint64_t{1} << real) - 1 : present;
+  const Pool<T, D / kWarp> pool(q, to.copy, at, present, tokens, nullptr, counted);
   pool.template store_mean<float>(to.means);
   pool.template store_mean<T>(to.rounded_means);
 }

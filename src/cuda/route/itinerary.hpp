@@ -66,7 +66,6 @@ class Legs {
   /// `blocks[owners]` counts the key blocks with exactly those owners. A shared leg with an odd
   /// block hands it to each owner's own leg, so that no query block has more than one filler.
   FOVEA_INLINE Legs(const int* blocks, int step_blocks) : blocks_(blocks), odd_(step_blocks - 1) {
-#pragma unroll
     for (unsigned owners = 1; owners < kOwnerSets; ++owners) {
       steps_[owners] = (is_shared(owners) ? blocks[owners] : own_blocks(owners) + odd_) >> odd_;
     }
@@ -74,7 +73,6 @@ class Legs {
 
   [[nodiscard]] FOVEA_INLINE int steps() const {
     int steps = 0;
-#pragma unroll
     for (unsigned owners = 1; owners < kOwnerSets; ++owners) steps += steps_[owners];
     return steps;
   }
@@ -101,7 +99,6 @@ class Legs {
   /// The blocks in a single owner's leg, with those handed over by the legs below `end`.
   [[nodiscard]] FOVEA_INLINE int own_blocks(unsigned owner, unsigned end = kOwnerSets) const {
     int blocks = blocks_[owner];
-#pragma unroll
     for (unsigned owners = 1; owners < kOwnerSets; ++owners) {
       if (owners < end && is_shared(owners) && (owners & owner) != 0) {
         blocks += blocks_[owners] & odd_;
@@ -113,7 +110,6 @@ class Legs {
   /// `steps_[owners]`, without the run-time index that would move the array out of the registers.
   [[nodiscard]] FOVEA_INLINE unsigned steps_of(unsigned owners) const {
     unsigned steps = 0;
-#pragma unroll
     for (unsigned other = 1; other < kOwnerSets; ++other)
       steps += other == owners ? steps_[other] : 0;
     return steps;
@@ -123,7 +119,6 @@ class Legs {
   [[nodiscard]] FOVEA_INLINE int step_of(unsigned owners, unsigned step) const {
     const unsigned steps = steps_of(owners);
     unsigned before = 0;
-#pragma unroll
     for (unsigned other = 1; other < kOwnerSets; ++other) {
       if (other == owners || steps_[other] == 0) continue;
       before += (((2 * step + 1) * steps_[other] - (other < owners ? 0 : 1)) / steps + 1) / 2;
