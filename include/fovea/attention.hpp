@@ -79,8 +79,8 @@ Plan plan(const Inputs& inputs, const Options& options = {});
 void attention(const Plan& plan, const Inputs& inputs, const Outputs& outputs, Buffer workspace,
                Stream stream = {});
 
-/// Plans `route`. It needs `options.sparse`, takes no window, and ignores `inputs.v`, the gates and
-/// the summaries.
+/// Plans `route` and `order`. It needs `options.sparse`, takes no window, and ignores `inputs.v`,
+/// the gates and the summaries.
 Plan plan_route(const Inputs& inputs, const Options& options);
 
 /// [B,H,Nq,Nk]: the shape of a sparse plan's routes.
@@ -89,6 +89,20 @@ std::array<std::int64_t, 4> route_shape(const Plan& plan);
 /// Fills the contiguous boolean `routes` with the blocks that `attention` computes exactly for
 /// these inputs and options. Blocks are counted in the mode's own token order.
 void route(const Plan& plan, const Inputs& inputs, const Tensor& routes, Buffer workspace,
+           Stream stream = {});
+
+/// The token in each slot of a sparse mode's order, or -1 where a tile is not full. Block n of the
+/// routes is the `block_size` slots from `n * block_size`, which is 64 but for `BlockSparse`.
+struct Orders {
+  /// Contiguous int32: [B,H,slots] and [B,Hkv,slots].
+  Tensor queries{}, keys{};
+};
+
+/// The shapes of a sparse plan's orders: the queries', then the keys'.
+std::array<std::array<std::int64_t, 3>, 2> order_shapes(const Plan& plan);
+
+/// Fills `orders` as `attention` and `route` order these inputs. It takes a plan from `plan_route`.
+void order(const Plan& plan, const Inputs& inputs, const Orders& orders, Buffer workspace,
            Stream stream = {});
 
 /// Plans `prepare`. It ignores Q, the sinks, the scale, `causal`, the window and the softcap, and
