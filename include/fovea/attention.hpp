@@ -102,6 +102,7 @@ struct Orders {
 std::array<std::array<std::int64_t, 3>, 2> order_shapes(const Plan& plan);
 
 /// Fills `orders` as `attention` and `route` order these inputs. It takes a plan from `plan_route`.
+/// If Q or K is empty, `Clustered` leaves the other in the caller's order.
 void order(const Plan& plan, const Inputs& inputs, const Orders& orders, Buffer workspace,
            Stream stream = {});
 

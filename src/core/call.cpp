@@ -95,6 +95,10 @@ Task task_of(const Call& call, const Problem& problem, const KernelChoice& kerne
                        .counts = counts_view(call.counts)},
             .queue = queue};
   if (call.routes) task.sparse.routes = static_cast<std::uint8_t*>(call.routes->data);
+  if (call.query_order && call.key_order) {
+    task.sparse.query_order = static_cast<std::int32_t*>(call.query_order->data);
+    task.sparse.key_order = static_cast<std::int32_t*>(call.key_order->data);
+  }
   if (const auto& pattern = inputs.pattern) {
     task.sparse.pattern = pattern_view(*pattern, problem.q.heads);
     task.sparse.k_summary = optional_view(pattern->k_summary);

@@ -21,7 +21,7 @@ struct Call {
   Layout layout = Layout::kNHD;
   /// Only those that the stage reads. A Q, K or V of no dimensions is absent.
   Inputs inputs{};
-  std::optional<Tensor> out{}, lse{}, routes{}, means{}, counts{};
+  std::optional<Tensor> out{}, lse{}, routes{}, means{}, counts{}, query_order{}, key_order{};
 };
 
 enum class Role : std::uint8_t { kRead, kWritten };
@@ -51,7 +51,7 @@ auto tensors_of(C& call) {
   const auto given = [](auto& optional) { return optional ? &*optional : nullptr; };
   const auto shaped = [](T& tensor) { return tensor.rank != 0 ? &tensor : nullptr; };
 
-  auto& [stage, layout, inputs, out, lse, routes, means, counts] = call;
+  auto& [stage, layout, inputs, out, lse, routes, means, counts, query_order, key_order] = call;
   auto& [q, k, v, mask, kv_lengths, gate, fine_gate, pattern, sinks, requests] = inputs;
   const int heads = layout == Layout::kHND ? 3 : 2;
   const int query_heads = requests ? 2 : heads;
@@ -83,6 +83,8 @@ auto tensors_of(C& call) {
       {{"routes"}, given(routes), 3, Role::kWritten},
       {{"means"}, given(means), heads, Role::kWritten},
       {{"counts"}, given(counts), 0, Role::kWritten},
+      {{"orders.queries"}, given(query_order), 2, Role::kWritten},
+      {{"orders.keys"}, given(key_order), 2, Role::kWritten},
       {{"q"}, shaped(q), query_heads},
       {stage == Stage::kPool ? Name{"x"} : key_name(inputs), shaped(k), heads},
       {value_name(inputs), shaped(v), heads},

@@ -161,6 +161,8 @@ class Engine {
                       Queue queue) const = 0;
   /// Writes `SparseArgs::means` and `counts` for K, with the arithmetic of `prepare`.
   virtual void pool(const Task& task) const = 0;
+  /// Writes `SparseArgs::query_order` and `key_order`. Only an order by content has a workspace.
+  virtual void order(const Task& task) const = 0;
   virtual void norm_rope(const NormRopeArgs& args, Queue queue) const = 0;
   /// Waits for the queue and copies device memory to the host, for FOVEA_CHECK. Returns false,
   /// and copies nothing, while the stream is being captured into a graph.

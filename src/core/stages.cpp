@@ -49,14 +49,15 @@ void add_outputs(const Outputs& outputs, Call& call) {
   call.lse = outputs.lse;
 }
 
-void check_routes(const Tensor& routes, Dims shape, const Place& place) {
-  check_typed({"routes"}, routes, DType::kBool, place);
-  check_shape({"routes"}, routes, "[batch, heads, query blocks, key blocks]", shape);
-  if (is_empty(routes)) return;
+void check_contiguous(Name name, const Tensor& tensor, DType dtype, const char* axes, Dims shape,
+                      const Place& place) {
+  check_typed(name, tensor, dtype, place);
+  check_shape(name, tensor, axes, shape);
+  if (is_empty(tensor)) return;
   std::int64_t stride = 1;
-  for (int axis = routes.rank - 1; axis >= 0; stride *= shape[axis--]) {
-    if (shape[axis] > 1 && routes.strides[axis] != stride) {
-      fail("routes has strides ", strides_of(routes), "; it must be contiguous");
+  for (int axis = tensor.rank - 1; axis >= 0; stride *= shape[axis--]) {
+    if (shape[axis] > 1 && tensor.strides[axis] != stride) {
+      fail(name, " has strides ", strides_of(tensor), "; it must be contiguous");
     }
   }
 }
@@ -143,7 +144,8 @@ void run(const PlanData& plan, const Call& call, Buffer workspace, Stream stream
 
 void run_routes(const Plan& plan, Call call, const Tensor& routes, Buffer workspace,
                 Stream stream) {
-  check_routes(routes, route_shape(plan), {call.inputs.q.device, {"q"}});
+  check_contiguous({"routes"}, routes, DType::kBool, "[batch, heads, query blocks, key blocks]",
+                   route_shape(plan), {call.inputs.q.device, {"q"}});
   call.routes = routes;
   run(plan.data(), call, workspace, stream);
 }
@@ -160,6 +162,29 @@ void attention(const Plan& plan, const Inputs& inputs, const Outputs& outputs, B
 void route(const Plan& plan, const Inputs& inputs, const Tensor& routes, Buffer workspace,
            Stream stream) {
   run_routes(plan, planned_call(plan, Stage::kRoute, inputs), routes, workspace, stream);
+}
+
+void order(const Plan& plan, const Inputs& inputs, const Orders& orders, Buffer workspace,
+           Stream stream) {
+  const PlanData& data = plan.data();
+  Call call = planned_call(plan, Stage::kRoute, inputs);
+  const Place place{inputs.q.device, {"q"}};
+  const auto [queries, keys] = order_shapes(plan);
+  check_contiguous({"orders.queries"}, orders.queries, DType::kInt32, "[batch, heads, slots]",
+                   queries, place);
+  check_contiguous({"orders.keys"}, orders.keys, DType::kInt32, "[batch, key heads, slots]", keys,
+                   place);
+  call.query_order = orders.queries;
+  call.key_order = orders.keys;
+  check_memory(call, {"workspace"}, used_bytes({"workspace"}, workspace, data.workspace_bytes),
+               nullptr);
+  const Queue queue{place.device, stream};
+  check_device_data(data, call.inputs, queue);
+  Problem problem = data.problem;
+  // With no queries or no keys there is nothing to order the others by.
+  if (data.passes == 0 && problem.sparse.order.by_content()) problem.sparse.order = {};
+  void* scratch = static_cast<std::byte*>(workspace.data) + data.scratch_offset;
+  data.engine->order(task_of(call, problem, data.kernel, workspace.data, scratch, queue));
 }
 
 void select(const Plan& plan, const SelectInputs& inputs, const Tensor& routes, Buffer workspace,

@@ -11,6 +11,12 @@ add_library(fovea_cpu OBJECT
   finish/merge.cpp
   kernels/dispatch.cpp
   kernels/portable.cpp
+  order/basis.cpp
+  order/clusters.cpp
+  order/features.cpp
+  order/tilt.cpp
+  order/tree.cpp
+  order/write.cpp
   prepare/layout.cpp
   prepare/pool.cpp
   prepare/prepare.cpp

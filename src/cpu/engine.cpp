@@ -76,6 +76,8 @@ class CpuEngine final : public detail::Engine {
 
   void pool(const detail::Task& task) const override { pool_blocks(task); }
 
+  void order(const detail::Task& task) const override { write_orders(task); }
+
   void norm_rope(const detail::NormRopeArgs& args, detail::Queue /*queue*/) const override {
     norm_rope_tokens(args);
   }

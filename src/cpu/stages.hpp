@@ -15,6 +15,7 @@ constexpr std::int64_t kLeastSharedWork = 1 << 15;
 
 void prepare_blocks(const detail::Task& task);
 void pool_blocks(const detail::Task& task);
+void write_orders(const detail::Task& task);
 
 /// How many pieces a call can share out between threads.
 std::int64_t tile_count(const detail::Problem& problem);

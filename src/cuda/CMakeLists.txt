@@ -68,6 +68,7 @@ fovea_cuda_objects(fovea_cuda "${codes}"
   prepared.cpp
   route/clustered.cu
   route/itinerary.cu
+  route/orders.cu
   route/patterns.cu
   route/requests.cu
   route/sol.cu

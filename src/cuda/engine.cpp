@@ -183,6 +183,11 @@ class GpuEngine final : public detail::Engine {
     routed::pool(task, stream_of(task.queue));
   }
 
+  void order(const Task& task) const override {
+    const DeviceScope scope(task.queue.device.index);
+    routed::order(task, stream_of(task.queue));
+  }
+
   void norm_rope(const detail::NormRopeArgs& args, Queue queue) const override {
     const DeviceScope scope(queue.device.index);
     cuda::norm_rope(args, stream_of(queue));

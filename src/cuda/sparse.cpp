@@ -158,4 +158,19 @@ void pool(const Task& task, cudaStream_t stream) {
   write_means(work.slotted.kv, task.keys.k, work.kv.keys, task.sparse, stream);
 }
 
+void order(const Task& task, cudaStream_t stream) {
+  const Problem& problem = task.problem;
+  const detail::Ordering& ordering = problem.sparse.order;
+  SlotOrder queries;
+  SlotOrder keys;
+  if (ordering.by_content()) {
+    const RoutedWorkspace work(task);
+    order_by_content(work.clusters, task, nullptr, stream);
+    queries = work.scratch.order;
+    keys = work.kv.keys.order;
+  }
+  write_order(ordering, queries, problem.q, task.sparse.query_order, stream);
+  write_order(ordering, keys, shape_of(problem.kv), task.sparse.key_order, stream);
+}
+
 }  // namespace fovea::cuda::routed

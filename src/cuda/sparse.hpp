@@ -16,5 +16,7 @@ void route(const detail::Task& task, cudaStream_t stream);
 void attend(const detail::Task& task, const Family& family, int multiprocessors,
             cudaStream_t stream);
 void pool(const detail::Task& task, cudaStream_t stream);
+/// It serves a voted walk too.
+void order(const detail::Task& task, cudaStream_t stream);
 
 }  // namespace fovea::cuda::routed

@@ -102,6 +102,10 @@ void write_itineraries(const detail::Problem& problem, const PreparedKv& kv, con
 void write_routes(const detail::Problem& problem, const Routes& routes, std::uint8_t* to,
                   cudaStream_t stream);
 
+/// Writes each head's order, as `SparseArgs::query_order`: the one `found` by content, if any.
+void write_order(const detail::Ordering& order, const SlotOrder& found, const detail::Shape& shape,
+                 int* to, cudaStream_t stream);
+
 /// Clears the bytes of the blocks in which no query sees a key.
 void clear_unseen(const detail::Problem& problem, const Keys& keys, std::uint8_t* visited,
                   cudaStream_t stream);

@@ -98,6 +98,12 @@ void check_context(const Problem& problem, const Sharding& sharding, const Schem
                               " a rank holds only some of the queries; use a mesh whose sequence ",
                               "is sharded by ulysses alone");
   }
+  if (problem.sparse.order.by_content()) {
+    fail<NotImplementedError>("sparse is ", problem.sparse.name,
+                              ", which orders all the queries of ", "a head together, but under ",
+                              scheme.name().c_str(), " a rank holds ",
+                              "only some; use a mesh whose sequence is sharded by ulysses alone");
+  }
   if (!problem.sparse.means) return;
   if (sharding.replicated > 0) {
     fail<NotImplementedError>("replicated_k is given, but under ", scheme.name().c_str(), " ",

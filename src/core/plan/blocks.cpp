@@ -16,6 +16,10 @@ namespace {
 
 void check_routes_by_means(const Options& options, const char* stage) {
   const Sparsity method = declared(options);
+  if (method.order.by_content()) {
+    fail<NotImplementedError>("sparse is ", method.name, ", whose blocks depend on q and k ",
+                              "together, so ", stage, " cannot take it; use route and order");
+  }
   if (!method.means) {
     fail("sparse is ", options.sparse ? method.name : "missing", "; ", stage,
          " takes a mode that routes by block means: ", kPoolingMethodNames);

@@ -258,6 +258,14 @@ std::array<std::int64_t, 4> route_shape(const Plan& plan) {
           problem.sparse.blocks(problem.kv.tokens)};
 }
 
+std::array<std::array<std::int64_t, 3>, 2> order_shapes(const Plan& plan) {
+  const Problem& problem = plan.data().problem;
+  if (!is_sparse(problem)) fail("plan is for dense attention; only a sparse plan has an order");
+  const Ordering& order = problem.sparse.order;
+  return {{{problem.q.batch, problem.q.heads, order.slots(problem.q.tokens)},
+           {problem.kv.batch, problem.kv.heads, order.slots(problem.kv.tokens)}}};
+}
+
 KvFormat plan_prepare(const Inputs& inputs, const Options& options) {
   check_stage_is_dense("prepare", inputs, options);
   KvFormat format = check_prepare_inputs(inputs, options.layout);

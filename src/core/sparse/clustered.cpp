@@ -13,8 +13,11 @@ Sparsity declare(const Clustered& clustered) {
       fail("sink has ", sink, "; expected (start, stop) with 0 <= start <= stop");
     }
   }
-  return {
-      .name = "Clustered", .suffix = "_clustered", .walk = Sparsity::Walk::kRouted, .means = true};
+  return {.name = "Clustered",
+          .suffix = "_clustered",
+          .walk = Sparsity::Walk::kRouted,
+          .means = true,
+          .order = {.kind = Ordering::Kind::kClusters}};
 }
 
 void fit(const Clustered& clustered, const Planner& planner, Sparsity& needs) {
@@ -29,7 +32,6 @@ void fit(const Clustered& clustered, const Planner& planner, Sparsity& needs) {
     fail("q has ", planner.problem.q.tokens, " tokens; the limit for Clustered is ",
          kMaxSparseKeys);
   }
-  needs.order.kind = Ordering::Kind::kClusters;
   for (std::size_t i = 0; i < clustered.sinks.size(); ++i) {
     const TokenRange& sink = clustered.sinks[i];
     if (sink.stop > kv.tokens) {

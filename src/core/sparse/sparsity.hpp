@@ -38,7 +38,7 @@ struct Sparsity {
   // What depends on the call: see `fit`.
 
   Router router{};
-  /// Of the queries and of the keys alike.
+  /// Of the queries and of the keys alike. One by content is known from `declare` on.
   Ordering order{};
   /// Queries that share a route, and keys to an entry of a route and to a proxy.
   int block_size = kBlock;
@@ -92,6 +92,8 @@ struct SparseArgs {
   View gate{}, fine_gate{};
   /// What `route` and `select` write: contiguous [B,H,Nq,Nk], every byte set to 0 or 1.
   std::uint8_t* routes = nullptr;
+  /// What `order` writes: contiguous [B,H,slots] and [B,Hkv,slots].
+  std::int32_t *query_order = nullptr, *key_order = nullptr;
   /// What `pool` writes.
   View means{};
   CountsView counts{};

@@ -47,11 +47,12 @@ float skip_margin(const TileJob& job) {
 /// What one thread does with each of its tiles.
 class Worker {
  public:
-  Worker(const Kernel& kernel, const detail::SparseArgs& args, const BlockMeans& means,
+  Worker(const Kernel& kernel, const detail::SparseArgs& args, const Prepared& prepared,
          const Scratch& scratch, std::byte* own)
       : loop_(*new (own) Loop(kernel)),
         routing_{.args = args,
-                 .means = means,
+                 .means = prepared.means,
+                 .clusters = prepared.clusters,
                  .route = {reinterpret_cast<std::uint8_t*>(own + scratch.route), scratch.blocks},
                  .scores = {reinterpret_cast<float*>(own + scratch.scores), scratch.blocks},
                  .spare = {reinterpret_cast<float*>(own + scratch.spare), scratch.blocks}},
@@ -98,8 +99,15 @@ class Worker {
       case Walk::kVoted:
         return loop_.visit_or_skip(job, RangeWalk(job, detail::kSkipKeys), skip_margin(job), route);
       case Walk::kRouted:
-        return loop_.visit(job, RouteWalk(job, route, list_), ProxyWalk(job, route, proxy_biases_));
+        return loop_.visit(job, RouteWalk(job, route, list_),
+                           ProxyWalk(job, route, biases_of_proxies(job), proxy_biases_));
     }
+  }
+
+  [[nodiscard]] const Biases* biases_of_proxies(const TileJob& job) const {
+    return job.problem.sparse.order.by_content()
+               ? routing_.clusters.biases(job.first.batch, job.kv_head)
+               : job.biases() + job.layout.key_blocks;
   }
 
   Loop& loop_;
@@ -125,11 +133,12 @@ void run_tiles(const detail::Task& task, const Kernel& kernel, int threads) {
 #pragma omp parallel num_threads(threads)
   {
     Worker worker(
-        kernel, task.sparse, prepared.means, scratch,
+        kernel, task.sparse, prepared, scratch,
         static_cast<std::byte*>(task.args.scratch) + omp_get_thread_num() * scratch.bytes);
 #pragma omp for schedule(dynamic) nowait
     for (std::int64_t index = 0; index < tiling.count(); ++index) {
-      const TileJob job = tiling.job(index, problem, task.args, prepared.layout, prepared.slots);
+      const TileJob job =
+          tiling.job(index, problem, task.args, prepared.layout, prepared.query_slots);
       if (problem.sparse.routes_only) {
         worker.write_route(job);
       } else if (job.count > 0) {

@@ -70,12 +70,13 @@ class RouteWalk {
 /// The blocks of proxies, with those dropped whose keys the route visits.
 class ProxyWalk {
  public:
-  /// `biases` has room for every block of proxies.
-  ProxyWalk(const TileJob& job, std::span<const std::uint8_t> route, Biases* biases)
+  /// `all` has the biases of every block of proxies, and `biases` has room for as many.
+  ProxyWalk(const TileJob& job, std::span<const std::uint8_t> route, const Biases* all,
+            Biases* biases)
       : biases_(biases),
         first_(static_cast<int>(job.layout.key_blocks)),
         steps_(static_cast<int>(job.layout.blocks) - first_) {
-    std::copy_n(job.biases() + first_, steps_, biases);
+    std::copy_n(all, steps_, biases);
     for (int proxy = 0; proxy < job.layout.proxies; ++proxy) {
       if (route[proxy] != 0) biases[proxy / kBlock][proxy % kBlock] = -kInfinity;
     }

@@ -163,6 +163,7 @@ class Tiling {
                       .token = (per_head_ - 1 - index % per_head_) * size_,
                       .head = index / per_head_ % heads};
     const auto [origin, queries] = queries_of(problem, args, first.batch);
+    slots = slots.of(first.batch, first.head);
     const std::int64_t end = problem.sequences.ragged() ? queries : slots_;
     const int count = slots.filled(
         first.token, static_cast<int>(std::clamp<std::int64_t>(end - first.token, 0, size_)));

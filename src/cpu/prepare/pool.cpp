@@ -13,19 +13,19 @@ class Mean {
  public:
   explicit Mean(int channels) : channels_(channels) {}
 
-  void add(const detail::View& view, Place place) {
+  void add(const detail::View& view, Place place, float weight = 1) {
     Row row;
     load_input(view, place, channels_, row.data());
 #pragma omp simd
-    for (int c = 0; c < channels_; ++c) sums_[c] += row[c];
-    ++count_;
+    for (int c = 0; c < channels_; ++c) sums_[c] += weight * row[c];
+    total_ += weight;
   }
 
   [[nodiscard]] Row rounded(DType dtype) const {
-    const auto count = static_cast<float>(std::max(count_, 1));
+    const float total = std::max(total_, 1.0F);
     Row mean{};
     with_codec(dtype, [&]<class Codec>(Codec) {
-      for (int c = 0; c < channels_; ++c) mean[c] = Codec::decode(Codec::encode(sums_[c] / count));
+      for (int c = 0; c < channels_; ++c) mean[c] = Codec::decode(Codec::encode(sums_[c] / total));
     });
     return mean;
   }
@@ -33,18 +33,20 @@ class Mean {
  private:
   Row sums_{};
   int channels_;
-  int count_ = 0;
+  float total_ = 0;
 };
 
-/// The `token` of `block` counts blocks.
-Row mean_of_block(const Packing& packing, const detail::View& view, Place block, DType dtype) {
+/// The `token` of `block` counts blocks. The largest of its `weights`, if it has any, is 1.
+Row mean_of_block(const Packing& packing, const detail::View& view, Place block, DType dtype,
+                  const float* weights = nullptr) {
   const Biases& biases = packing.biases(block.batch, block.token);
   Mean mean(static_cast<int>(packing.format.head_dim));
   for (int i = 0; i < kBlock; ++i) {
     if (biases[i] == -kInfinity) continue;
-    const std::int64_t slot = block.token * kBlock + i;
-    packing.prefetch_after(view, {block.batch, slot, block.head});
-    mean.add(view, {block.batch, packing.slots.token(slot), block.head});
+    const Place slot{block.batch, block.token * kBlock + i, block.head};
+    packing.prefetch_after(view, slot);
+    mean.add(view, {block.batch, packing.token(slot), block.head},
+             weights != nullptr ? weights[i] : 1);
   }
   return mean.rounded(dtype);
 }
@@ -72,7 +74,7 @@ detail::View BlockMeans::view(float* first) const {
           .head_stride = head_stride_};
 }
 
-void BlockMeans::compute(const Packing& packing) const {
+void BlockMeans::compute(const Packing& packing, const float* weights) const {
   const std::int64_t heads = batch_ * heads_;
 #pragma omp parallel if (heads * blocks_ * kBlock * width_ >= kLeastSharedWork)
   {
@@ -80,8 +82,11 @@ void BlockMeans::compute(const Packing& packing) const {
     for (std::int64_t i = 0; i < heads * blocks_; ++i) {
       const Place block{
           .batch = i / heads_ / blocks_, .token = i / heads_ % blocks_, .head = i % heads_};
+      const std::int64_t first =
+          ((block.batch * heads_ + block.head) * blocks_ + block.token) * kBlock;
+      const float* own = weights != nullptr ? weights + first : nullptr;
       const auto write = [&](const detail::View& view, float* means) {
-        std::copy_n(mean_of_block(packing, view, block, view.dtype).begin(), width_,
+        std::copy_n(mean_of_block(packing, view, block, view.dtype, own).begin(), width_,
                     means + block.token * width_);
       };
       write(packing.args.k, keys(block.batch, block.head));
@@ -129,7 +134,8 @@ void pool_blocks(const detail::Task& task) {
   const KvFormat& format = task.problem.kv;
   const detail::View& means = task.sparse.means;
   const Prepared prepared(task.problem, task.keys.prepared);
-  const Packing packing{format, task.keys, prepared.layout, task.problem.sparse, prepared.slots};
+  const Packing packing{format, task.keys, prepared.layout, task.problem.sparse,
+                        prepared.key_slots};
   place_keys(packing);
   const std::int64_t blocks = prepared.layout.key_blocks;
 #pragma omp parallel for if (format.heads * format.tokens * format.head_dim >= kLeastSharedWork)

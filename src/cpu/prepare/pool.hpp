@@ -17,8 +17,9 @@ class BlockMeans {
   /// A mode without means takes no bytes.
   BlockMeans(const detail::Problem& problem, void* buffer);
   [[nodiscard]] std::size_t bytes() const;
-  /// After `place_keys`. A block with no present key has zero means.
-  void compute(const Packing& packing) const;
+  /// After `place_keys`. A block with no present key has zero means. `weights` is null, or
+  /// says what each key weighs in its block, as [head][slot].
+  void compute(const Packing& packing, const float* weights) const;
 
   /// Floats from one mean to the next: a multiple of `kPanel`, padded with zeros.
   [[nodiscard]] int width() const { return width_; }

@@ -106,7 +106,8 @@ class Packer {
     }
     Biases one;
     for (int i = 0; i < kBlock; ++i) {
-      const std::int64_t key = packing_.slots.token(first + i);
+      // Heads with orders of their own still drop the same slots.
+      const std::int64_t key = packing_.token({batch, first + i, 0});
       read_run(batch, key, key != Slots::kPadding && key < length ? 1 : 0, one);
       biases[i] = one[0];
     }
@@ -127,7 +128,7 @@ class Packer {
       return load_input(source.summary, slot, head_dim_, row.data());
     }
     packing_.prefetch_after(source.tokens, slot, source.map);
-    slot.token = packing_.slots.token(slot.token);
+    slot.token = packing_.token(slot);
     load_input(source.tokens, locate(source.map, slot), head_dim_, row.data());
   }
   [[nodiscard]] Source keys() const { return {args_.k, packing_.k_summary, args_.k_map}; }
@@ -325,10 +326,11 @@ void place_keys(const Packing& packing) {
 void prepare_blocks(const detail::Task& task) {
   const KvFormat& format = task.problem.kv;
   const Prepared prepared(task.problem, task.keys.prepared);
-  Packing packing{format, task.keys, prepared.layout, task.problem.sparse, prepared.slots};
+  Packing packing{format, task.keys, prepared.layout, task.problem.sparse, prepared.key_slots};
+  if (packing.sparse.order.by_content()) prepared.clusters.compute(task);
   place_keys(packing);
   if (task.keys.write_header) std::memcpy(task.keys.prepared, &format, sizeof format);
-  if (packing.sparse.means) prepared.means.compute(packing);
+  if (packing.sparse.means) prepared.means.compute(packing, prepared.clusters.weights());
   switch (packing.sparse.proxies) {
     case detail::Sparsity::Proxies::kMeans:
       packing.k_summary = prepared.means.view(prepared.means.keys(0, 0));

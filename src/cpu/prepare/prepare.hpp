@@ -21,6 +21,10 @@ struct Packing {
   /// The proxies' keys and values.
   detail::View k_summary{}, v_summary{};
 
+  [[nodiscard]] std::int64_t token(Place slot) const {
+    return slots.of(slot.batch, slot.head).token(slot.token);
+  }
+
   /// After `place_keys`.
   [[nodiscard]] const Sequence& sequence(std::int64_t batch) const {
     return object_at<Sequence>(args.prepared, KvLayout::sequence_at(batch));
@@ -35,7 +39,7 @@ struct Packing {
     const std::int64_t end =
         slots.is_native() ? sequence(slot.batch).length : layout.key_blocks * kBlock;
     if (slot.token + kRowsAhead >= end) return;
-    slot.token = slots.token(slot.token + kRowsAhead);
+    slot.token = token({slot.batch, slot.token + kRowsAhead, slot.head});
     if (slot.token == Slots::kPadding) return;
     prefetch_row(view, locate(map, slot), static_cast<int>(format.head_dim));
   }

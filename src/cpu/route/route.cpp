@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <functional>
 
 namespace fovea::cpu {
 
@@ -20,6 +21,21 @@ void score_blocks(const TileJob& job, const Routing& routing, const Row& query, 
     const Quad sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
     score = ((sum[0] + sum[1]) + (sum[2] + sum[3])) * factor;
     key += means.width();
+  }
+}
+
+void keep_best(const Routing& routing, int wanted) {
+  if (wanted == 0) return;
+  const auto rank = [](float score) { return std::isnan(score) ? kInfinity : score; };
+  const auto best = routing.spare.begin();
+  const auto last_kept = best + wanted - 1;
+  std::ranges::transform(routing.scores, best, rank);
+  std::ranges::nth_element(routing.spare, last_kept, std::greater{});
+  const float least = *last_kept;
+  auto ties = std::count(best, last_kept + 1, least);
+  for (std::size_t block = 0; block < routing.route.size(); ++block) {
+    const float score = rank(routing.scores[block]);
+    routing.route[block] = score > least || (score == least && ties-- > 0) ? 1 : 0;
   }
 }
 

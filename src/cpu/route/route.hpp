@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <span>
 
+#include "cpu/order/clusters.hpp"
 #include "cpu/prepare/pool.hpp"
 
 namespace fovea::cpu {
@@ -14,6 +15,7 @@ using Route = std::span<std::uint8_t>;
 struct Routing {
   const detail::SparseArgs& args;
   const BlockMeans& means;
+  const Clusters& clusters;
   /// It starts cleared.
   Route route;
   std::span<float> scores, spare;
@@ -27,6 +29,10 @@ bool find_routes(const detail::ClusterRouter& router, const TileJob& job, const 
 
 /// Sets the scores to the product of `query` with each block's mean key, times `factor`.
 void score_blocks(const TileJob& job, const Routing& routing, const Row& query, float factor);
+
+/// Routes to the `wanted` best scores, and of equals the first. NaN ranks first, so that it shows
+/// in the result.
+void keep_best(const Routing& routing, int wanted);
 
 /// Attention to the mean values, with the scores that the router left.
 Row coarse_attention(const TileJob& job, const Routing& routing);
