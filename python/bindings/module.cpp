@@ -105,6 +105,7 @@ void bind_stages(nb::module_& module) {
   });
   module.def("calibrated_threshold", &calibrated_threshold);
   module.def("route_shape", &route_shape);
+  module.def("order_shapes", &order_shapes);
 
   module.def(
       "attention",
@@ -123,6 +124,15 @@ void bind_stages(nb::module_& module) {
               to_stream(stream));
       },
       "plan"_a, "call"_a, "routes"_a, "workspace"_a.none(), "stream"_a, WithoutGil());
+
+  module.def(
+      "order",
+      [](const Plan& plan, const Call& call, const Array& queries, const Array& keys,
+         const MaybeArray& workspace, std::uintptr_t stream) {
+        order(plan, call.inputs, {to_tensor("queries", queries), to_tensor("keys", keys)},
+              to_buffer("workspace", workspace), to_stream(stream));
+      },
+      "plan"_a, "call"_a, "queries"_a, "keys"_a, "workspace"_a.none(), "stream"_a, WithoutGil());
 
   module.def(
       "norm_rope",

@@ -11,7 +11,7 @@ from fovea._core import VERSION as __version__
 from fovea._info import BuildInfo, build_info
 from fovea._norm_rope import norm_rope
 from fovea._packed import paged_attention, varlen_attention
-from fovea._route import route
+from fovea._route import order, route
 from fovea._sage import Sage
 from fovea._sparse import BlockSparse, Clustered, SkipSoftmax, Sol, Vsa
 from fovea._stages import PreparedKV, attend, merge, prepare
@@ -56,6 +56,7 @@ __all__ = [
     "explain",
     "merge",
     "norm_rope",
+    "order",
     "paged_attention",
     "parallel",
     "prepare",

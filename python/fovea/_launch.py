@@ -85,6 +85,14 @@ def route(call: Call) -> Tensor:
     return routes
 
 
+def order(call: Call) -> tuple[Tensor, Tensor]:
+    core, q = _to_core(call), call.q
+    chosen = _core.plan_route(core)
+    queries, keys = (q.new_empty(shape, dtype=torch.int32) for shape in _core.order_shapes(chosen))
+    _core.order(chosen, core, _capsule(queries), _capsule(keys), _workspace(chosen, q), _stream(q))
+    return queries, keys
+
+
 def norm_rope(
     x: Tensor,
     weight: Tensor | None,

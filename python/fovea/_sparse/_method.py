@@ -15,7 +15,7 @@ class Method(Record):
     _option = "sparse"
     #: The setting that says how sparse it is.
     _amount: ClassVar[str | None] = None
-    #: It is for self-attention alone, and cuts the tokens into blocks in an order of its own.
+    #: It is for self-attention alone, and its blocks depend on where the tokens lie.
     _reads_tokens: ClassVar[bool] = False
     #: It has a `sink` of tokens that stay exact, which a model's adapter fills in.
     _takes_sink: ClassVar[bool] = False
@@ -38,6 +38,10 @@ class Method(Record):
         """For sizes that may be symbolic. Bad settings get some count, and are refused when run."""
         size: int = torch.sym_max(self._block_size, 1)
         return (tokens + size - 1) // size
+
+    def _count_slots(self, tokens: int, grid: Sequence[int] | None) -> int:
+        """Likewise, the length of its order."""
+        return tokens
 
     def _fit(
         self, grid: Sequence[int] | None, sink: tuple[int, int] | None

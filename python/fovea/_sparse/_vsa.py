@@ -43,5 +43,8 @@ class Vsa(Method):
             (torch.sym_max(side, 0) + _TILE_SIDE - 1) // _TILE_SIDE for side in grid or ()
         )
 
+    def _count_slots(self, tokens: int, grid: Sequence[int] | None) -> int:
+        return self._count_blocks(tokens, grid) * self._block_size
+
     def _fit(self, grid: Sequence[int] | None, sink: tuple[int, int] | None) -> tuple[Method, str]:
         return self, f"sparsity {self.sparsity:g}"
