@@ -15,6 +15,9 @@ from fovea._measure.problem import Problem
 from fovea._sparse import Method
 from fovea._words import prefixing
 
+#: Tokens to a block of every mode's routes.
+BLOCK = 64
+
 
 class Backend(str, Enum):
     AUTO = "auto"
@@ -69,9 +72,21 @@ class Job:
 
     def routes(self, **changes: Any) -> Tensor:
         """Boolean [B,H,Nq,Nk]: the blocks that a sparse mode computes exactly."""
+        return fovea.route(**self._route_arguments | changes)
+
+    def blocks(self, **changes: Any) -> tuple[Tensor, Tensor]:
+        """The block of `routes` that each token is in: [B,H,Sq] and [B,Hkv,Sk]."""
+        queries, keys = fovea.order(**self._route_arguments | changes)
+        # The slots that hold no token sort first.
+        return (
+            queries.argsort()[..., -self.problem.q.shape[1] :] // BLOCK,
+            keys.argsort()[..., -self.problem.k.shape[1] :] // BLOCK,
+        )
+
+    @property
+    def _route_arguments(self) -> dict[str, Any]:
         unused = ("v", "backend", *self.settings.gates)
-        arguments = {name: value for name, value in self.arguments.items() if name not in unused}
-        return fovea.route(**arguments | changes)
+        return {name: value for name, value in self.arguments.items() if name not in unused}
 
     def density(self, routes: Tensor) -> float:
         """The share of `routes` among the blocks that hold a visible key."""

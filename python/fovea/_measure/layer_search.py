@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fovea import Config, Sage, Sol, accelerate
+from fovea import Clustered, Config, Sage, Sol, accelerate
 from fovea._measure.problem import Problem, accuracy
 from fovea._pretrained.pipeline import Pipeline
 from fovea.config import Override
@@ -26,13 +26,18 @@ EXACT = "exact"
 #: The one phase of a model whose timestep fovea cannot read.
 ALL_STEPS = "all"
 _TAUS = (0, 0.5, 1, 1.5, 2)
+_DENSITIES = (0.05, 0.1, 0.15, 0.25, 0.35, 0.5)
+_METHODS = {
+    **{f"sol{tau}": Sol(tau, token_order="hilbert") for tau in _TAUS},
+    **{f"clustered{density}": Clustered(density) for density in _DENSITIES},
+}
 _RECIPES = {EXACT: None, "8bit": Sage(), "8bit-fine": Sage(pv="16bit", k_block=4)}
 SETTINGS = {
     **{name: Setting(quant, None, "fovea") for name, quant in _RECIPES.items()},
     **{
-        f"sol{tau}{suffix}": Setting(quant, Sol(tau, token_order="hilbert"), "fovea")
+        name + suffix: Setting(quant, method, "fovea")
         for suffix, quant in (("", None), ("-8bit", Sage()))
-        for tau in _TAUS
+        for name, method in _METHODS.items()
     },
 }
 #: The share of the bound that a choice may use, since other seeds give other errors.
@@ -142,16 +147,16 @@ def measure(
 
 def fastest(table: Table, bound: float) -> dict[Cell, str]:
     """Exact attention needs no margin, and is what remains if nothing is within the bound."""
-    # A dense kernel takes the same time in every layer, so all of its calls say how long.
+    # Only SOL's density depends on the layer. For another setting, all of its calls say how long.
     pooled = defaultdict(list)
     for cell, entries in table.items():
         for name, entry in entries.items():
             pooled[cell.transformer, name].append(entry.ms)
 
     def cost(cell: Cell, name: str) -> float:
-        if SETTINGS[name].sparse is None:
-            return statistics.median(pooled[cell.transformer, name])
-        return table[cell][name].ms
+        if isinstance(SETTINGS[name].sparse, Sol):
+            return table[cell][name].ms
+        return statistics.median(pooled[cell.transformer, name])
 
     return {
         cell: min(

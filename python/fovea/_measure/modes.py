@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fovea import Sage, SkipSoftmax, Sol, Vsa
+from fovea import Clustered, Sage, SkipSoftmax, Sol, Vsa
 from fovea._measure.problem import error_bound
 from fovea._sparse import Method
 
@@ -20,6 +20,7 @@ class Settings:
     thresh_type: str = Sol.thresh_type
     token_order: str = Sol.token_order
     skip_factor: float = 500.0
+    density: float = Clustered.density
     #: `gate` and `fine_gate`, for a method that weights are trained with.
     gates: Mapping[str, Tensor] = field(default_factory=dict)
 
@@ -45,6 +46,8 @@ class Router:
     is_tiled: bool = False
     #: Likewise: a block that is left out stands in as one key, its mean.
     has_proxies: bool = False
+    #: Its blocks are no runs of tokens, and their means weigh the keys as the mean query does.
+    is_by_content: bool = False
     #: What a reader of its error must know.
     caveat: Sequence[str] = ()
 
@@ -65,6 +68,13 @@ ROUTERS = {
         "sol at tau {tau:g} ({thresh_type}, {token_order} order)",
         ("#882255", "#EE99AA"),
         has_proxies=True,
+    ),
+    "clustered": Router(
+        lambda given: Clustered(given.density),
+        "clustered at density {density:g}",
+        ("#994F00", "#DDB27C"),
+        has_proxies=True,
+        is_by_content=True,
     ),
     "skip": Router(
         lambda given: SkipSoftmax(given.skip_factor),

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import datetime, timezone
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from fovea import _display
 from fovea._display import Json, figure, three_digits
 from fovea._measure import devices, reports, sharded, timing, unsharded, workloads
 from fovea._measure.jobs import Backend, skipped_lines
-from fovea._measure.modes import Mode, settings_label
+from fovea._measure.modes import Mode, Settings, settings_label
 from fovea._measure.problem import shape_label
 from fovea._measure.workloads import Input
 from fovea._words import prefixing
@@ -29,6 +29,7 @@ def bench(
     device: str = "auto",
     backend: Backend = Backend.AUTO,
     kinds: list[Input] | None = None,
+    density: float = Settings.density,
     mask: bool = False,
     meshes: list[str] | None = None,
     output: Path = Path("fovea-bench.json"),
@@ -59,7 +60,7 @@ def bench(
         raise ValueError(f"--device is {device!r}; under torchrun use auto, cpu or cuda")
     if backend == Backend.CPU and device == "auto":
         device = "cpu"
-    chosen = options.parse_modes(mode or _MODES)
+    chosen, given = options.parse_modes(mode or _MODES), Settings(density=density)
     target = devices.choose_for_rank(device) if is_sharded else devices.choose(device)
     with prefixing(f"--backend is {backend.value}, on {target}: "):
         devices.probe(target, backend.value)
@@ -90,7 +91,7 @@ def bench(
     def measure(name: str, kind: str) -> Iterable[Json]:
         """The entry of a workload, each time that it gains results."""
         problem = selected[name].make(kind, target)
-        settings = selected[name].settings(kind, target, plan[kind])
+        settings = replace(selected[name].settings(kind, target, plan[kind]), density=given.density)
         if ranks:
             return [ranks.measure(problem, settings, plan[kind])]
         title = f"{name}, {kind} ({cases.index((name, kind)) + 1} of {len(cases)})"

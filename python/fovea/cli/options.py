@@ -68,6 +68,7 @@ _FORMS = {
     "tau": _Form("X", "SOL: the threshold, in deviations. Larger is sparser."),
     "thresh_type": _Form("NAME", "SOL: diag or exact."),
     "token_order": _Form("NAME", "SOL: native, or morton or hilbert with a grid."),
+    "density": _Form("X", "Clustered: the share of blocks that are exact, above 0 and at most 1."),
     "skip_factor": _Form("X", "Skip-softmax: the threshold scale factor. Larger is sparser."),
     # Running a model.
     "config": _Form("NAME"),

@@ -45,6 +45,7 @@ def run(
     tau: float = Settings.tau,
     thresh_type: str = Settings.thresh_type,
     token_order: str = Settings.token_order,
+    density: float = Settings.density,
     skip_factor: float = Settings.skip_factor,
     rows: int = _ROWS,
     output: Path | None = None,
@@ -59,7 +60,8 @@ def run(
         causal: Override the file's causal flag.
         scale: Override the file's scale, or 1/sqrt(head size).
         grid: Override the file's token grid, such as 21x45x80.
-        sink: Override the file's sink: the tokens outside the grid, which SOL keeps exact.
+        sink: Override the file's sink: the tokens outside the grid. SOL and clustered
+            attention keep them exact.
         drop_sink: Leave those tokens out, so that VSA applies.
         ignore: Entries of the file to pass over, with commas.
         rows: Query rows to check; 0 checks them all.
@@ -68,7 +70,7 @@ def run(
     chosen, selection = options.parse_modes(mode or _MODES), Selection(layers)
     kept = Selection(heads, "head")
     saved = chosen[-1] if mode else modes.EIGHT_BIT
-    settings = Settings(sparsity, tau, thresh_type, token_order, skip_factor)
+    settings = Settings(sparsity, tau, thresh_type, token_order, skip_factor, density)
     overrides = _overrides(causal, scale, grid, sink)
     source = TensorFile(file, [name.strip() for name in ignore.split(",")])
     selection.check(set(source.layers))
@@ -124,6 +126,7 @@ def demo(
     tau: float = Settings.tau,
     thresh_type: str = Settings.thresh_type,
     token_order: str = Settings.token_order,
+    density: float = Settings.density,
     skip_factor: float = Settings.skip_factor,
     routes: Path | None = None,
     as_json: bool = False,
@@ -134,7 +137,7 @@ def demo(
         grid: The input's token grid. The default is 21x30x52 on a GPU, 4x24x32 on the CPU.
     """
     chosen, target = options.parse_modes(mode or _MODES), devices.choose(device)
-    settings = Settings(sparsity, tau, thresh_type, token_order, skip_factor)
+    settings = Settings(sparsity, tau, thresh_type, token_order, skip_factor, density)
     shape, heads, budget = _demo_size(target)
     shape = shape if grid is None else tokens.parse_grid(grid, "--grid")
     if math.prod(shape) > _MAX_DEMO_TOKENS:

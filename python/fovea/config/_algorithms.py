@@ -19,6 +19,7 @@ ALGORITHMS: Mapping[str, Mapping[str, object]] = {
         "thresh_type": Annotated[str, one_of("diag", "exact")],
         "token_order": Annotated[str, one_of("native", "morton", "hilbert")],
     },
+    "clustered": {"density": Fraction},
     "skip_softmax": {"threshold_scale_factor": Number, "target_sparsity": Fraction},
 }
 KEYS = ("algorithm", *(key for keys in ALGORITHMS.values() for key in keys))

@@ -31,7 +31,7 @@ class Routed:
     key: str
     name: str
 
-    _is_trained, _reads_tokens, _needs_grid = False, True, True
+    _is_trained, _takes_sink, _reads_tokens, _needs_grid = False, False, True, True
 
     def _fit(self, grid: object, sink: object) -> tuple["Routed", str]:
         return self, "its own pattern"

@@ -94,7 +94,7 @@ class Override:
         if is_for_self_alone(self.sparse) and set(self.roles) != {"self"}:
             raise ValueError(
                 f"sparse is {type(self.sparse).__name__} and roles is {list(self.roles)}, but it "
-                "works only on the role self; use skip_softmax for the others"
+                "works only on the role self; use clustered or skip_softmax for the others"
             )
         check_kernel(self.kernel, self.quant, self.sparse)
 

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 import fovea
-from fovea import Config, Sol, _core, tuning
+from fovea import Clustered, Config, Sol, _core, tuning
 from fovea.integrations import Adapter, _registry
 from fovea.integrations._runtime import race
 
@@ -117,6 +117,14 @@ def test_eight_bits_and_sol(variant):
     for _, likeness, rows in world(2).run(_on_rank_forward, *arguments):
         assert likeness > 0.999
         assert rows[0].kernel.startswith("Sage()")
+
+
+@pytest.mark.parametrize("variant", ["flux", slow("wan"), slow("flux2"), slow("ltx2")])
+def test_clustered_under_ulysses(variant):
+    config = Config(sparse=Clustered(0.3), kernel="fovea")
+    for wrong, _, rows in world(2).run(_on_rank_forward, variant, MESHES["ulysses"], config):
+        assert wrong < 3e-6
+        assert (rows[0].kernel[:11], rows[0].scheme[:7]) == ("Clustered +", "ulysses")
 
 
 @pytest.mark.parametrize("mesh", ["tp", "cfg"])

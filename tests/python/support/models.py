@@ -441,7 +441,7 @@ def soften(model):
 
 
 def kind(kernel):
-    words = [word for word in ("vsa", "sol", "skip", "int8") if word in kernel.lower()]
+    words = [word for word in ("vsa", "sol", "clustered", "skip", "int8") if word in kernel.lower()]
     return "+".join(words) or "exact"
 
 

@@ -102,15 +102,18 @@ def by_mode(entry):
 @pytest.mark.usefixtures("_small")
 def test_sparse_modes(cli, device):
     flags = ("-m", "sparse", "--input", "gauss", "--input", "video", "--device", device)
-    text = cli.ok("bench", "cpu-video", *flags).out
+    text = cli.ok("bench", "cpu-video", *flags, "--density", 0.25).out
     assert "vsa at sparsity 0.75 with both gates; sol at tau 1" in text
+    assert "clustered at density 0.25" in text
     entries = {entry["input"]: by_mode(entry) for entry in saved()["workloads"]}
+    routed = ["vsa", "vsa-8bit", "sol", "sol-8bit", "clustered", "clustered-8bit"]
     assert {kind: list(results)[1:] for kind, results in entries.items()} == {
-        "gauss": ["exact", "vsa", "vsa-8bit", "sol", "sol-8bit", "skip", "skip-8bit"],
-        "video": ["vsa", "vsa-8bit", "sol", "sol-8bit"],
+        "gauss": ["exact", *routed, "skip", "skip-8bit"],
+        "video": routed,
         "skippable": ["exact", "skip", "skip-8bit"],
     }
     assert entries["video"]["vsa-8bit"]["density"] == 8 / 30
+    assert entries["video"]["clustered-8bit"]["density"] == 4 / 16
     assert entries["video"]["sol"]["density"] != entries["gauss"]["sol"]["density"]
     for name in ("skip", "skip-8bit"):
         for kind, density in (("gauss", 1), ("skippable", 0.25)):
@@ -131,6 +134,8 @@ def test_sparse_modes(cli, device):
         ("vsa-8bit", {"sparse": fovea.Vsa(0.8)}),
         ("sol-8bit", {"sparse": fovea.Sol(1.5)}),
         ("sol", {"sparse": None}),
+        ("clustered", {"sparse": fovea.Clustered(0.2)}),
+        ("clustered-8bit", {"sparse": None}),
         ("skip", {"sparse": fovea.Sol()}),
     ],
 )

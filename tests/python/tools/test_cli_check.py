@@ -73,10 +73,10 @@ def test_every_kernel_passes(cli, device, monkeypatch):
     if device.type == "cpu":
         assert {f"{name}_exact" for name in instruction_sets} <= set(names)
         assert report["unavailable"] == []
-    # Two dtypes, three head sizes, seven calls and five kinds of arithmetic; and head size 512.
+    # Two dtypes, three head sizes, eight calls and five kinds of arithmetic; and head size 512.
     tried = sum(each["cases"] for each in report["kernels"] + report["unavailable"])
     targets = len(instruction_sets) if device.type == "cpu" else 2
-    assert tried == 2 * (3 * 7 * 5 + 1) * targets + len(NORM_ROPE_CASES)
+    assert tried == 2 * (3 * 8 * 5 + 1) * targets + len(NORM_ROPE_CASES)
     assert {"norm_rope_interleaved", "norm_rope_split"} <= set(names)
 
 
@@ -126,6 +126,8 @@ def test_corrupted_result_fails(cli, device, few_cases, monkeypatch, corrupt, re
         ("VSA", {"gate": None}),
         ("VSA", {"sparse": fovea.Vsa(0)}),
         ("SOL", {"sparse": None}),
+        ("clustered", {"sparse": None}),
+        ("clustered", {"sparse": fovea.Clustered(0.4)}),
         ("skip-softmax", {"sparse": None}),
     ],
 )

@@ -242,6 +242,26 @@ def test_tuned_config_keeps_to_the_error_on_another_seed(cli, saved, monkeypatch
     assert max(errors["cross"]) < 0.005
 
 
+def test_each_layer_gets_the_least_density_within_the_error(tmp_path):
+    def trials(need, noise):
+        """The error falls as the density grows. One call's time is mostly noise."""
+        times = {0.1: 1 + noise, 0.25: 2, 0.5: 4 - noise}
+        found = {f"clustered{d}-8bit": (0.04 * need / d, ms) for d, ms in times.items()}
+        return {
+            name: layer_search.Measurement(wrong, [lambda ms=ms: ms])
+            for name, (wrong, ms) in (found | {"exact": (0, 9)}).items()
+        }
+
+    layers = [trials(0.1, 3), trials(0.25, 0), trials(0.5, 0), trials(0.9, 0), trials(0.1, 0)]
+    table = {layer_search.Cell("transformer", "late", i): each for i, each in enumerate(layers)}
+    layer_search.to_config(layer_search.fastest(table, 0.05), 0.6).save(tmp_path / "a.yaml")
+    assert [(each.layers, each.sparse) for each in Config.load(tmp_path / "a.yaml").overrides] == [
+        ((0, 4), fovea.Clustered(0.1)),
+        ((1,), fovea.Clustered(0.25)),
+        ((2,), fovea.Clustered(0.5)),
+    ]
+
+
 def test_choice_that_fails_on_another_seed_is_withdrawn(cli, saved, monkeypatch):
     def measure(pipe, run, config, rows, names):
         cell = layer_search.Cell("transformer", "late", 0)

@@ -1,6 +1,5 @@
-"""The sparse modes of `fovea run` and `fovea demo`, and the chart of their error."""
+"""The sparse modes of `fovea run` and `fovea demo`."""
 
-import runpy
 from pathlib import Path
 
 import pytest
@@ -9,6 +8,10 @@ from matplotlib.figure import Figure
 from safetensors.torch import load_file
 
 import fovea
+from fovea._measure import sparse_check
+from fovea._measure.jobs import Job
+from fovea._measure.modes import MODES, Settings
+from fovea._measure.problem import Problem
 
 from ..support.modes import error
 from .test_cli_run import CAPTURE, in_float64, layered, write
@@ -49,6 +52,7 @@ def figures(monkeypatch):
         ("vsa", ["--sparsity", 0.6], fovea.Vsa(0.6)),
         ("sol", ["--tau", 0.2, "--thresh-type", "exact"], fovea.Sol(0.2, "exact")),
         ("sol", ["--token-order", "hilbert"], fovea.Sol(token_order="hilbert")),
+        ("clustered", ["--density", 0.3], fovea.Clustered(0.3)),
         ("skip", ["--skip-factor", 300], fovea.SkipSoftmax(300)),
     ],
 )
@@ -129,6 +133,30 @@ def test_picture_shows_the_routes(cli, figures):
     assert panels == [head.tolist() for routes in expected for head in routes]
 
 
+def test_picture_puts_clustered_tokens_back_in_place(cli, figures):
+    q, k, v = inputs(512).values()
+    tensors = {"q": q, "k": k[:, :, :1].clone(), "v": v[:, :, :1].clone()}
+    cli.ok("run", write(tensors), "-m", "clustered", "--routes", "routes.png", "-d", "cpu")
+    arguments = (q, tensors["k"], fovea.Clustered())
+    (routes,), ((queries,), ((keys,),)) = fovea.route(*arguments), fovea.order(*arguments)
+    for head, axes in enumerate(figures[0].axes):
+        slots = routes[head].repeat_interleave(64, 0).repeat_interleave(64, 1).float()
+        scores = slots[queries[head].argsort()][:, keys.argsort()]
+        shown = torch.tensor(axes.images[0].get_array().tolist())
+        torch.testing.assert_close(shown, scores.view(8, 64, 8, 64).mean((1, 3)))
+
+
+@pytest.mark.parametrize(("mode", "order"), [("sol", "hilbert"), ("clustered", "native")])
+def test_check_follows_the_order(device, mode, order):
+    """With grouped heads, a sink, more queries than are sampled, and a mean query that matters."""
+    q, k, v = (x.to(device) for x in inputs(1270).values())
+    problem = Problem(q + 0.5, k[:, :, :1], v[:, :, :1], grid=(4, 15, 20), sink=(100, 170))
+    job, rows = Job(problem, MODES[mode], Settings(token_order=order)), problem.sample_rows(99)
+    out = fovea.attention(**job.arguments)[:, rows]
+    assert error(out, sparse_check.reference(job, job.routes(), rows)) < 0.005
+    assert error(out, problem.reference(rows)) > 0.02
+
+
 def test_demo_takes_a_grid_and_settings(cli):
     flags = ("--grid", "16x32", "--sparsity", 0.5, "-m", "vsa", "--routes", "routes.svg", "--json")
     report = cli.ok("demo", *flags).json()
@@ -150,6 +178,7 @@ def test_demo_takes_a_grid_and_settings(cli):
         ([], {"grid": "big"}, "grid is 'big'"),
         ([], {"sink": "-1:2"}, "sink is '-1:2'"),
         (["--sparsity", 1.5], None, "sparsity"),
+        (["--density", 0], None, "density is 0"),
         (["--tau", "nan"], None, "tau"),
         (["--skip-factor", "nan"], None, "factor"),
         (["--thresh-type", "full"], None, "diag"),
@@ -165,21 +194,3 @@ def test_bad_settings(cli, flags, metadata, saying):
     file = write(inputs(), metadata)
     cli.refuses("run", file, *flags, saying=saying)
     assert [path.name for path in Path().iterdir()] == [file]
-
-
-@pytest.mark.usefixtures("cli")
-@pytest.mark.parametrize("gridded", [False, True])
-def test_chart_of_error_against_density(figures, gridded):
-    script = runpy.run_path(Path(__file__).parents[3] / "benchmarks/sparse_error.py")
-    layers = {layer: inputs(seed=layer) for layer in range(2)}
-    grids = {f"layers.{layer}.grid": "3x10x18" for layer in layers if gridded}
-    script["sparse_error"](Path(write(layered(layers), CAPTURE | grids)), Path("chart.png"))
-    assert Path("chart.png").read_bytes().startswith(b"\x89PNG")
-    mean, worst = (axes.lines for axes in figures[0].axes)
-    assert len(mean) == 2 + gridded
-
-    sol, point = fovea.Sol(1.0), script["TAUS"].index(1)
-    errors = [error(fovea.attention(**t, sparse=sol), in_float64(**t)) for t in layers.values()]
-    density = sum(share(fovea.route(t["q"], t["k"], sol)) for t in layers.values()) / 2
-    assert mean[0].get_xydata()[point] == pytest.approx([density, sum(errors) / 2], rel=1e-5)
-    assert worst[0].get_xydata()[point] == pytest.approx([density, max(errors)], rel=1e-5)

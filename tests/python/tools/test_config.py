@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from fovea import BlockSparse, Config, Sage, SkipSoftmax, Sol, Vsa
+from fovea import BlockSparse, Clustered, Config, Sage, SkipSoftmax, Sol, Vsa
 from fovea.config import Calibrated, Override, Parallel
 from fovea.config._policy import Place, Policy, Setting, Traits
 
@@ -172,6 +172,9 @@ def test_tensorrt_llm_sparse(load, section, expected):
         ("sparse: {algorithm: vsa, tau: 1}", "sparse.tau is no setting of vsa"),
         ("sparse: {algorithm: vsa, sparsity: 90}", "sparse.sparsity is '90'"),
         ("sparse:\n  algorithm: sol\n  tau: 1,5", "sparse.tau is '1,5'"),
+        ("sparse: {algorithm: clustered, density: 0}", "density is 0"),
+        ("sparse: {algorithm: clustered, density: 15}", "sparse.density is '15'"),
+        ("sparse: {algorithm: sol, density: 0.1}", "sparse.density is no setting of sol"),
         ("sparse: {algorithm: sol, tau: nan}", "sparse.tau is 'nan'"),
         ("sparse: sol\ndense_layers: 4-2", "dense_layers is '4-2'"),
         ("sparse: sol\ndense_layers: 0-999999999", "layers below 4,096"),
@@ -259,6 +262,7 @@ def test_router_is_held_as_it_is_and_never_saved(router, tmp_path):
         ({"sparse": top_k, "disabled_until_timestep": 0}, "use above 0"),
         ({"overrides": [{"roles": "cross", "sparse": top_k}]}, "only on the role self"),
         ({"sparse": "tests.python.tools.test_config.top_k"}, "use one of auto, vsa"),
+        ({"sparse": Clustered(sink=(0, 5))}, "the model gives it"),
         ({"sparse": Sol}, "sparse is the class Sol"),
         ({"sparse": BlockSparse(torch.ones(1, 1, 1, 1, dtype=torch.bool))}, "give a function"),
     ],

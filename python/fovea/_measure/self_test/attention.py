@@ -30,6 +30,7 @@ _VARIANTS: dict[str, str | None] = {
     "dense mask": None,
     "VSA": "vsa",
     "SOL": "sol",
+    "clustered": "clustered",
     "skip-softmax": "skip",
 }
 
@@ -39,6 +40,7 @@ _QUERIES, _KEYS = 203, 901
 #: The second leaves the first causal rows with no key.
 _LENGTHS = (838, 131)
 _GRID = (5, 9, 13)
+_SINK = (500, 570)
 _PAGE = 16
 #: At 1, FP8 scores with FP8 values come so close to the 8-bit bound that chance could pass it.
 _QUERY_SPREAD = 0.5
@@ -93,6 +95,8 @@ class Case:
             case "VSA":
                 gates = {name: noise(queries, _HEADS) for name in ("gate", "fine_gate")}
                 problem, settings = replace(problem, grid=_GRID), Settings(0.6, gates=gates)
+            case "clustered":
+                problem, settings = replace(problem, sink=_SINK), Settings(density=0.4)
             case "skip-softmax":
                 q[..., 0] = size = self.head_dim**0.25
                 k[..., 0] = -_SKIP_GAP * size * _is_low(torch.arange(keys))[:, None]
@@ -151,7 +155,7 @@ class Sample:
             fovea.attention(**arguments, out=out)
 
     def answer(self, device: torch.device) -> Tensor:
-        """The float64 result. That of VSA or SOL follows the routes that `device` first chose."""
+        """The float64 result. A sparse one follows the blocks that `device` first chose."""
         if self._answer is None:
             self._answer = self._compute(device)
         return self._answer
@@ -168,7 +172,6 @@ class Sample:
             return torch.cat([item.reference(rows) for item in items])
         if self.job.sparse is None:
             return problem.reference(rows)
-        routes = self.routes
-        if routes is None:
-            routes = self.job.routes(q=q.to(device), k=k.to(device)).cpu()
-        return sparse_check.reference(self.job, routes, rows)
+        there = {"q": q.to(device), "k": k.to(device)}
+        routes = self.job.routes(**there).cpu() if self.routes is None else self.routes
+        return sparse_check.reference(self.job, routes, rows, **there)

@@ -83,9 +83,12 @@ class Site:
         # The compiler guards on what it reads, so it reads these and not the setting.
         self.is_routed, self.is_required = self.router is not None, setting.kernel == "fovea"
         self.is_gated = sparse is not None and sparse._is_trained
-        # Any other site's graph must not depend on the grid.
-        self.layout = own = layout if sparse is not None and sparse._reads_tokens else None
-        self.grid, self.sink = (None, None) if own is None else (own.grid, own.sink)
+        # A site's graph must depend on no more of the layout than its method does.
+        takes_grid = sparse is not None and sparse._reads_tokens
+        takes_sink = sparse is not None and sparse._takes_sink and self.place.role == "self"
+        self.layout = own = layout if takes_grid or takes_sink else None
+        self.grid = own.grid if own is not None and takes_grid else None
+        self.sink = None if own is None else own.sink
 
     def move(self, device: torch.device) -> None:
         """A tag on another device than the model's would keep Inductor from its CUDA graphs."""

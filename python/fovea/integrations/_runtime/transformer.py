@@ -61,6 +61,8 @@ class Transformer:
             None if mesh is None else Spread(mesh, adapter, self.policy, self.sites, self.log)
         )
         self._gates = _load_gates(adapter) if self.policy.trained else {}
+        if len(self.policy.methods) > 1:  # Blocks that are set differently have their own graphs.
+            _torch.allow_compilations(8 * len(self.policy.methods))
         self._swap = Swap(self.sites, adapter, mesh)
         is_sharded = mesh is not None and mesh.sequence_size > 1
         self.schedule = Schedule(
