@@ -69,6 +69,11 @@ FOVEA_INLINE float fast_exp2(float x) {
   return x;
 }
 
+FOVEA_INLINE float fast_inverse(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 /// Two floats as two 16-bit numbers, the first in the low half.
 template <class T>
 FOVEA_INLINE std::uint32_t pack_pair(float first, float second) {

@@ -92,11 +92,15 @@ constexpr float kMeanQueryShare = 0.1F;
 /// Rounds of subspace iteration, each of which refits the keys' features and then the queries'.
 constexpr int kBasisRounds = 4;
 /// Added to each pivot of its Cholesky factorisation, as a share of that diagonal entry.
-constexpr float kRidge = 1e-4F;
+constexpr float kRidge = 2e-3F;
 /// Features are bytes, and 127 is this many standard deviations of the widest.
 constexpr float kFeatureRange = 5;
-/// Rounds of 2-means for each cut, which sees at most `Segment::kChunk` samples.
-constexpr int kCutRounds = 8;
+/// The least rounds of 2-means for a cut of this many tokens, of which it sees at most a chunk.
+/// Short segments settle sooner.
+FOVEA_HOST_DEVICE constexpr int cut_rounds(int tokens) {
+  if (tokens <= Segment::kTile) return 3;
+  return tokens <= Segment::kChunk / 4 ? 5 : 8;
+}
 
 /// A fair coin, for the first guesses of the basis and of 2-means.
 FOVEA_HOST_DEVICE constexpr bool coin(std::uint32_t i) {

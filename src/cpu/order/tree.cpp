@@ -77,7 +77,7 @@ Features find_direction(Segment segment, const Features* features, const std::in
       shift /= 2;
     }
     const Plane plane(mean, gap, shift);
-    if (round == detail::clusters::kCutRounds) return plane.direction;
+    if (round == detail::clusters::cut_rounds(segment.size())) return plane.direction;
     near = {};
     for (int i = 0; i < count; ++i) {
       near.add(samples[i], dot(samples[i], plane.direction) < plane.threshold);

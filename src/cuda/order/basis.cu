@@ -5,52 +5,43 @@
 // queries' variation along B explains. W then serves as the directions for the queries' projection,
 // under the keys' covariance, and so on in turn: a subspace iteration towards the 16 leading
 // singular directions of the score matrix, with no eigenproblem to solve.
+#include <mma.h>
+
 #include "cuda/order/clusters.hpp"
 #include "cuda/prepare/source.cuh"
 
 namespace fovea::cuda {
 namespace {
 
+namespace wmma = nvcuda::wmma;
 using namespace detail::clusters;
 
-constexpr int kThreads = 512;
+constexpr int kThreads = 256;
 
 template <int D>
 struct Matrices {
   /// Each side's projection, which is also the other side's directions B.
-  alignas(16) float projections[2][D][kFeatures];
+  alignas(32) float projections[2][D][kFeatures];
   /// The rows of B' C B, then those of C B.
-  alignas(16) float products[kFeatures + D][kFeatures];
+  alignas(32) float products[kFeatures + D][kFeatures];
   float means[2][D];
-  float pivots[kFeatures][kFeatures];
+  alignas(16) float pivots[kFeatures][kFeatures];
 };
 
-/// Fills the products, for the covariance of `side` and its projection as B.
+/// A warp's product a' b, of 16 columns of each, in TF32.
 template <int D>
-FOVEA_INLINE void multiply(Matrices<D>& m, const float* covariance, int side) {
-  const auto& directions = m.projections[side];
-  const unsigned row = threadIdx.x % D;
-  if (const unsigned first = threadIdx.x / D * 4; first < kFeatures) {
-    const float lean = side == Clusters::kQueries ? kMeanQueryShare * m.means[side][row] : 0;
-    float4 sum{};
-#pragma unroll 32
-    for (int c = 0; c < D; ++c) {
-      const float x = fmaf(lean, m.means[side][c], __ldg(covariance + c * D + row));
-      const float4 b = *reinterpret_cast<const float4*>(&directions[c][first]);
-      sum = {fmaf(x, b.x, sum.x), fmaf(x, b.y, sum.y), fmaf(x, b.z, sum.z), fmaf(x, b.w, sum.w)};
-    }
-    *reinterpret_cast<float4*>(&m.products[kFeatures + row][first]) = sum;
+FOVEA_INLINE void multiply(float* product, const float* a, int stride, const float* b) {
+  wmma::fragment<wmma::accumulator, 16, 16, 8, float> sum;
+  wmma::fill_fragment(sum, 0);
+#pragma unroll
+  for (int c = 0; c < D; c += 8) {
+    wmma::fragment<wmma::matrix_a, 16, 16, 8, wmma::precision::tf32, wmma::col_major> left;
+    wmma::fragment<wmma::matrix_b, 16, 16, 8, wmma::precision::tf32, wmma::row_major> right;
+    wmma::load_matrix_sync(left, a + c * stride, stride);
+    wmma::load_matrix_sync(right, b + c * kFeatures, kFeatures);
+    wmma::mma_sync(sum, left, right, sum);
   }
-  __syncthreads();
-  // Two neighbouring lanes share each entry.
-  const unsigned i = threadIdx.x / 2 / kFeatures;
-  const unsigned j = threadIdx.x / 2 % kFeatures;
-  float sum = 0;
-#pragma unroll 16
-  for (unsigned c = threadIdx.x % 2; c < D; c += 2)
-    sum += directions[c][i] * m.products[kFeatures + c][j];
-  m.products[i][j] = sum + __shfl_xor_sync(kAllLanes, sum, 1);
-  __syncthreads();
+  wmma::store_matrix_sync(product, sum, kFeatures, wmma::mem_row_major);
 }
 
 /// Cholesky's elimination of B' C B, carried on through C B, leaves the projection there. A thread
@@ -92,7 +83,15 @@ __global__ void __launch_bounds__(kThreads) basis_kernel(const __grid_constant__
 #pragma unroll 1
   for (int turn = 0; turn < 2 * kBasisRounds; ++turn) {
     const int side = turn % 2;
-    multiply(m, p.covariances + (first + side) * D * D, side);
+    const float* directions = m.projections[side][0];
+    if (const unsigned row = threadIdx.x / kWarp * 16; row < D) {
+      multiply<D>(m.products[kFeatures + row], p.covariances + (first + side) * D * D + row, D,
+                  directions);
+    }
+    __syncthreads();
+    if (threadIdx.x < kWarp)
+      multiply<D>(m.products[0], directions, kFeatures, m.products[kFeatures]);
+    __syncthreads();
     eliminate(m, m.projections[1 - side]);
   }
 

@@ -48,7 +48,7 @@ class Sampler {
   FOVEA_INLINE void load(Channels<8> (&rows)[N], int first) const {
     const auto sample = [&](int i) { return first + i * kRows + row(); };
     source_.load_heads(
-        rows, batch_, [&](int i) { return first_head_ + sample(i) % group_; },
+        rows, batch_, [&](int i) { return first_head_ + (group_ == 1 ? 0 : sample(i) % group_); },
         [&](int i) { return int2{tokens()[sample(i)], channel()}; });
   }
 
@@ -105,13 +105,18 @@ __global__ void __launch_bounds__(kThreads) moments_kernel(const __grid_constant
   for (auto& square : squares) wmma::fill_fragment(square, 0);
   Channels<8> rows[kHeld / Samples::kRows];
   samples.load(rows, 0);
-  for (int first = 0; first < samples.count(); first += kHeld) {
+  // One more row adds the mean query's share.
+  const float mean_factor =
+      blockIdx.x % 2 == Clusters::kQueries ? sqrtf(detail::clusters::kMeanQueryShare / share) : 0;
+  for (int first = 0; first <= samples.count(); first += kHeld) {
     __syncthreads();
 #pragma unroll
     for (int i = 0; i < kHeld / Samples::kRows; ++i) {
       const int row = i * Samples::kRows + Samples::row();
       const auto centred = [&](int c) {
-        return first + row < samples.count() ? Samples::finite(rows[i], c) - mean[channel + c] : 0;
+        const float of_mean = first + row == samples.count() ? mean_factor * mean[channel + c] : 0;
+        return first + row < samples.count() ? Samples::finite(rows[i], c) - mean[channel + c]
+                                             : of_mean;
       };
       Channels<8> packed;
 #pragma unroll
@@ -121,7 +126,7 @@ __global__ void __launch_bounds__(kThreads) moments_kernel(const __grid_constant
     }
     if (first + kHeld < samples.count()) samples.load(rows, first + kHeld);
     __syncthreads();
-    for (int row = 0; row < kHeld && top < D; row += 16) {
+    for (int row = 0; row < kHeld && first + row <= samples.count() && top < D; row += 16) {
       wmma::fragment<wmma::matrix_a, 16, 16, 16, __nv_bfloat16, wmma::col_major> a[2];
       wmma::fragment<wmma::matrix_b, 16, 16, 16, __nv_bfloat16, wmma::row_major> b[2];
 #pragma unroll

@@ -36,6 +36,11 @@ struct Head {
   }
 };
 
+FOVEA_INLINE HeldTokens& held_tokens() {
+  extern __shared__ int4 memory[];
+  return reinterpret_cast<HeldTokens&>(memory);
+}
+
 FOVEA_INLINE float first_share(const Segment& segment) {
   return __fdividef(static_cast<float>(segment.cut() - segment.begin),
                     static_cast<float>(segment.size()));
@@ -67,25 +72,31 @@ __global__ void __launch_bounds__(kTreeThreads, 2)
 
   const int own = static_cast<int>(threadIdx.x);
   const int samples = min(segment.size(), kChunk);
-  int4 tokens[kOwnTokens];
+  HeldTokens& held = held_tokens();
 #pragma unroll
   for (int i = 0; i < kOwnTokens; ++i) {
-    tokens[i] =
+    held[i][own] =
         head.features[head.order[segment.sample(min(own * kOwnTokens + i, samples - 1), samples)]];
   }
   for (int i = 0; i < kOwnRanks; ++i) histogram[own * kOwnRanks + i] = 0;
-  const Plane plane =
-      TwoMeans(sums, tokens, samples - own * kOwnTokens, 0).find(first_share(segment));
+  const Plane plane = TwoMeans(sums, held, samples - own * kOwnTokens, 0)
+                          .find(first_share(segment), detail::clusters::cut_rounds(kChunk));
 
   // A spare word holds a token above its rank.
   static_assert(detail::kMaxSparseKeys << kRankBits <= std::int64_t{1} << 32);
+  const auto number_at = [&](int slot) { return head.order[min(slot, segment.end - 1)]; };
+  int next[kOwnTokens];
+#pragma unroll
+  for (int i = 0; i < kOwnTokens; ++i) next[i] = number_at(segment.begin + own + i * kTreeThreads);
   for (int first = segment.begin + own; first < segment.end; first += kChunk) {
     int numbers[kOwnTokens];
+    int4 tokens[kOwnTokens];
 #pragma unroll
-    for (int i = 0; i < kOwnTokens; ++i)
-      numbers[i] = head.order[min(first + i * kTreeThreads, segment.end - 1)];
-#pragma unroll
-    for (int i = 0; i < kOwnTokens; ++i) tokens[i] = __ldg(head.features + numbers[i]);
+    for (int i = 0; i < kOwnTokens; ++i) {
+      numbers[i] = next[i];
+      tokens[i] = __ldg(head.features + numbers[i]);
+      next[i] = number_at(first + kChunk + i * kTreeThreads);
+    }
 #pragma unroll
     for (int i = 0; i < kOwnTokens; ++i) {
       if (first + i * kTreeThreads >= segment.end) continue;
@@ -107,37 +118,50 @@ __global__ void __launch_bounds__(kTreeThreads, 2)
     }
   }
 
-  // Each child keeps its tokens' order. The scan counts those below the boundary in its low half,
-  // and those at it in its high one.
-  int earlier_below = 0;
-  int earlier_ties = 0;
-  for (int start = segment.begin; start < segment.end; start += kChunk) {
-    const int first = start + own * kOwnTokens;
-    struct alignas(16) {
-      unsigned of[kOwnTokens];
-    } words{};
-    if (first < segment.end) words = *reinterpret_cast<const decltype(words)*>(head.spare + first);
+  __syncthreads();
+
+  // Each child keeps its tokens' order. A warp counts, and then moves, one run of them.
+  constexpr int kWarps = kTreeThreads / kWarp;
+  constexpr int kDepth = 16;
+  const int run = detail::round_up(ceil_div(segment.size(), kWarps), kWarp);
+  const int begin = segment.begin + own / kWarp * run;
+  const int end = min(begin + run, segment.end);
+  const auto [limit, quota] = boundary;
+  const auto each = [&](auto use) {
+    for (int first = begin + lane(); first - lane() < end; first += kDepth * kWarp) {
+      unsigned words[kDepth];
+#pragma unroll
+      for (int i = 0; i < kDepth; ++i)
+        words[i] = first + i * kWarp < end ? head.spare[first + i * kWarp] : ~0U;
+#pragma unroll
+      for (int i = 0; i < kDepth; ++i)
+        use(first + i * kWarp, words[i] >> kRankBits, words[i] % kRanks);
+    }
+  };
+  int lower = 0;
+  int ties = 0;
+  each([&](int /*slot*/, unsigned /*token*/, unsigned rank) {
+    lower += rank < limit ? 1 : 0;
+    ties += rank == limit ? 1 : 0;
+  });
+  for (int* count : {&lower, &ties}) {
+    Scan(scan).ExclusiveSum(*count, *count);
+    *count = __shfl_sync(kAllLanes, *count, 0);
     __syncthreads();
-    int kinds[kOwnTokens];
-    int before[kOwnTokens];
-#pragma unroll
-    for (int i = 0; i < kOwnTokens; ++i) {
-      const unsigned rank = first + i < segment.end ? words.of[i] % kRanks : kRanks;
-      kinds[i] = rank < boundary.rank ? 1 : (rank == boundary.rank ? 0x10000 : 0);
-    }
-    int all = 0;
-    Scan(scan).ExclusiveSum(kinds, before, all);
-#pragma unroll
-    for (int i = 0; i < kOwnTokens; ++i) {
-      const int ties = earlier_ties + (before[i] >> 16);
-      const int taken = earlier_below + (before[i] & 0xffff) + min(ties, boundary.ties);
-      const bool takes = kinds[i] == 1 || (kinds[i] != 0 && ties < boundary.ties);
-      const int slot = takes ? segment.begin + taken : first + i + wanted - taken;
-      if (first + i < segment.end) head.order[slot] = static_cast<int>(words.of[i] >> kRankBits);
-    }
-    earlier_below += all & 0xffff;
-    earlier_ties += all >> 16;
   }
+  const unsigned earlier_lanes = (1U << lane()) - 1;
+  int taken = lower + min(ties, quota);
+  each([&](int slot, unsigned token, unsigned rank) {
+    const unsigned tied = __ballot_sync(kAllLanes, rank == limit);
+    const bool takes =
+        rank < limit || (rank == limit && ties + __popc(tied & earlier_lanes) < quota);
+    const unsigned takers = __ballot_sync(kAllLanes, takes);
+    const int before = taken + __popc(takers & earlier_lanes);
+    if (slot < end)
+      head.order[takes ? segment.begin + before : slot + wanted - before] = static_cast<int>(token);
+    ties += __popc(tied);
+    taken += __popc(takers);
+  });
 }
 
 /// All of a level's segments find their planes together, and one sort then makes all their cuts.
@@ -148,7 +172,10 @@ __global__ void __launch_bounds__(kTreeThreads, 2)
   constexpr int kSegmentBits = std::bit_width(unsigned{kChunk / kBlock});
   using Sort = cub::BlockRadixSort<unsigned, kTreeThreads, kOwnTokens>;
   __shared__ TwoMeans::Storage sums;
-  __shared__ Sort::TempStorage sort;
+  // The sort takes the tokens' place, once they are ranked.
+  HeldTokens& tokens = held_tokens();
+  auto& sort = reinterpret_cast<Sort::TempStorage&>(tokens);
+  static_assert(sizeof(sort) <= sizeof(tokens));
   __shared__ alignas(16) int numbers[kChunk];
 
   const Head head(p, static_cast<int>(blockIdx.x) / chunks);
@@ -167,18 +194,21 @@ __global__ void __launch_bounds__(kTreeThreads, 2)
   for (int i = 0; i < kOwnTokens; ++i)
     numbers[own + i] = i < held ? head.order[start + own + i] : 0;
 
-  while (__syncthreads_or(segment.is_leaf() ? 0 : 1) != 0) {
-    int4 tokens[kOwnTokens];
+  for (int depth = 0; __syncthreads_or(segment.is_leaf() ? 0 : 1) != 0; ++depth) {
 #pragma unroll
-    for (int i = 0; i < kOwnTokens; ++i) tokens[i] = __ldg(head.features + numbers[own + i]);
+    for (int i = 0; i < kOwnTokens; ++i)
+      tokens[i][threadIdx.x] = __ldg(head.features + numbers[own + i]);
     const int first_block = (segment.begin - start) / kBlock;
-    const Plane plane = TwoMeans(sums, tokens, held, first_block).find(first_share(segment));
+    const Plane plane =
+        TwoMeans(sums, tokens, held, first_block)
+            .find(first_share(segment), detail::clusters::cut_rounds(kChunk >> depth));
     unsigned keys[kOwnTokens];
 #pragma unroll
     for (int i = 0; i < kOwnTokens; ++i) {
-      const unsigned rank = i < held ? plane.rank(tokens[i]) : kRanks - 1;
+      const unsigned rank = i < held ? plane.rank(tokens[i][threadIdx.x]) : kRanks - 1;
       keys[i] = (first_block << kRankBits | rank) << kPlaceBits | (own + i);
     }
+    __syncthreads();
     Sort(sort).Sort(keys, kPlaceBits, kPlaceBits + kRankBits + kSegmentBits);
 #pragma unroll
     for (unsigned& key : keys) key = numbers[key % (1U << kPlaceBits)];
@@ -200,10 +230,13 @@ void cut_tree(const Clusters& clusters, cudaStream_t stream) {
   const std::int64_t heads = std::int64_t{clusters.batch} * (queries.heads + keys.heads);
   const int chunks = ceil_div(std::max(queries.tokens, keys.tokens), kChunk);
   const int roots = queries.parts != nullptr ? 2 : 1;
+  reserve_shared_memory(reinterpret_cast<const void*>(cut_kernel), sizeof(HeldTokens));
+  reserve_shared_memory(reinterpret_cast<const void*>(chunk_kernel), sizeof(HeldTokens));
   for (int level = 0; 1 << level < chunks; ++level) {
-    launch(cut_kernel, heads * roots << level, kTreeThreads, 0, stream, clusters, level, roots);
+    launch(cut_kernel, heads * roots << level, kTreeThreads, sizeof(HeldTokens), stream, clusters,
+           level, roots);
   }
-  launch(chunk_kernel, heads * chunks, kTreeThreads, 0, stream, clusters, chunks);
+  launch(chunk_kernel, heads * chunks, kTreeThreads, sizeof(HeldTokens), stream, clusters, chunks);
 }
 
 }  // namespace fovea::cuda

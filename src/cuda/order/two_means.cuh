@@ -1,6 +1,6 @@
 // Balanced 2-means on byte features, for all the segments that a thread block holds at once.
 //
-// A thread has 8 tokens in its registers, so 8 threads have a block, and a segment is some blocks.
+// A thread has 8 tokens, so 8 threads have a block, and a segment is some blocks.
 // Sums over tokens are integers: they may be added in any order, and still give equal bits.
 #pragma once
 
@@ -36,6 +36,9 @@ struct Plane {
   }
 };
 
+/// A thread's tokens lie in one column, so that a warp reads them without bank conflicts.
+using HeldTokens = int4[kOwnTokens][kTreeThreads];
+
 class TwoMeans {
  public:
   /// For each segment, by its first block: the sums of a round's features, and their count. Three
@@ -45,12 +48,12 @@ class TwoMeans {
   };
 
   /// The thread's first `own` tokens count. `segment` is the first block of theirs.
-  FOVEA_INLINE TwoMeans(Storage& storage, const int4 (&tokens)[kOwnTokens], int own, int segment)
+  FOVEA_INLINE TwoMeans(Storage& storage, const HeldTokens& tokens, int own, int segment)
       : storage_(storage), tokens_(tokens), segment_(segment) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       counted_[half] = __funnelshift_lc(~0U, 0, 8 * max(own - 4 * half, 0));
-      const int4* four = tokens + 4 * half;
+      const std::array<int4, 4> four = four_of(half);
       transpose(columns_[half], four[0].x, four[1].x, four[2].x, four[3].x);
       transpose(columns_[half] + 4, four[0].y, four[1].y, four[2].y, four[3].y);
       transpose(columns_[half] + 8, four[0].z, four[1].z, four[2].z, four[3].z);
@@ -61,7 +64,7 @@ class TwoMeans {
   /// The whole thread block calls it. It starts from sides drawn by lot. Each round turns the plane
   /// to face the two sides' means, and shifts it towards the `share` that the near side should
   /// have.
-  FOVEA_INLINE Plane find(float share) {
+  FOVEA_INLINE Plane find(float share, int rounds) {
     __syncthreads();
     clear(0);
     clear(1);
@@ -87,12 +90,12 @@ class TwoMeans {
       } else {
         shift /= 2;
       }
-      const bool last = round == detail::clusters::kCutRounds;
+      const bool last = round == rounds;
       plane = plane_of(mean, gap, shift, last);
       if (last) return plane;
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const int4* four = tokens_ + 4 * half;
+        const std::array<int4, 4> four = four_of(half);
         near[half] = __byte_perm(signs(plane.height(four[0]), plane.height(four[1])),
                                  signs(plane.height(four[2]), plane.height(four[3])), 0x5410);
       }
@@ -107,6 +110,11 @@ class TwoMeans {
   };
 
   static FOVEA_INLINE unsigned member() { return threadIdx.x % kBlockThreads; }
+
+  [[nodiscard]] FOVEA_INLINE std::array<int4, 4> four_of(int half) const {
+    const auto token = [&](int i) { return tokens_[4 * half + i][threadIdx.x]; };
+    return {token(0), token(1), token(2), token(3)};
+  }
 
   static FOVEA_INLINE void transpose(unsigned* to, int a, int b, int c, int d) {
     const unsigned pairs[4] = {__byte_perm(a, b, 0x5140), __byte_perm(c, d, 0x5140),
@@ -195,7 +203,7 @@ class TwoMeans {
   }
 
   Storage& storage_;
-  const int4 (&tokens_)[kOwnTokens];
+  const HeldTokens& tokens_;
   /// The same bytes, with four tokens to a word.
   unsigned columns_[2][detail::clusters::kFeatures];
   unsigned counted_[2];

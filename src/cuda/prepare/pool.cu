@@ -16,7 +16,7 @@ FOVEA_INLINE float divisor(std::uint64_t present) {
 }
 
 /// A lane's `N` channels of one block.
-template <class T, int N>
+template <class T, int N, bool Weighted = false>
 class Pool {
  public:
   /// Reads the `present` ones of `tokens` slots. The others are zeros, in `copy` too. The mean
@@ -25,7 +25,7 @@ class Pool {
   FOVEA_INLINE Pool(const Source& source, const View& copy, const GridPosition& at,
                     std::uint64_t present, int tokens, const float* shares = nullptr,
                     std::uint64_t counted = ~std::uint64_t{0})
-      : at_(at), count_(shares != nullptr ? 1 : divisor(present & counted)) {
+      : at_(at), count_(Weighted ? 1 : divisor(present & counted)) {
     constexpr int kDepth = 16;
 #pragma unroll
     for (int c = 0; c < N; ++c) {
@@ -40,10 +40,10 @@ class Pool {
       Channels<N> rows[kDepth];
       source.load<false>(rows, at.batch, at.head,
                          [&](int i) { return int2{has(i) != 0 ? first + i : -1, channel()}; });
-      const float own = shares != nullptr ? shares[first % kBlock + lane() % kDepth] : 1;
+      const float own = Weighted ? shares[first % kBlock + lane() % kDepth] : 1;
 #pragma unroll
       for (int i = 0; i < kDepth; ++i) {
-        const float share = __shfl_sync(kAllLanes, own, i);
+        const float share = Weighted ? __shfl_sync(kAllLanes, own, i) : 1;
         if ((has(i) & counted >> i) != 0) add(rows[i], share);
       }
       if (!reaches(copy)) continue;
@@ -56,7 +56,9 @@ class Pool {
     }
   }
 
-  [[nodiscard]] FOVEA_INLINE float mean(int c) const { return weighted_[c] / count_; }
+  [[nodiscard]] FOVEA_INLINE float mean(int c) const {
+    return (Weighted ? weighted_[c] : sum[c]) / count_;
+  }
 
   /// Writes the mean, if there is a tensor of `Stored` for it.
   template <class Stored>
@@ -127,15 +129,15 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   pool.template store_mean<T>(to.rounded_means);
 }
 
-template <class T, int D>
+template <class T, int D, bool Weighted>
 __global__ void __launch_bounds__(kWarps* kWarp)
     pool_kv_kernel(Source k, Source v, PoolGrid grid, Keys keys, KeyPooling to) {
-  using Block = Pool<T, D / kWarp>;
+  using Block = Pool<T, D / kWarp, Weighted>;
   if (PoolGrid::warp() >= grid.warps) return;
   const GridPosition at(PoolGrid::warp(), grid.blocks, grid.heads);
   const KeyBits bits(keys, at.batch, at.part);
-  const float* shares = to.shares;
-  if (shares != nullptr) shares += (at.flat_head * grid.blocks + at.part) * kBlock;
+  const float* shares =
+      Weighted ? to.shares + (at.flat_head * grid.blocks + at.part) * kBlock : nullptr;
   const Block key(k, to.k_copy, at, bits.present, keys.tokens, shares);
   key.template store_mean<T>(to.k_means);
   const Block value(v, to.v_copy, at, bits.present, keys.tokens, shares);
@@ -153,7 +155,7 @@ __global__ void __launch_bounds__(kWarps* kWarp)
 
 /// Writes the caller's tensors, which may have any strides.
 template <class T, int D>
-__global__ void __launch_bounds__(kWarps* kWarp)
+__global__ void __launch_bounds__(kWarps* kWarp, 1)
     means_kernel(Source x, PoolGrid grid, Keys keys, int head_dim, View means,
                  detail::CountsView counts) {
   using Block = Pool<T, D / kWarp>;
@@ -192,8 +194,9 @@ void pool_kv(const KvFormat& format, const View& k, const View& v, const Keys& k
   const detail::Shape shape = with_tokens(shape_of(format), keys.tokens);
   const PoolGrid grid(shape);
   with_sparse_type_and_head_dim(format, [&]<class T, int D>() {
-    launch(pool_kv_kernel<T, D>, grid.thread_blocks(), kWarps * kWarp, 0, stream,
-           Source(k, shape, keys.order), Source(v, shape, keys.order), grid, keys, to);
+    launch(to.shares != nullptr ? pool_kv_kernel<T, D, true> : pool_kv_kernel<T, D, false>,
+           grid.thread_blocks(), kWarps * kWarp, 0, stream, Source(k, shape, keys.order),
+           Source(v, shape, keys.order), grid, keys, to);
   });
 }
 

@@ -45,6 +45,14 @@ FOVEA_INLINE void mma(Sum* d, const std::uint32_t* a, const std::uint32_t* b) {
   }
 }
 
+/// The same over 8 floats, of which it reads 11 bits each.
+FOVEA_INLINE void mma_tf32(float* d, const float (&left)[4], const float (&right)[2]) {
+  const auto bits = [](float x) { return __float_as_uint(x); };
+  const std::uint32_t a[4] = {bits(left[0]), bits(left[1]), bits(left[2]), bits(left[3])};
+  const std::uint32_t b[2] = {bits(right[0]), bits(right[1])};
+  FOVEA_MMA("m16n8k8.row.col.f32.tf32.tf32.f32", "+f", d);
+}
+
 #undef FOVEA_MMA
 
 }  // namespace fovea::cuda

@@ -20,14 +20,20 @@ struct PickWorthiest {
     const int filled = ceil_div(keys.present, kBlock);
     const float* worths = clusters.worths + std::int64_t{flat_head / p.heads_per_kv} *
                                                 detail::round_up(p.routes.key_blocks, kBlock);
-#pragma unroll 4
-    for (int block = lane(); block < p.routes.key_blocks; block += kWarp) {
+    const auto worth = [&](int block, float score, float gain) {
       // A NaN ranks first, whatever the scale's sign.
-      const bool first = block < keys.sink_blocks() || scores[block] == INFINITY;
-      const float worth =
-          first ? INFINITY : fminf(fmaf(scores[block], scale, worths[block]), INFINITY);
-      scores[block] = block < filled ? worth : -INFINITY;
+      const bool first = block < keys.sink_blocks() || score == INFINITY;
+      return block >= filled ? -INFINITY
+                             : (first ? INFINITY : fminf(fmaf(score, scale, gain), INFINITY));
+    };
+#pragma unroll 4
+    for (int block = 4 * lane(); block < p.routes.key_blocks; block += 4 * kWarp) {
+      auto& four = *reinterpret_cast<float4*>(scores + block);
+      const float4 gains = __ldg(reinterpret_cast<const float4*>(worths + block));
+      four = {worth(block, four.x, gains.x), worth(block + 1, four.y, gains.y),
+              worth(block + 2, four.z, gains.z), worth(block + 3, four.w, gains.w)};
     }
+    if (filled == 0) return write_row(p.routes, row, [](int /*block*/) { return false; });
     __syncwarp();
     const bool of_sink = row % p.routes.query_blocks <
                          clusters.sides[Clusters::kQueries].parts_of(batch).sink_blocks();

@@ -1,59 +1,11 @@
 // Writes each tile's itinerary from the routes of its query blocks, as one warp.
 #include "cuda/attend/key_walk.hpp"
 #include "cuda/attend/stretch.cuh"
+#include "cuda/route/legs.hpp"
 #include "cuda/stages.hpp"
 
 namespace fovea::cuda {
 namespace {
-
-/// Goes through the key blocks, a lane to each, and finds their owners.
-class Owners {
- public:
-  FOVEA_INLINE Owners(const WalkParams& p, const Tile& tile) : routes_(p.routes) {
-    // Each of the first lanes looks after one query block.
-    if (lane() * kBlock >= tile.rows) return;
-    bits_ = p.routes.row_bits(p.route_row(tile) + lane());
-    left_ = max(p.routed_blocks(tile, lane()), 0);
-  }
-
-  /// Calls `use(block, owners)` with the whole warp, for each run of blocks that any route visits.
-  FOVEA_INLINE void each(auto use) const {
-    int left = left_;
-    unsigned next = word_at(0);
-    for (int word = 0; word < routes_.words(); ++word) {
-      unsigned bits = next;
-      next = word_at(word + 1);
-      // A route's last blocks may hold no key that its queries can see.
-      while (__popc(bits) > left) bits ^= 0x80000000U >> __clz(static_cast<int>(bits));
-      left -= __popc(bits);
-      unsigned owners = 0;
-#pragma unroll
-      for (int sharer = 0; sharer < kMostSharers; ++sharer) {
-        owners |= (__shfl_sync(kAllLanes, bits, sharer) >> lane() & 1) << sharer;
-      }
-      if (any_lane(owners != 0)) use(word * kWarp + lane(), owners);
-    }
-  }
-
- private:
-  [[nodiscard]] FOVEA_INLINE unsigned word_at(int word) const {
-    return left_ > 0 && word < routes_.words() ? bits_[word] : 0;
-  }
-
-  const Routes& routes_;
-  const std::uint32_t* bits_ = nullptr;
-  int left_ = 0;
-};
-
-/// Counts the warp's blocks in `counts[owners]`. Returns how many with these owners came before.
-FOVEA_INLINE int count(int* counts, unsigned owners) {
-  const unsigned alike = __match_any_sync(kAllLanes, owners);
-  const int rank = counts[owners] + __popc(alike & ((1U << lane()) - 1));
-  __syncwarp();
-  if (alike >> lane() == 1) counts[owners] = rank + 1;
-  __syncwarp();
-  return rank;
-}
 
 struct Params {
   WalkParams walk;
@@ -63,61 +15,126 @@ struct Params {
   const float* leans;
 };
 
-/// Writes the blocks of the routed steps, with their owners for flags. Returns how many there are.
-FOVEA_INLINE int write_blocks(const WalkParams& p, const Tile& tile, Stop* stops) {
-  __shared__ int blocks[kOwnerSets], placed[kOwnerSets];
-  if (lane() < kOwnerSets) blocks[lane()] = placed[lane()] = 0;
-  __syncwarp();
-  const Owners routes(p, tile);
-  routes.each([&](int /*block*/, unsigned owners) { count(blocks, owners); });
-  const int odd = p.itineraries.step_blocks - 1;
-  const Legs legs(blocks, p.itineraries.step_blocks);
-  routes.each([&](int block, unsigned owners) {
-    const int rank = count(placed, owners);
-    if (owners == 0) return;
-    legs.place(owners, rank, [&](int index, unsigned by) {
-      stops[index >> odd].blocks[index & odd] = block;
-      if ((index & odd) == 0) stops[index >> odd].flags = by;
-    });
-  });
-  __syncwarp();
-  if (const int index = lane() < kMostSharers ? legs.filler(lane()) : -1; index >= 0) {
-    stops[index / 2].blocks[1] = stops[index / 2].blocks[0];
+/// The routes of a tile's query blocks, as far as their queries can see.
+class TileRoutes {
+ public:
+  FOVEA_INLINE TileRoutes(const WalkParams& p, const Tile& tile)
+      : p_(p),
+        bits_(p.routes.row_bits(p.route_row(tile))),
+        end_(p.keys.span(tile.batch).end),
+        diagonal_(p.diagonal(p.keys.span(tile.batch), tile)),
+        valid_(__ballot_sync(kAllLanes,
+                             lane() * kBlock < tile.rows && p.routed_blocks(tile, lane()) >= 0)) {}
+
+  /// The query blocks that have rows and a well-formed route.
+  [[nodiscard]] FOVEA_INLINE unsigned valid() const { return valid_; }
+  [[nodiscard]] FOVEA_INLINE int diagonal() const { return diagonal_; }
+
+  /// Calls `use(owners, word, bits)` with the whole warp, a lane to a word, for each set of owners.
+  FOVEA_INLINE void each(auto use) const {
+    for (int word = lane(); word - lane() < p_.routes.words(); word += kWarp) {
+      unsigned routes[kMostSharers];
+#pragma unroll
+      for (int sharer = 0; sharer < kMostSharers; ++sharer) {
+        const int seen =
+            ceil_div(min(end_, diagonal_ + (sharer + 1) * kBlock - 1), kBlock) - 32 * word;
+        const bool reads = (valid_ >> sharer & 1) != 0 && seen > 0;
+        routes[sharer] =
+            reads ? bits_[sharer * p_.routes.words() + word] & __funnelshift_lc(~0U, 0, seen) : 0;
+      }
+#pragma unroll
+      for (unsigned owners = 1; owners < kOwnerSets; ++owners) {
+        unsigned bits = ~0U;
+#pragma unroll
+        for (int sharer = 0; sharer < kMostSharers; ++sharer) {
+          bits &= (owners >> sharer & 1) != 0 ? routes[sharer] : ~routes[sharer];
+        }
+        use(owners, word, bits);
+      }
+    }
   }
-  __syncwarp();
-  return legs.steps();
+
+  /// A proxy is hidden if its block was visited, or if it lies past the last.
+  FOVEA_INLINE void hide_proxies(HiddenProxies* hidden) const {
+    for (int i = lane(); i < 2 * kMostSharers * p_.itineraries.proxy_blocks; i += kWarp) {
+      const int sharer = i % kMostSharers;
+      const int word = i / kMostSharers;
+      const int proxies = (valid_ >> sharer & 1) != 0 ? max(p_.proxies.tokens - 32 * word, 0) : 0;
+      const std::uint32_t* route = bits_ + sharer * p_.routes.words();
+      std::uint32_t bits = ~__funnelshift_lc(~0U, 0, proxies);
+      if (p_.proxy_span == 1 && proxies > 0) {
+        bits |= route[word];
+      } else {
+        for (int bit = 0; bit < min(proxies, 32); ++bit) {
+          bits |= (Routes::has(route, (32 * word + bit) * p_.proxy_span) ? 1U : 0U) << bit;
+        }
+      }
+      reinterpret_cast<std::uint32_t*>(&hidden[word / 2].from[sharer])[word % 2] = bits;
+    }
+  }
+
+ private:
+  const WalkParams& p_;
+  const std::uint32_t* bits_;
+  int end_, diagonal_;
+  unsigned valid_;
+};
+
+/// The sum of `count` over the lanes before this one.
+FOVEA_INLINE int sum_before(int count) {
+  int sum = count;
+#pragma unroll
+  for (int step = 1; step < kWarp; step *= 2) {
+    const int other = __shfl_up_sync(kAllLanes, sum, step);
+    if (lane() >= step) sum += other;
+  }
+  return sum - count;
 }
 
-/// Replaces a routed step's owners with its mask flags.
-FOVEA_INLINE void flag_blocks(const WalkParams& p, const Tile& tile, Stop& stop) {
-  const int diagonal = p.diagonal(p.keys.span(tile.batch), tile);
-  unsigned flags = block_flags(p.keys, tile.batch, stop.blocks[0], diagonal);
+/// Lists the key blocks, leg after leg. Odd blocks fill their owners' legs from the end.
+FOVEA_INLINE Legs list_blocks(const TileRoutes& routes, int step_blocks, std::uint16_t* list) {
+  PerLeg blocks{};
+  routes.each([&](unsigned owners, int /*word*/, unsigned bits) {
+    blocks[owners] += __reduce_add_sync(kAllLanes, __popc(bits));
+  });
+  const Legs legs(blocks, step_blocks);
+  PerLeg listed{};
+  routes.each([&](unsigned owners, int word, unsigned bits) {
+    int at = legs.start(owners) + listed[owners] + sum_before(__popc(bits));
+    listed[owners] += __reduce_add_sync(kAllLanes, __popc(bits));
+    for (; bits != 0 && at < legs.end(owners); bits &= bits - 1)
+      list[at++] = 32 * word + lowest_bit(bits);
+    if (bits == 0) return;
+#pragma unroll
+    for (unsigned owner = 1; owner < kOwnerSets; owner *= 2) {
+      int later = 0;
+#pragma unroll
+      for (unsigned leg = 1; leg < kOwnerSets; ++leg) {
+        later += leg > owners && (leg & owner) != 0 && legs.hands_over(leg, blocks[leg]) ? 1 : 0;
+      }
+      if ((owners & owner) != 0) list[legs.end(owner) - 1 - later] = 32 * word + lowest_bit(bits);
+    }
+  });
+  __syncwarp();
+  return legs;
+}
+
+/// A step's blocks and mask flags.
+FOVEA_INLINE Stop routed_stop(const WalkParams& p, int batch, int diagonal,
+                              const std::uint16_t* blocks, int count) {
+  Stop stop{.blocks = {blocks[0], blocks[count - 1]}};
+  unsigned flags = block_flags(p.keys, batch, blocks[0], diagonal);
   if (p.itineraries.step_blocks == 1) {
     stop.blocks[1] = flags >> kTrailingShift;
   } else {
-    const bool filler = stop.blocks[1] == stop.blocks[0];
-    flags |= filler ? kCut : block_flags(p.keys, tile.batch, stop.blocks[1], diagonal);
+    flags |= count == 1 ? kCut : block_flags(p.keys, batch, blocks[1], diagonal);
   }
   stop.flags = flags & kMaskFlags;
-}
-
-/// A proxy is hidden if its block was visited, or if it lies past the last.
-FOVEA_INLINE void hide_proxies(const WalkParams& p, const Tile& tile, HiddenProxies* hidden) {
-  for (int sharer = 0; sharer * kBlock < tile.rows; ++sharer) {
-    const std::uint32_t* bits = p.routes.row_bits(p.route_row(tile) + sharer);
-    const auto ballot = [&](int proxy) {
-      return __ballot_sync(kAllLanes,
-                           proxy >= p.proxies.tokens || Routes::has(bits, proxy * p.proxy_span));
-    };
-#pragma unroll 2
-    for (int block = 0; block < p.itineraries.proxy_blocks; ++block) {
-      const int proxy = block * kBlock + lane();
-      hidden[block].from[sharer] = ballot(proxy) | std::uint64_t{ballot(proxy + kWarp)} << kWarp;
-    }
-  }
+  return stop;
 }
 
 __global__ void __launch_bounds__(kWarp) itinerary_kernel(const __grid_constant__ Params params) {
+  extern __shared__ std::uint16_t list[];
   const WalkParams& p = params.walk;
   const Itineraries& all = p.itineraries;
   const int flat_head = static_cast<int>(blockIdx.x) / all.tiles;
@@ -127,67 +144,68 @@ __global__ void __launch_bounds__(kWarp) itinerary_kernel(const __grid_constant_
                   .first_row = first_row,
                   .rows = min(params.queries - first_row, all.sharers * kBlock),
                   .queries = params.queries};
-  if (blockIdx.x == 0) *all.dealt = 0;
-  hide_proxies(p, tile, all.hidden_of(blockIdx.x));
-  Stop* stops = all.stops_of(blockIdx.x);
-  const int routed_steps = write_blocks(p, tile, stops);
   const int stretch = params.stretches
                           ? stretch_of(params.leans, flat_head / params.heads_per_kv,
                                        padded_head_dim(params.head_dim), params.head_dim)
                           : static_cast<int>(detail::kMaxTokens);
+  const TileRoutes routes(p, tile);
+  routes.hide_proxies(all.hidden_of(blockIdx.x));
+  const Legs legs = list_blocks(routes, all.step_blocks, list);
 
-  // Each of the first lanes counts one query block's steps. The proxies come last, for all.
-  const int own_blocks = lane() * kBlock < tile.rows ? p.routed_blocks(tile, lane()) : -1;
-  const int proxy_steps = all.proxy_blocks / all.step_blocks;
-  const int own_steps =
-      own_blocks < 0 ? Routes::kMalformed : ceil_div(own_blocks, all.step_blocks) + proxy_steps;
-  const unsigned valid = __ballot_sync(kAllLanes, own_blocks >= 0);
-  const int steps = valid == 0 ? 0 : routed_steps + proxy_steps;
-  int own_index = 0, steps_through = 0;
-  for (int first = 0; first < steps; first += kWarp) {
-    const int index = first + lane();
-    unsigned owners = index < steps ? valid : 0;
-    const auto proxy = static_cast<std::uint16_t>((index - routed_steps) * all.step_blocks);
+  // The proxies come last, for all.
+  const int proxy_steps = routes.valid() == 0 ? 0 : all.proxy_blocks / all.step_blocks;
+  const int steps = legs.steps() + proxy_steps;
+  Itinerary& itinerary = all.of_tile[blockIdx.x];
+  if (lane() < kMostSharers) {
+    const bool valid = (routes.valid() >> lane() & 1) != 0;
+    itinerary.own_steps[lane()] =
+        valid ? legs.steps(1U << lane()) + proxy_steps : Routes::kMalformed;
+    itinerary.steps = itinerary.steps_after[lane()] = steps;
+    if (blockIdx.x == 0) *all.dealt = 0;
+  }
+  __syncwarp();
+  for (int number = lane(); number < steps; number += kWarp) {
+    const int past = number - legs.steps();
+    const auto proxy = static_cast<std::uint16_t>(past * all.step_blocks);
+    Legs::Place place{.owners = routes.valid(), .index = number};
     Stop stop{.blocks = {proxy, static_cast<std::uint16_t>(all.step_blocks == 1 ? 0 : proxy + 1)},
               .flags = kProxies | kBiased};
-    if (index < routed_steps) {
-      stop = stops[index];
-      owners = stop.flags;
-      flag_blocks(p, tile, stop);
+    if (past < 0) {
+      place = legs.place(number);
+      stop = routed_stop(p, tile.batch, routes.diagonal(), list + place.first, place.blocks);
     }
 #pragma unroll
     for (int sharer = 0; sharer < kMostSharers; ++sharer) {
-      const bool own = (owners >> sharer & 1) != 0;
-      const unsigned all_own = __ballot_sync(kAllLanes, own);
-      const unsigned position = position_flags(
-          __shfl_sync(kAllLanes, own_index, sharer) + __popc(all_own & ((1U << lane()) - 1)),
-          __shfl_sync(kAllLanes, own_steps, sharer), stretch);
+      const int routed = legs.steps(1U << sharer);
+      const unsigned position = position_flags(past < 0 ? place.own_index[sharer] : routed + past,
+                                               routed + proxy_steps, stretch);
+      const bool own = (place.owners >> sharer & 1) != 0;
       stop.own_flags[sharer] = own ? stop.flags | position : kForeign;
-      if (lane() != sharer || all_own == 0) continue;
-      own_index += __popc(all_own);
-      steps_through = first + kWarp - __clz(static_cast<int>(all_own));
+      if (own && (position & kLastStep) != 0)
+        itinerary.steps_after[sharer] = steps - 1 - place.index;
     }
-    if (index < steps) stops[index] = stop;
+    all.stops_of(blockIdx.x)[place.index] = stop;
   }
-  if (lane() >= kMostSharers) return;
-  Itinerary& itinerary = all.of_tile[blockIdx.x];
-  itinerary.steps = steps;
-  itinerary.own_steps[lane()] = own_steps;
-  itinerary.steps_after[lane()] = steps - steps_through;
 }
 
 }  // namespace
 
 void write_itineraries(const detail::Problem& problem, const PreparedKv& kv, const Routing& routing,
                        cudaStream_t stream) {
+  const Itineraries& all = routing.itineraries;
   const Params params{.walk = walk_params(problem, {}, kv.keys, routing),
                       .queries = static_cast<int>(problem.q.tokens),
                       .heads_per_kv = static_cast<int>(problem.q.heads / problem.kv.heads),
                       .head_dim = static_cast<int>(problem.q.head_dim),
                       .stretches = problem.kv.quantized && problem.kv.pv == PvFormat::kFp8,
                       .leans = kv.quantized.leans};
-  launch(itinerary_kernel, problem.q.batch * problem.q.heads * routing.itineraries.tiles, kWarp, 0,
-         stream, params);
+  const auto list_bytes = [](std::int64_t blocks) {
+    return static_cast<int>((blocks + 2 * Itineraries::kSpareStops) * sizeof(std::uint16_t));
+  };
+  reserve_shared_memory(reinterpret_cast<const void*>(itinerary_kernel),
+                        list_bytes(detail::kMaxSparseBlocks));
+  launch(itinerary_kernel, problem.q.batch * problem.q.heads * all.tiles, kWarp,
+         list_bytes(routing.routes.key_blocks), stream, params);
 }
 
 }  // namespace fovea::cuda

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/prepare/source.cuh"
+#include "cuda/ptx/mma.cuh"
 #include "cuda/stages.hpp"
 
 namespace fovea::cuda {
@@ -35,16 +36,6 @@ struct Scoring {
 /// The rows are padded, so that neighbours lie in different banks of shared memory.
 using Queries = float[kRouterRows][kMaxSparseHeadDim + 4];
 
-/// Adds the product of 16 keys and 8 queries over 8 channels. It reads 11 bits of each number.
-FOVEA_INLINE void multiply(float (&sums)[4], float4 keys, float2 queries) {
-  const auto bits = [](float x) { return __float_as_uint(x); };
-  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32"
-      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-      : "r"(bits(keys.x)), "r"(bits(keys.y)), "r"(bits(keys.z)), "r"(bits(keys.w)),
-        "r"(bits(queries.x)), "r"(bits(queries.y)));
-}
-
 /// `x` rounded to 11 bits.
 FOVEA_INLINE float leading_part(float x) {
   return __uint_as_float((__float_as_uint(x) + 0x1000) & 0xffffe000);
@@ -60,9 +51,9 @@ FOVEA_INLINE void load_queries(const Scoring& p, int flat_head, int first, int r
       means.offset(flat_head / p.heads, first, flat_head % p.heads) + c * means.channel_stride;
   with_float_type(means.dtype, [&]<class Stored>(Stored) {
     const Stored* column = static_cast<const Stored*>(means.data) + origin;
-#pragma unroll 4
-    for (int row = static_cast<int>(threadIdx.x) / kMaxSparseHeadDim; row < kRouterRows;
-         row += kRouterThreads / kMaxSparseHeadDim) {
+#pragma unroll
+    for (int start = 0; start < kRouterRows; start += kRouterThreads / kMaxSparseHeadDim) {
+      const int row = start + static_cast<int>(threadIdx.x) / kMaxSparseHeadDim;
       const float mean =
           row < rows && c < p.head_dim ? static_cast<float>(column[row * means.token_stride]) : 0;
       queries[row][c] = Narrow ? static_cast<float>(static_cast<T>(mean)) : mean;
@@ -70,9 +61,32 @@ FOVEA_INLINE void load_queries(const Scoring& p, int flat_head, int first, int r
   });
 }
 
-/// A warp takes 32 keys at a time, and a lane 8 channels of four of them. The 16-bit keys enter
-/// the products whole, and so do `Narrow` queries, which have 16 bits. Others enter in two parts.
-/// Padding scores -inf.
+/// Adds the product of 16 keys and 8 queries over 32 channels, of which a lane has 8. `Narrow`
+/// queries have the keys' 16 bits. Others enter TF32 products in two parts, which keeps 22 bits.
+template <class T, bool Narrow>
+FOVEA_INLINE void multiply(float (&sums)[4], const Channels<8>& upper, const Channels<8>& lower,
+                           const float* query) {
+#pragma unroll
+  for (int i = 0; i < 4; i += Narrow ? 2 : 1) {
+    const float* q = query + 2 * i;
+    if constexpr (Narrow) {
+      const std::uint32_t keys[4] = {upper.pairs[i], lower.pairs[i], upper.pairs[i + 1],
+                                     lower.pairs[i + 1]};
+      const std::uint32_t queries[2] = {pack_pair<T>(q[0], q[1]), pack_pair<T>(q[2], q[3])};
+      mma<T>(sums, keys, queries);
+    } else {
+      const float2 a = unpack_pair<T>(upper.pairs[i]);
+      const float2 b = unpack_pair<T>(lower.pairs[i]);
+      const float keys[4] = {a.x, b.x, a.y, b.y};
+      const float high[2] = {leading_part(q[0]), leading_part(q[1])};
+      const float low[2] = {q[0] - high[0], q[1] - high[1]};
+      mma_tf32(sums, keys, low);
+      mma_tf32(sums, keys, high);
+    }
+  }
+}
+
+/// A warp takes 32 keys at a time, and a lane 8 channels of four of them. Padding scores -inf.
 template <class T, bool Narrow>
 FOVEA_INLINE void score_blocks(const Scoring& p, const Queries& queries, const T* keys,
                                float* scores) {
@@ -84,8 +98,9 @@ FOVEA_INLINE void score_blocks(const Scoring& p, const Queries& queries, const T
   for (int first = static_cast<int>(threadIdx.x) - lane(); first < padded;
        first += kRouterThreads) {
     float sums[kQueryTiles][2][4] = {};
-#pragma unroll 2
-    for (int start = 0; start < channels; start += 32) {
+#pragma unroll(Narrow ? 4 : 2)
+    for (int start = 0; start < kMaxSparseHeadDim; start += 32) {
+      if (!Narrow && start >= channels) break;
       const int channel = start + lane() % 4 * 8;
       Channels<8> k[4] = {};
 #pragma unroll
@@ -98,17 +113,8 @@ FOVEA_INLINE void score_blocks(const Scoring& p, const Queries& queries, const T
         const auto* q = static_cast<const float*>(
             __builtin_assume_aligned(&queries[8 * tile + own][channel], 16));
 #pragma unroll
-        for (int c = 0; c < 8; c += 2) {
-          const float2 whole{q[c], q[c + 1]};
-          const float2 high = Narrow ? whole : float2{leading_part(whole.x), leading_part(whole.y)};
-#pragma unroll
-          for (int half = 0; half < 2; ++half) {
-            const float2 upper = unpack_pair<T>(k[2 * half].pairs[c / 2]);
-            const float2 lower = unpack_pair<T>(k[2 * half + 1].pairs[c / 2]);
-            const float4 four{upper.x, lower.x, upper.y, lower.y};
-            if (!Narrow) multiply(sums[tile][half], four, {whole.x - high.x, whole.y - high.y});
-            multiply(sums[tile][half], four, high);
-          }
+        for (int half = 0; half < 2; ++half) {
+          multiply<T, Narrow>(sums[tile][half], k[2 * half], k[2 * half + 1], q);
         }
       }
     }
@@ -136,38 +142,59 @@ FOVEA_INLINE void write_row(const Routes& routes, int row, Chosen chosen) {
   if (lane() == 0) routes.counts[row] = count;
 }
 
-/// The floats in ascending order, from -inf at 0x007fffff to +inf at 0xff800000.
-FOVEA_INLINE float float_of_rank(unsigned rank) {
-  return __uint_as_float((rank & 0x80000000) != 0 ? rank ^ 0x80000000 : ~rank);
+/// The floats in ascending order, as integers, and back again.
+FOVEA_INLINE int rank_of(float x) {
+  return __float_as_int(x) ^ (__float_as_int(x) >> 31 & 0x7fffffff);
 }
+FOVEA_INLINE float float_of(int rank) { return __int_as_float(rank ^ (rank >> 31 & 0x7fffffff)); }
 
-/// Writes the row of the `wanted` best blocks, and of equals the first. It finds the last one's
-/// score bit by bit.
+/// Writes the row of the `wanted` best blocks, and of equals the first. No score is NaN.
 FOVEA_INLINE void pick_top(const Routes& routes, const float* scores, int wanted, int row) {
-  const int blocks = routes.key_blocks;
-  const auto count = [&](auto holds) {
-    int found = 0;
+  const auto each = [&](auto use) {
 #pragma unroll 4
-    for (int i = 4 * lane(); i < padded_score_row(blocks); i += 4 * kWarp) {
+    for (int i = 4 * lane(); i < padded_score_row(routes.key_blocks); i += 4 * kWarp) {
       const float4 four = *reinterpret_cast<const float4*>(scores + i);
-      found += holds(four.x) + holds(four.y) + holds(four.z) + holds(four.w);
+      for (const float score : {four.x, four.y, four.z, four.w}) use(score);
     }
-    return static_cast<int>(__reduce_add_sync(kAllLanes, found));
   };
-  unsigned rank = 0;
-  int reached = 0;
-  for (unsigned bit = 0x80000000; bit != 0 && reached != wanted; bit /= 2) {
-    const float trial = float_of_rank(rank | bit);
-    reached = count([&](float score) { return score >= trial ? 1 : 0; });
-    if (reached >= wanted) rank |= bit;
+  float least = INFINITY;
+  float most = -INFINITY;
+  each([&](float score) {
+    if (fabsf(score) < INFINITY) least = fminf(least, score), most = fmaxf(most, score);
+  });
+
+  // At least `wanted` scores reach `low`, and `above` of them, too few, reach `high`. The first
+  // trials follow the counts, between the finite scores' ends. Later ones halve the floats between.
+  constexpr int kGuesses = 12;
+  int low = rank_of(-INFINITY), high = rank_of(INFINITY) + 1;
+  int reached = padded_score_row(routes.key_blocks), above = 0;
+  least = float_of(__reduce_min_sync(kAllLanes, rank_of(least)));
+  most = float_of(__reduce_max_sync(kAllLanes, rank_of(most)));
+  for (int round = 0; reached != wanted && low + 1 < high; ++round) {
+    const float share =
+        __fdividef(static_cast<float>(reached - wanted), static_cast<float>(reached - above));
+    const int guess = rank_of(least + (most - least) * fmaf(share, 0.5F, 0.25F));
+    const int trial = round < kGuesses && guess > low && guess < high
+                          ? guess
+                          : (low >> 1) + (high >> 1) + (low & high & 1);
+    float found = 0;
+    each([&](float score) { found += score >= float_of(trial) ? 1 : 0; });
+    const int count = __reduce_add_sync(kAllLanes, static_cast<int>(found));
+    if (count >= wanted) {
+      low = trial, reached = count, least = float_of(trial);
+    } else {
+      high = trial, above = count, most = float_of(trial);
+    }
   }
-  const float least = fmaxf(float_of_rank(rank), -INFINITY);
-  int ties = wanted - count([&](float score) { return score > least ? 1 : 0; });
+  const float last = float_of(low);
+  if (reached == wanted)
+    return write_row(routes, row, [&](int block) { return scores[block] >= last; });
+  int ties = wanted - above;
   write_row(routes, row, [&](int block) {
-    const unsigned equal = __ballot_sync(kAllLanes, scores[block] == least);
+    const unsigned equal = __ballot_sync(kAllLanes, scores[block] == last);
     const bool early = __popc(equal & ((1U << lane()) - 1)) < ties;
     ties -= __popc(equal);
-    return scores[block] > least || (scores[block] == least && early);
+    return scores[block] > last || (scores[block] == last && early);
   });
 }
 

@@ -139,6 +139,10 @@ class Quantized : public QuantizedScores<Kind, PvFormat::kFp8, Tiles> {
   FOVEA_INLINE void softmax(Weights& weights, Scores& scores, Preview& preview, unsigned flags,
                             const StepNotes& notes, const Unmodified& modifier, auto release_keys,
                             auto await_values) {
+    if constexpr (Tiles.routed && Base::kIntegers) {
+      if ((flags & kProxies) != 0) [[unlikely]]
+        fold_biases(scores, preview, notes);
+    }
     if (!fits(scores, preview, flags)) [[unlikely]] {
       PerRow peak = mask(scores, preview, flags, notes, modifier);
       take_sinks(scores, preview, peak, notes, await_values);
@@ -188,6 +192,44 @@ class Quantized : public QuantizedScores<Kind, PvFormat::kFp8, Tiles> {
   }
 
  private:
+  /// Adds the proxies' biases to their products, in units of the factors. Their weights can then be
+  /// bytes, like those of the keys.
+  FOVEA_INLINE void fold_biases(Scores& scores, Preview& preview, const StepNotes& notes) const {
+    constexpr float kLeastFactor = 0x1p-60F;
+    bool able = this->p_.operands.shared_scales;
+#pragma unroll
+    for (int i = 0; i < 2 * kBlocks; ++i) {
+      const float factor = preview.factors[i / 2][i % 2];
+      able &= factor >= kLeastFactor && factor <= detail::kMostByteFactor;
+    }
+    if (any_lane(!able)) return;
+    preview.as_bytes = true;
+    const int sharer = own_block();
+    const int first = PreparedOrder::first();
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block) {
+      const auto hidden = static_cast<unsigned>(notes.hidden[block].from[sharer] >> first);
+      const PerRow inverse{fast_inverse(preview.factors[block][0]),
+                           fast_inverse(preview.factors[block][1])};
+#pragma unroll
+      for (int start = 0; start < kPerBlock / 2; start += 4) {
+        const float4 four =
+            *reinterpret_cast<const float4*>(notes.bias + block * kBlock + first + start);
+        float biases[4] = {four.x, four.y, four.z, four.w};
+        pin(biases);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const float bias = (hidden >> (start + i) & 1) != 0 ? -INFINITY : biases[i];
+#pragma unroll
+          for (int row = 0; row < 2; ++row) {
+            std::uint32_t& score = scores[block * kPerBlock + value_at(row, start + i)];
+            score = __float_as_uint(fmaf(bias, inverse[row], __uint_as_float(score)));
+          }
+        }
+      }
+    }
+  }
+
   FOVEA_INLINE void weigh_bytes(Weights& weights, const Scores& scores,
                                 const PerRow (&factors)[kBlocks]) const {
 #pragma unroll
