@@ -26,6 +26,8 @@ Launch = Callable[[torch.device, str], Iterator[Tensor]]
 
 _GRID = (3, 7, 9)
 _TOKENS = 189
+#: Past 3,072, tokens are cut into chunks before they are clustered.
+_CHUNKED_TOKENS = 3300
 #: More than four for each of an H100's 132 thread blocks, from where causal tiles go in pairs.
 _MANY_TILES = 541
 #: From 4,096, thread blocks work in teams. Eight such heads leave a last round to be shared.
@@ -125,6 +127,21 @@ class Calls:
             )
             yield fovea.route(self.q, self.k, quant=self.options["quant"], **call)
 
+    def clustered(self) -> Iterator[Tensor]:
+        """With and without sinks and padding, in one chunk and in two, with the order."""
+        long = self.noise(1, _CHUNKED_TOKENS, 1)
+        for q, k in [(self.q, self.k), (long, long), (self.q[:1], long)]:
+            lengths = self.ints(*[k.shape[1] - 70] * len(k))
+            padded = {"mask": self.keep(k.shape[1]), "kv_lengths": lengths}
+            calls: list[dict[str, Any]] = [
+                {"sparse": fovea.Clustered(0.1)},
+                {"sparse": fovea.Clustered(0.1, [(3, 9), (40, 120)]), **padded},
+            ]
+            for call in calls:
+                yield from fovea.attention(q, k, k, return_lse=True, **call, **self.options)
+                yield from fovea.order(q, k, **call)
+        yield from fovea.order(self.q, self.k, fovea.Vsa(0.5), grid=_GRID)
+
 
 def _other_calls(dtype: str, head_dim: int, device: torch.device, backend: str) -> Iterator[Tensor]:
     for quant in (None, fovea.Sage(pv="auto" if dtype == "bf16" else "16bit")):
@@ -132,6 +149,7 @@ def _other_calls(dtype: str, head_dim: int, device: torch.device, backend: str) 
         yield from itertools.chain(
             calls.dense(), calls.sinks(), calls.stages(), calls.packed(), calls.sparse()
         )
+        yield from calls.clustered()
 
 
 def jobs() -> dict[str, Launch]:

@@ -71,7 +71,10 @@ def fenced(request, device):
 @pytest.mark.parametrize("head_dim", [64, 128])
 @pytest.mark.parametrize(
     ("mode", "masked"),
-    [("vsa", False), *itertools.product(["dense", "sol", "skip", "pattern"], [False, True])],
+    [
+        ("vsa", False),
+        *itertools.product(["dense", "sol", "clustered", "skip", "pattern"], [False, True]),
+    ],
 )
 def test_no_stray_access(random, basic_quant, fenced, monkeypatch, mode, masked, head_dim):
     q, k, v = random.qkv(2, TOKENS, 2, head_dim)
@@ -80,6 +83,7 @@ def test_no_stray_access(random, basic_quant, fenced, monkeypatch, mode, masked,
         "dense": {},
         "vsa": {"sparse": fovea.Vsa(0.5), "grid": GRID},
         "sol": {"sparse": fovea.Sol()},
+        "clustered": {"sparse": fovea.Clustered(0.3, (100, 170) if masked else None)},
         "skip": {"sparse": fovea.SkipSoftmax(1.0)},
         "pattern": {"sparse": fovea.BlockSparse(random.keep(blocks, blocks))},
     }[mode] | {"quant": basic_quant}

@@ -13,7 +13,7 @@ from fovea.parallel._group import Group, Transfer
 from ..support.modes import Random, assert_same_bits, why_no_fp8
 from ..support.ranks import world
 from ..support.sharded import check, check_sparse, lopsided, make_mesh, moved, own_part, sharded
-from ..support.sparse_methods import METHODS, Sol, clustered, make_inputs, make_method
+from ..support.sparse_methods import RING_METHODS, Sol, clustered, make_inputs, make_method
 from .test_compile import check_block
 
 pytestmark = pytest.mark.gpu
@@ -50,11 +50,18 @@ def test_every_recipe_with_text_and_padding(device, mesh, random, quant):
 
 
 @two_ranks
-@pytest.mark.parametrize("name", METHODS)
+@pytest.mark.parametrize("name", RING_METHODS)
 def test_sparse(device, mesh, random, basic_quant, name):
     q, k, v = make_inputs(name, random, 2, TOKENS, 2, 128)
     method = make_method(name, random, q, k, v, GRID)
     check_sparse(mesh, method, q, k, v, basic_quant, device=device, split=lopsided)
+
+
+def test_clustered_gives_the_bits_of_one_device(device, random, basic_quant):
+    q, k, v = random.qkv(2, TOKENS, 2, 128)
+    options = {"sparse": fovea.Clustered(0.3, (10, 80)), "quant": basic_quant}
+    alone = fovea.attention(*(x.to(device) for x in (q, k, v)), **options)
+    assert_same_bits(sharded("u2", q, k, v, device=device, **options).out.cpu(), alone.cpu())
 
 
 @pytest.mark.parametrize("order", ["native", "morton"])
@@ -113,7 +120,7 @@ def _check_no_waiting(on, mesh, random, scheme, staged):
     q, k, v = random.qkv(1, TOKENS, 2, 128)
     padding = {"mask": random.keep(TOKENS), "kv_lengths": random.lengths(400)}
     cases = [{}, {"quant": Sage(), **padding}]
-    cases += [make_method(name, random, q, k, v, GRID).arguments() for name in METHODS]
+    cases += [make_method(name, random, q, k, v, GRID).arguments() for name in RING_METHODS]
     cases.append(Sol(token_order="hilbert", grid=GRID).arguments() | padding)
     cases = [case | {"scheme": scheme} for case in cases]
     for pairs in on.run(_without_waiting, mesh, (q, k, v), cases, staged):

@@ -12,7 +12,8 @@ from ..support import sparse_reference
 from ..support.modes import MODES, Random, assert_same_bits
 from ..support.sharded import KINDS, MESHES, check_sparse, lopsided, meshes, scheme_of, sharded
 from ..support.sparse_methods import (
-    METHODS,
+    RING_METHODS,
+    Clustered,
     Pattern,
     Sol,
     Vsa,
@@ -34,7 +35,7 @@ def random():
 
 
 @meshes(*KINDS)
-@pytest.mark.parametrize("name", METHODS)
+@pytest.mark.parametrize("name", RING_METHODS)
 def test_every_method(mesh, random, basic_quant, name):
     q, k, v = make_inputs(name, random, 2, TOKENS, 4, 32)
     method = make_method(name, random, q, k, v, GRID)
@@ -46,7 +47,7 @@ def test_every_method(mesh, random, basic_quant, name):
 
 
 @meshes("u2a2x2")
-@pytest.mark.parametrize("name", METHODS)
+@pytest.mark.parametrize("name", RING_METHODS)
 def test_grouped_heads_first(mesh, random, name):
     q, k, v = make_inputs(name, random, 1, TOKENS, 6, 32, kv_heads=3)
     method = make_method(name, random, q, k, v, GRID)
@@ -54,7 +55,7 @@ def test_grouped_heads_first(mesh, random, name):
 
 
 @meshes()
-@pytest.mark.parametrize("name", METHODS)
+@pytest.mark.parametrize("name", RING_METHODS)
 @pytest.mark.parametrize("mode", ["int8-pv8", "fp8-pv16"])
 def test_other_recipes(mesh, random, name, mode):
     q, k, v = make_inputs(name, random, 1, TOKENS, 3, 64)
@@ -75,6 +76,24 @@ def test_ulysses_gives_the_bits_of_one_device(mesh, random, basic_quant, name):
     q, k, v = random.qkv(1, TOKENS, 6, 32)
     options = make_method(name, random, q, k, v, GRID).arguments() | {"quant": basic_quant}
     assert_same_bits(sharded(mesh, q, k, v, **options).out, fovea.attention(q, k, v, **options))
+
+
+@meshes("u3", among=["u2", "u3"])
+def test_clustered_under_ulysses(mesh, random, basic_quant):
+    q, k, v = random.qkv(2, TOKENS, 6, 32, kv_heads=3)
+    method, lengths = Clustered(0.3, ((10, 80),)), random.lengths(TOKENS, 300)
+    result = check_sparse(mesh, method, q, k, v, basic_quant, split=lopsided, kv_lengths=lengths)
+    alone = fovea.attention(q, k, v, quant=basic_quant, kv_lengths=lengths, **method.arguments())
+    assert_same_bits(result.out, alone)
+
+
+@meshes("u3", among=["u3"])
+def test_clustered_sinks_count_from_the_first_replicated_key(mesh, random):
+    q, k, v = random.qkv(1, TOKENS, 3, 32, keys=70 + TOKENS)
+    text = {"replicated_k": k[:, :70], "replicated_v": v[:, :70]}
+    sparse = fovea.Clustered(0.3, (0, 70))
+    out = sharded(mesh, q, k[:, 70:], v[:, 70:], sparse=sparse, **text).out
+    assert_same_bits(out, fovea.attention(q, k, v, sparse=sparse))
 
 
 @meshes("r3")

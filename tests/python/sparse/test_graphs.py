@@ -55,6 +55,7 @@ def _every_method_in_one_graph(q, k, v, gate, block_mask, bsr, bits, means):
         {"sparse": fovea.Vsa(0.7), "grid": grid, "gate": gate, "fine_gate": v},
         {"sparse": fovea.Sol(0.5, "exact", token_order="morton"), "grid": grid},
         {"sparse": fovea.Sol(sink=(0, 77)), "quant": fovea.Sage()},
+        {"sparse": fovea.Clustered(0.3, [(0, 77), (400, 410)]), "quant": fovea.Sage()},
         {"sparse": fovea.SkipSoftmax(200.0), "causal": True},
         {"sparse": fovea.BlockSparse(block_mask, 128), "quant": fovea.Sage()},
         {"sparse": fovea.BlockSparse.from_bsr(*bsr, 128, **summaries)},
@@ -103,7 +104,7 @@ def _capture(inputs, quant, given):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["vsa", "vsa-gated", "sol", "sol-hilbert", "skip"])
+@pytest.mark.parametrize("name", ["vsa", "vsa-gated", "sol", "sol-hilbert", "skip", "clustered"])
 def test_graph_replay_finds_fresh_routes(random, basic_quant, name):
     inputs = make_inputs(name, random, 1, 1001, 2, 128)
     method = make_method(name, random, *inputs, GRID)

@@ -31,7 +31,9 @@ pytestmark = pytest.mark.usefixtures("large_memory")
 WAN_720P = (21, 45, 80)
 
 
-@pytest.mark.parametrize("name", ["vsa-gated", "sol-hilbert", "skip", "pattern-summaries"])
+@pytest.mark.parametrize(
+    "name", ["vsa-gated", "sol-hilbert", "skip", "pattern-summaries", "clustered"]
+)
 def test_offsets_past_32_bits(device, random, basic_quant, name):
     # 8.8 GB, of which only the pages in use are ever touched.
     buffer = torch.empty(1, 4200, 2**20, dtype=torch.bfloat16, device=device)

@@ -13,6 +13,7 @@ from ..support.modes import MODES, Random, additive, assert_same_bits, modes_on,
 from ..support.properties import seeded
 from ..support.sparse_methods import (
     METHODS,
+    Clustered,
     Pattern,
     Skip,
     Sol,
@@ -86,7 +87,7 @@ def _dirty_the_workspace(inputs, quant, given):
 @pytest.mark.parametrize("head_dim", [64, 128])
 def test_partial_tiles(random, basic_quant, name, head_dim):
     sizes = [(math.prod(grid), math.prod(grid), grid) for grid in SMALL_GRIDS]
-    if name.startswith(("skip", "pattern")):
+    if name.startswith(("skip", "pattern", "clustered")):
         sizes += [(queries, keys, None) for queries, keys in UNEQUAL_LENGTHS]
     for queries, keys, grid in sizes:
         inputs = make_inputs(name, random, 2, queries, 3, head_dim, keys=keys)
@@ -112,7 +113,7 @@ def test_equal_inputs_give_equal_bits(device, random, basic_quant, name):
         assert_same_bits(fovea.attention(q, k, v, quant=basic_quant, **given), first)
 
 
-@pytest.mark.parametrize("name", ["vsa", "sol", "skip", "pattern"])
+@pytest.mark.parametrize("name", ["vsa", "sol", "skip", "pattern", "clustered"])
 def test_workspace_is_linear_in_the_length_but_for_the_routes(device, random, basic_quant, name):
     def workspace(grid):
         x = torch.empty(1, math.prod(grid), 8, 128, dtype=torch.bfloat16, device=device)
@@ -140,6 +141,11 @@ def _draw_method(draw, random, name, q, k, v, grid):
             draw(st.sampled_from(["native", "morton", "hilbert"])),
             grid,
         )
+    if name == "clustered":
+        ends = st.tuples(*[st.integers(0, k.shape[1])] * 2).map(sorted).map(tuple)
+        return Clustered(
+            draw(st.sampled_from([0.05, 0.3, 1])), (*draw(st.lists(ends, max_size=2)),)
+        )
     if name == "skip":
         return Skip(k.shape[1] * draw(st.sampled_from([0, 0.1, 0.6, 2])))
     block_size = draw(st.sampled_from([64, 64, 128, 192]))
@@ -161,13 +167,14 @@ def _draw_options(draw, random, name, quant, batch, keys):
         options["kv_lengths"] = random.lengths(*lengths)
     if name != "vsa" and draw(st.booleans()):
         keep = random.keep(batch, 1, 1, keys, share=draw(st.sampled_from([0.3, 0.95])))
-        takes_bias = name != "sol" and (quant is None or (name == "skip" and not options["causal"]))
+        takes_bias = quant is None or (name == "skip" and not options["causal"])
+        takes_bias &= name not in ("sol", "clustered")
         boolean = not takes_bias or draw(st.booleans())
         options["mask"] = keep if boolean else additive(keep) + random.normal(keys, std=0.5)
     return options
 
 
-@pytest.mark.parametrize("name", ["vsa", "sol", "skip", "pattern", "proxies"])
+@pytest.mark.parametrize("name", ["vsa", "sol", "skip", "pattern", "proxies", "clustered"])
 @seeded(25)
 @given(data=st.data())
 def test_any_call_matches(device, name, data):
@@ -178,6 +185,8 @@ def test_any_call_matches(device, name, data):
     grid = (draw(st.integers(1, 6)), draw(st.integers(3, 11)), draw(st.integers(5, 13)))
     keys = math.prod(grid) + (draw(st.sampled_from([0, 1, 77])) if name == "sol" else 0)
     queries = keys if name in ("vsa", "sol") else draw(st.integers(1, 400))
+    if name == "clustered" and draw(st.booleans()):
+        queries = keys
     head_dim = draw(st.sampled_from([64, 128]) | st.integers(24, 128))
     dtype = draw(st.sampled_from([torch.bfloat16, torch.float16]))
     shape = (batch, queries, kv_heads * group, head_dim)

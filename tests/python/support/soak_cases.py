@@ -15,7 +15,7 @@ from ..kernels import test_norm_rope
 from . import reference, sparse_methods
 from .modes import MODES, Random, additive, assert_matches, assert_result, modes_on
 from .packed import E4M3, Requests, run
-from .sparse_methods import Pattern, Skip, Sol, Vsa, in_layout
+from .sparse_methods import Clustered, Pattern, Skip, Sol, Vsa, in_layout
 
 # The most rows of a tile, and enough tiles for two to five rounds of an H100's 132 thread blocks.
 TILE_ROWS, MANY_TILES = 192, (270, 700)
@@ -269,6 +269,12 @@ def _sol(draw, q, k, v, grid):
     return Sol(tau, threshold, draw.pick("sink", None, sink), order, grid)
 
 
+def _clustered(draw, q, k, v, grid):
+    starts = [draw.dice.randrange(k.shape[1]) for _ in range(draw.dice.choice([0, 0, 1, 3]))]
+    sinks = tuple((start, min(start + 77, k.shape[1])) for start in starts)
+    return Clustered(draw.pick("density", 0.05, 0.15, 0.5, 1), draw.pick("sinks", sinks))
+
+
 def _skip(draw, q, k, v, grid):
     return Skip(draw.pick("threshold", 0.25, 0.5, 1.0) * k.shape[1])
 
@@ -285,7 +291,7 @@ def _sparse(make_method, draw):
     draw.arithmetic()
     batch, queries, keys, heads, kv_heads, head_dim = draw.shape(128)
     grid = None
-    if make_method in (_vsa, _sol):
+    if make_method in (_vsa, _sol) or (make_method is _clustered and draw.chance(0.6)):
         grid = _grid(draw, queries if "many" in draw.notes["size"] else keys)
         queries = keys = math.prod(grid)
     make = sparse_methods.tiered if make_method is _skip else Random.qkv
@@ -297,7 +303,7 @@ def _sparse(make_method, draw):
         options["kv_lengths"] = draw.lengths(batch, keys, keys // 2 if summarised else 0)
     if make_method is not _vsa and draw.chance(0.2):
         options["mask"] = draw.random.keep(batch, 1, 1, keys, share=0.7)
-    if grid is None and not summarised:
+    if make_method in (_skip, _pattern) and not summarised:
         options["causal"] = draw.chance(0.4)
     draw.note(options)
     (layout, inputs), rows = draw.placed(q, k, v), draw.rows(q, k)
@@ -344,13 +350,14 @@ KINDS = {
     "paged": _packed,
     "vsa": functools.partial(_sparse, _vsa),
     "sol": functools.partial(_sparse, _sol),
+    "clustered": functools.partial(_sparse, _clustered),
     "skip": functools.partial(_sparse, _skip),
     "pattern": functools.partial(_sparse, _pattern),
     "norm_rope": _norm_rope,
 }
 # Cases take these in turn, so that a few have every kind. Their count is odd, so that each kind
 # comes to every stream.
-_TURNS = [*KINDS, *["dense"] * 4]
+_TURNS = [*KINDS, *["dense"] * 5]
 
 
 def make_case(seed, number, device):

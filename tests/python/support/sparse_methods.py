@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from fractions import Fraction
 
 import torch
 from torch.nn.functional import pad
@@ -12,7 +13,9 @@ from . import sparse_reference as reference
 from .modes import EIGHT_BIT, EXACT, assert_lse_matches, assert_matches
 
 # Between them these take every path: a token order, gates, proxies, blocks wider than 64.
-METHODS = ("vsa", "vsa-gated", "sol", "sol-hilbert", "skip", "pattern", "pattern-summaries")
+RING_METHODS = ("vsa", "vsa-gated", "sol", "sol-hilbert", "skip", "pattern", "pattern-summaries")
+# The last needs all of a head's queries on one rank.
+METHODS = (*RING_METHODS, "clustered")
 # Those that take a key mask and lengths.
 MASKED_METHODS = METHODS[2:]
 
@@ -66,6 +69,45 @@ class Sol:
 
     def attention(self, q, k, v, routes, **options):
         return reference.sol_attention(q, k, v, routes, self.blocks(q), **options)
+
+
+@dataclass(frozen=True)
+class Clustered:
+    density: float = 0.4
+    sinks: tuple = ()
+    #: Those that fovea chose, if it ran on other tensors than the reference gets.
+    orders: tuple | None = None
+
+    def arguments(self, put=_unmoved, layout="NHD"):
+        return {"sparse": fovea.Clustered(self.density, self.sinks or None)}
+
+    def _orders(self, q, k, rows=None, **options):
+        orders = self.orders or fovea.order(q, k, **self.arguments(), **options)
+        return [x.to(q.device).long() for x in orders]
+
+    def assert_rules(self, routes, q, k, label, **options):
+        """No reference predicts the order, but it has its parts, and each route its size."""
+        orders = self._orders(q, k, **options)
+        options.pop("scale", None)
+        parts = reference.cluster_parts(q, k, self.sinks, **options)
+        for x, order, part in zip((q, k), orders, parts, strict=True):
+            tokens = torch.arange(x.shape[1], device=x.device).expand(len(x), x.shape[2], -1)
+            assert torch.equal(order.sort().values, tokens), f"{label} no permutation"
+            assert (part[:, None].take_along_dim(order, 2).diff() >= 0).all(), f"{label} parts"
+        sizes = [reference.count_blocks(x.shape[1]) for x in (q, k)]
+        assert (routes.dtype, routes.shape) == (torch.bool, (len(q), q.shape[2], *sizes)), label
+        for own, queries, keys in zip(routes, *parts, strict=True):
+            marks = (queries == reference.SINK, keys == reference.SINK, keys != reference.PADDING)
+            dense, sinks, filled = (reference.count_blocks(x.sum().item()) for x in marks)
+            kept = sinks + math.ceil(Fraction(str(self.density)) * (filled - sinks))
+            assert own[..., :sinks].all(), f"{label} a sink is left out"
+            assert own[:, :dense, :filled].all(), f"{label} a sink's queries are not dense"
+            assert not own[..., filled:].any(), f"{label} a block of padding is visited"
+            assert (own[:, dense:].sum(-1) == kept).all(), f"{label} rows do not keep {kept}"
+
+    def attention(self, q, k, v, routes, **options):
+        orders = self._orders(q, k, **options)
+        return reference.clustered_attention(q, k, v, routes, orders, self.sinks, **options)
 
 
 @dataclass(frozen=True)
@@ -137,7 +179,7 @@ def random_pattern(random, q, k, block_size=64, share=0.5):
 
 
 def make_method(name, random, q, k, v, grid=None):
-    """One of `METHODS`, set up for these inputs. All but skip and the patterns need `grid`."""
+    """One of `METHODS`, set up for these inputs. VSA and SOL need `grid`."""
     if name == "vsa":
         return Vsa(grid)
     if name == "vsa-gated":
@@ -146,6 +188,8 @@ def make_method(name, random, q, k, v, grid=None):
         return Sol()
     if name == "sol-hilbert":
         return Sol(thresh_type="exact", token_order="hilbert", grid=grid)
+    if name == "clustered":
+        return Clustered()
     if name == "skip":
         return Skip(0.5 * k.shape[1])
     block_size = {"pattern": 64, "pattern-summaries": 128}[name]
@@ -233,6 +277,9 @@ def check_routes(method, q, k, quant=None, *, close_calls=False, label="", **opt
 
 
 def _judge_routes(method, routes, q, k, quant, close_calls, label, options):
+    if isinstance(method, Clustered):
+        method.assert_rules(routes, q, k, label, **options)
+        return
     expected = method.routes(q, k, quant, **options)
     share = 0.2 if quant is not None and isinstance(method, Skip) else 0.02
     assert_routes(routes, expected, 1 if close_calls else share, label)
@@ -271,6 +318,8 @@ def check(
     shared = {name: put(x) if torch.is_tensor(x) else x for name, x in options.items()}
     shared |= {"layout": layout, "quant": quant, "grid": given.pop("grid", None)}
     routes = fovea.route(*inputs[:2], given["sparse"], **shared).to(q.device)
+    if isinstance(method, Clustered):
+        method = replace(method, orders=fovea.order(*inputs[:2], given["sparse"], **shared))
     _judge_routes(method, routes, q, k, quant, close_calls, label, options)
 
     gated = "gate" in given or "fine_gate" in given

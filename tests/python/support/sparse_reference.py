@@ -345,3 +345,87 @@ def skip_routes(
     longest_key = k.double().norm(dim=-1).masked_fill(absent[..., None], 0).max()
     size = abs(scale) * q.double().norm(dim=-1).max() * longest_key / math.sqrt(q.shape[-1])
     return Routes(margin >= 0, margin, (noise * size).expand_as(margin))
+
+
+SINK, OTHER, PADDING = range(3)
+
+
+def cluster_parts(q, k, sinks, mask=None, kv_lengths=None):
+    """The [B,S] part that each query, and each key, belongs to."""
+    keys = torch.full(k.shape[:2], OTHER, device=k.device)
+    for start, stop in sinks:
+        keys[:, start:stop] = SINK
+    keys[key_bias(k, mask, kv_lengths) == -math.inf] = PADDING
+    return keys if q.shape[1] == k.shape[1] else keys.new_full(q.shape[:2], OTHER), keys
+
+
+def sample_queries(q, kv_heads, parts):
+    """For each batch entry, the float64 [Hkv,samples,D] queries that moments are taken from."""
+    group, samples = q.shape[2] // kv_heads, []
+    for own, part in zip(q, parts, strict=True):
+        begin = BLOCK * count_blocks((part == SINK).sum().item())
+        tokens = part.argsort(stable=True)[begin : (part != PADDING).sum().item()]
+        size, count = len(tokens), min(len(tokens), 1024)
+        places = [(i * size + (i * 0x9E3779B9 % 2**32 * size >> 32)) // count for i in range(count)]
+        members = torch.arange(count, device=q.device) % group
+        chosen = own.unflatten(1, (kv_heads, group))[tokens[places], :, members]
+        samples.append(chosen.double().nan_to_num(0, 0, 0).transpose(0, 1))
+    return samples
+
+
+def _in_blocks(x, order, counts):
+    """[B,H,N,64,D], with zeros past each entry's first `counts` slots; and which are before."""
+    x = x.double().transpose(1, 2).take_along_dim(order.long()[..., None], 2)
+    x = pad(x, (0, 0, 0, -x.shape[2] % BLOCK))
+    held = (torch.arange(x.shape[2], device=x.device) < counts[:, None])[:, None]
+    return (y.unflatten(2, (-1, BLOCK)) for y in (x.masked_fill(~held[..., None], 0), held))
+
+
+def cluster_summaries(q, k, v, key_order, parts, scale):
+    """Each block's [B,Hkv,N,D] key and value, in the inputs' type, and its [B,Hkv,N] bias."""
+    samples = sample_queries(q, k.shape[2], parts[0])
+    mean_query = torch.stack([x.sum(1) / max(x.shape[1], 1) for x in samples])
+    present = (parts[1] != PADDING).sum(1)
+    (keys, held), (values, _) = (_in_blocks(x, key_order, present) for x in (k, v))
+    tilts = scale * torch.einsum("bhnid,bhd->bhni", keys, mean_query)
+    shares = tilts.masked_fill(~held, -math.inf).softmax(-1).masked_fill(~held, 0)
+    entropy = -shares.xlogy(shares).sum(-1)
+    means = ((shares[..., None] * x).sum(3).to(k.dtype).double() for x in (keys, values))
+    return *means, entropy.masked_fill(~held[..., 0], -math.inf)
+
+
+def cluster_worths(q, k, orders, parts, scale):
+    """[B,H,Nq,Nk]: what blocks are ranked by, if the features miss nothing. It takes no padding."""
+    group, everything = q.shape[2] // k.shape[2], (parts[1] != PADDING).sum(1)
+    samples = torch.stack(sample_queries(q, k.shape[2], parts[0]))
+    mean = samples.mean(2, keepdim=True)
+    metric = (samples - mean).mT @ (samples - mean) / samples.shape[2] + 0.1 * mean.mT @ mean
+    keys = next(_in_blocks(k, orders[1], everything))
+    keys = keys - keys.mean(3, keepdim=True)
+    spread = abs(scale) * (keys @ metric[:, :, None] * keys).sum(-1).mean(-1).sqrt()
+    summaries, _, entropy = cluster_summaries(q, k, k, orders[1], parts, scale)
+    gains = (entropy + spread / 2 + (spread + 0.1).log()).repeat_interleave(group, 1)
+    queries = next(_in_blocks(q, orders[0], everything)).mean(3)
+    return scale * queries @ summaries.repeat_interleave(group, 1).mT + gains[:, :, None]
+
+
+def clustered_attention(
+    q, k, v, routes, orders, sinks, *, rows=None, scale=None, mask=None, kv_lengths=None
+):
+    heads, scale = q.shape[2], _scale(q, scale)
+    parts = cluster_parts(q, k, sinks, mask, kv_lengths)
+    summaries = (*cluster_summaries(q, k, v, orders[1], parts, scale), orders[1].argsort() // BLOCK)
+    keys, values, biases, key_blocks = (
+        x.repeat_interleave(heads // k.shape[2], 1) for x in summaries
+    )
+    own_values = _by_head(v.masked_fill((parts[1] == PADDING)[..., None, None], 0), heads)
+    values, query_blocks = torch.cat([own_values, values], 2), orders[0].argsort() // BLOCK
+    outs, lses = [], []
+    for chunk, scores in _row_scores(q, k, _rows(q, rows), scale, False, mask, kv_lengths):
+        exact = routes.take_along_dim(query_blocks[..., chunk, None], 2)
+        scores.masked_fill_(~exact.gather(3, key_blocks[:, :, None].expand_as(scores)), -math.inf)
+        stand_ins = scale * _by_head(q[:, chunk], heads) @ keys.mT + biases[:, :, None]
+        scores = torch.cat([scores, stand_ins.masked_fill(exact, -math.inf)], -1)
+        lses.append(scores.logsumexp(-1))
+        outs.append((scores.softmax(-1) @ values).masked_fill(lses[-1][..., None] == -math.inf, 0))
+    return torch.cat(outs, 2).transpose(1, 2), torch.cat(lses, 2)
