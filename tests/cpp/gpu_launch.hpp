@@ -71,6 +71,16 @@ struct GpuLaunch {
                       : cuda::schedule_of(problem, division, requests);
 
     work.resize(schedule.clusters * schedule.cluster_size);
+    if (hopper && routed) {
+      // After its first, a thread block takes the next tile whenever it is ready.
+      for (int number = 0; number < schedule.tiles; ++number) {
+        const cuda::Tile tile = schedule.routed_tile(number);
+        const int block =
+            number < schedule.clusters ? number : dice.between(1, schedule.clusters) - 1;
+        work.at(block).push_back({tile, tile});
+      }
+      return;
+    }
     for (unsigned block = 0; block < work.size(); ++block) {
       // Only Hopper's thread blocks stay for more rounds.
       for (int round = 0; (hopper || round == 0) && schedule.has_tile(block, round); ++round) {

@@ -241,7 +241,7 @@ class DrawnRoutes {
     proxies.blocks = ceil_div(proxies.tokens, kBlock);
     biases_.resize(batch * proxies.blocks * kBlock);
     std::iota(biases_.begin(), biases_.end(), 0.0F);
-    proxies.bias = biases_.data();
+    routing.proxies.biases = proxies.bias = biases_.data();
   }
 
   [[nodiscard]] bool has(int entry, int query, int block) const {
@@ -258,24 +258,38 @@ class DrawnRoutes {
   std::vector<float> biases_;
 };
 
+/// Each has a route of its own.
+std::vector<Tile> query_blocks(const std::vector<Work>& rounds) {
+  std::vector<Tile> blocks;
+  for (const auto& [whole, own] : rounds) {
+    for (int row = 0; row < own.rows; row += kBlock) {
+      Tile& block = blocks.emplace_back(own);
+      block.first_row += row;
+      block.rows = std::min(own.rows - row, kBlock);
+    }
+  }
+  return blocks;
+}
+
 template <int Blocks>
 void walk_routes(Tally& tally, const DrawnRoutes& drawn) {
   static_assert(cuda::KeyWalk<cuda::RoutedWalk<Blocks>>);
   const cuda::WalkParams params = tally.params(drawn.routing);
   for (const auto& rounds : tally.launch.work) {
-    for (const auto& [tile, own] : rounds) {
+    for (const Tile& tile : query_blocks(rounds)) {
       cuda::RoutedWalk<Blocks> walk(params, tile);
       // The proxies that were met, in order, each with its bias.
       std::vector<std::pair<int, float>> met, expected;
       for (int index = 0; index < walk.steps(); ++index) {
         const Step<Blocks> step = walk.step(index);
         if (!cuda::of_proxies<true>(step)) {
-          tally.add(own, step);
+          tally.add(tile, step);
           continue;
         }
         ASSERT_NE(step.flags & cuda::kBiased, 0U);
         float biases[Blocks * kBlock] = {};
-        for (int lane = 0; lane < cuda::kWarp; ++lane) walk.write_proxy_biases(step, biases, lane);
+        for (int lane = 0; lane < cuda::kWarp; ++lane)
+          walk.write_proxy_biases(tile, step, biases, lane);
         for (int i = 0; i < Blocks * kBlock; ++i) {
           if (biases[i] != -INFINITY)
             met.emplace_back(step.blocks[i / kBlock] * kBlock + i % kBlock, biases[i]);
@@ -303,6 +317,15 @@ TEST(GpuWalk, RoutesMeetEveryRoutedKeyOnceAndEveryOtherBlockByItsProxy) {
     plain_steps += tally.plain_steps;
   }
   EXPECT_GT(plain_steps, 500);
+}
+
+TEST(GpuWalk, ProxiesMayHaveBiasesForEachKeyHead) {
+  std::vector<float> biases(2 * 3 * 2 * kBlock);
+  const cuda::Routing routing{
+      .proxies = {.keys = {.tokens = 70, .blocks = 2}, .biases = biases.data(), .heads = 3}};
+  const auto params = cuda::walk_params({}, {.tile_rows = kBlock}, {}, routing);
+  const Tile tile{.batch = 1, .head = 3, .kv_head = 1};
+  EXPECT_EQ(params.biases(tile, true, 1), &biases.at(((3 + 1) * 2 + 1) * kBlock));
 }
 
 TEST(GpuWalk, BadLengthsAndRoutesLeadToNoKey) {
