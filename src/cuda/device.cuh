@@ -64,6 +64,14 @@ FOVEA_INLINE float min_or_nan(float a, float b) {
   return a;
 }
 
+// Start to fetch an address into the L1 cache, and into the L2 cache.
+FOVEA_INLINE void prefetch_near(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+FOVEA_INLINE void prefetch_far(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 FOVEA_INLINE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;

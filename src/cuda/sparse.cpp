@@ -26,20 +26,12 @@ void place_keys(const RoutedWorkspace& work, const Task& task, cudaStream_t stre
   weigh_proxies(keys, work.routing.proxies, batch, problem.sparse.masked_proxies, stream);
 }
 
-/// The one pass over the caller's tensors that comes before routing.
-void pool_inputs(const RoutedWorkspace& work, const Task& task, cudaStream_t stream) {
+/// The pass over K and V that comes before routing and quantising.
+void pool_keys(const RoutedWorkspace& work, const Task& task, cudaStream_t stream) {
   const Problem& problem = work.slotted;
   const Routing& routing = work.routing;
   const QuantizedKv& quantized = work.kv.quantized;
   const bool means = problem.sparse.means;
-  if (work.q_means.data != nullptr || work.scratch.q.data != nullptr) {
-    pool_q(problem, task.args.q, work.scratch.order,
-           {.copy = work.scratch.q,
-            .means = work.q_means,
-            .rounded_means = work.rounded_q_means,
-            .parts = work.clusters.sides[Clusters::kQueries].parts},
-           stream);
-  }
   if (means || problem.kv.quantized || !problem.kv.in_place) {
     pool_kv(problem.kv, task.keys.k, task.keys.v, work.kv.keys,
             {.k_copy = work.kv.k,
@@ -110,12 +102,20 @@ void prepare(const Task& task, cudaStream_t stream) {
   const KvFormat& format = work.slotted.kv;
   const Routing& routing = work.routing;
   place_keys(work, task, stream);
-  pool_inputs(work, task, stream);
-  if (!format.quantized) return;
+  pool_keys(work, task, stream);
+  const QueryPooling queries{.copy = work.scratch.q,
+                             .means = work.q_means,
+                             .rounded_means = work.rounded_q_means,
+                             .parts = work.clusters.sides[Clusters::kQueries].parts};
+  if (!format.quantized) {
+    if (queries.means.data == nullptr && queries.copy.data == nullptr) return;
+    return pool_q(work.slotted, task.args.q, work.scratch.order, queries, stream);
+  }
   combine_summaries(format, work.kv, stream);
   quantize_kv(format, task.keys, work.kv.keys, work.kv.quantized, stream);
   quantize_kv(format, {.k = routing.k_means, .v = routing.v_means}, routing.proxies.keys,
               routing.proxies.quantized, stream);
+  quantize_q(work.slotted, task.args, work.kv, work.scratch, stream, queries);
 }
 
 void route(const Task& task, cudaStream_t stream) {
@@ -132,7 +132,6 @@ void attend(const Task& task, const Family& family, int multiprocessors, cudaStr
       loop_workspace(task.problem, family, task.keys.prepared, task.args.scratch);
   const Problem& slotted = work.slotted;
   if (slotted.sparse.coarse) attend_coarse(work, family, multiprocessors, stream);
-  if (slotted.kv.quantized) quantize_q(slotted, task.args, work.kv, work.scratch, stream);
   if (work.routing.itineraries.sharers > 0)
     write_itineraries(slotted, work.kv, work.routing, stream);
 

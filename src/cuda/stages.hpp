@@ -42,9 +42,17 @@ void combine_summaries(const KvFormat& format, const PreparedKv& kv, cudaStream_
 void quantize_kv(const KvFormat& format, const detail::PrepareArgs& from, const Keys& keys,
                  const QuantizedKv& to, cudaStream_t stream);
 
-/// Writes the 8-bit blocks of Q, and its shifts if the LSE is wanted.
+/// What pooling writes: each part that is not null. The copies are in slots.
+struct QueryPooling {
+  detail::View copy{}, means{}, rounded_means{};
+  /// [batch], if some queries may be padding.
+  const detail::Parts* parts = nullptr;
+};
+
+/// Writes the 8-bit blocks of Q, its shifts if the LSE is wanted, and any means of `pooling`.
 void quantize_q(const detail::Problem& problem, const detail::AttendArgs& args,
-                const PreparedKv& kv, const Scratch& scratch, cudaStream_t stream);
+                const PreparedKv& kv, const Scratch& scratch, cudaStream_t stream,
+                const QueryPooling& pooling = {});
 
 void merge(std::span<const detail::Result> parts, const detail::Shape& shape,
            const detail::Result& merged, cudaStream_t stream);
@@ -58,12 +66,7 @@ void order_slots(const detail::Ordering& order, const Keys& keys, cudaStream_t s
 void weigh_proxies(const Keys& keys, const Proxies& proxies, std::int64_t batch, bool masked,
                    cudaStream_t stream);
 
-/// What pooling writes: each part that is not null. The copies are in slots.
-struct QueryPooling {
-  detail::View copy, means, rounded_means;
-  /// [batch], if some queries may be padding.
-  const detail::Parts* parts = nullptr;
-};
+/// As `QueryPooling`.
 struct KeyPooling {
   detail::View k_copy{}, v_copy{}, k_means{}, v_means{};
   /// [head][slot]: what each key weighs in those means, unless all weigh alike.

@@ -123,6 +123,36 @@ FOVEA_INLINE void store_tokens(const StoreParams& p, const Tile& tile, const int
   }
 }
 
+/// A warp fetches what `store_rows` will read for a routed tile, since all its warpgroups would
+/// wait.
+FOVEA_INLINE void prefetch_rows(const StoreParams& p, const Tile& tile) {
+  const Gates& gates = p.gates.gates;
+  const auto own = static_cast<int>(thread_index() % kWarp);
+  if (!p.order.exists()) return;
+#pragma unroll 1
+  for (int row = own; row < tile.rows; row += kWarp) {
+    const int* slot = p.order.of(tile.batch, tile.head) + tile.first_row + row;
+    prefetch_near(slot);
+    if (gates.coarse_gate.data == nullptr && gates.fine_gate.data == nullptr) continue;
+    const int token = *slot;
+    const auto fetch = [&](const View& gate) {
+      if (gate.data == nullptr || token < 0 || !p.gates.vectorized) return;
+      const auto* from =
+          static_cast<const std::uint16_t*>(gate.data) + gate.offset(tile.batch, token, tile.head);
+      prefetch_far(from);
+      prefetch_far(from + p.head_dim - 1);
+    };
+    fetch(gates.coarse_gate);
+    fetch(gates.fine_gate);
+  }
+  if (gates.coarse_gate.data == nullptr) return;
+#pragma unroll 1
+  for (int row = 0; row < tile.rows; row += kBlock) {
+    prefetch_near(static_cast<const float*>(gates.coarse.data) + min(4 * own, p.head_dim - 1) +
+                  gates.coarse.offset(tile.batch, (tile.first_row + row) / kBlock, tile.head));
+  }
+}
+
 /// Writes the thread's rows of a tile. `Routed` rows go back to their tokens, through the gates.
 template <int N, bool Routed, class Value>
 FOVEA_INLINE void store_rows(const StoreParams& p, const Tile& tile, const PerRow& lse,

@@ -103,15 +103,20 @@ __global__ void __launch_bounds__(kThreads) basis_kernel(const __grid_constant__
   for (unsigned i = threadIdx.x / kWarp; i < 2 * Clusters::kRows; i += kThreads / kWarp) {
     const unsigned side = i / Clusters::kRows;
     const unsigned row = i % Clusters::kRows;
-    float offset = 0;
+    const auto entry = [&](int c) {
+      if (row < kFeatures) return m.projections[side][c][row] / step;
+      return row == kFeatures ? m.means[Clusters::kQueries][c] : 0;
+    };
+    float largest = 0;
+    for (int c = lane(); c < D; c += kWarp) largest = fmaxf(largest, fabsf(entry(c)));
+    largest = __uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(largest)));
+    float of_mean = 0;
     for (int c = lane(); c < D; c += kWarp) {
-      float x = row == kFeatures ? m.means[Clusters::kQueries][c] : 0;
-      if (row < kFeatures) x = m.projections[side][c][row] / step;
-      const auto rounded = static_cast<T>(x);
+      const auto rounded = static_cast<T>(largest > 0 ? entry(c) / largest : 0);
       static_cast<T*>(p.projections)[(first * Clusters::kRows + i) * D + c] = rounded;
-      offset += static_cast<float>(rounded) * m.means[side][c];
+      of_mean += static_cast<float>(rounded) * m.means[side][c];
     }
-    p.offsets[first * Clusters::kRows + i] = warp_sum(offset);
+    p.terms[first * Clusters::kRows + i] = {largest, -largest * warp_sum(of_mean)};
   }
 }
 

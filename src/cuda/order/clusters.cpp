@@ -31,7 +31,7 @@ Clusters carve_clusters(const detail::Problem& problem, Carver& carver) {
   clusters.means = carver.take<float>(2 * heads * channels);
   clusters.covariances = carver.take<float>(2 * heads * channels * channels);
   clusters.projections = carver.take<std::uint16_t>(2 * heads * Clusters::kRows * channels);
-  clusters.offsets = carver.take<float>(2 * heads * Clusters::kRows);
+  clusters.terms = carver.take<float2>(2 * heads * Clusters::kRows);
   clusters.steps = carver.take<float>(heads);
   clusters.tilts = carver.take<float>(keys.start_of(heads));
   clusters.shares = carver.take<float>(keys.start_of(heads));

@@ -47,9 +47,10 @@ struct Clusters {
   int batch = 0;
   /// [key head][side][channel], and [key head][side][channel][channel], of the samples.
   float *means = nullptr, *covariances = nullptr;
-  /// [key head][side][kRows][channel], in the inputs' type; and what each feature gives the mean.
+  /// [key head][side][kRows][channel], in the inputs' type. A row's largest entry is 1, which keeps
+  /// it in fp16's range, and a token's feature is its product with the row times `x`, plus `y`.
   void* projections = nullptr;
-  float* offsets = nullptr;
+  float2* terms = nullptr;
   /// [key head]: the score that one step of a feature stands for, before the softmax scale.
   float* steps = nullptr;
   /// [key head][token]: the mean query's score, in log2 units.
@@ -73,7 +74,7 @@ void sort_into_parts(const Clusters& clusters, const detail::SinkRanges& sinks,
 /// Fills the means and covariances.
 void sample_moments(const Clusters& clusters, const detail::Problem& problem, const detail::View& q,
                     const detail::View& k, cudaStream_t stream);
-/// Fills the projections, offsets and steps.
+/// Fills the projections, terms and steps.
 void fit_basis(const Clusters& clusters, const KvFormat& format, cudaStream_t stream);
 /// Fills the features and tilts, and starts each head's order.
 void project_tokens(const Clusters& clusters, const detail::Problem& problem, const detail::View& q,

@@ -36,7 +36,7 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   const int channel = lane() % 4 * 8;
 
   Channels<8> projection[kTiles][kPieces];
-  float2 offsets[kTiles];
+  float4 terms[kTiles];
 #pragma unroll
   for (int tile = 0; tile < kTiles; ++tile) {
     const T* row = static_cast<const T*>(p.projections) + (first_row + 8 * tile + lane() / 4) * D;
@@ -44,8 +44,7 @@ __global__ void __launch_bounds__(kWarps* kWarp)
     for (int i = 0; i < kPieces; ++i) {
       projection[tile][i] = *reinterpret_cast<const Channels<8>*>(row + 32 * i + channel);
     }
-    offsets[tile] =
-        *reinterpret_cast<const float2*>(p.offsets + first_row + 8 * tile + lane() % 4 * 2);
+    terms[tile] = *reinterpret_cast<const float4*>(p.terms + first_row + 8 * tile + lane() % 4 * 2);
   }
 
   const int end = min((at.part + 1) * kWarpTokens, side.tokens);
@@ -59,11 +58,9 @@ __global__ void __launch_bounds__(kWarps* kWarp)
     source.load<false>(x, at.batch, at.head, [&](int i) {
       return int2{token_of(i % 2) < end ? token_of(i % 2) : -1, i / 2 * 32 + channel};
     });
-    float sums[kTiles][4];
+    float sums[kTiles][4] = {};
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) sums[tile][i] = -(i % 2 == 0 ? offsets[tile].x : offsets[tile].y);
 #pragma unroll
       for (int i = 0; i < 2 * kPieces; ++i) {
         const std::uint32_t* upper = x[i / 2 * 2].pairs + i % 2 * 2;
@@ -71,6 +68,10 @@ __global__ void __launch_bounds__(kWarps* kWarp)
         const std::uint32_t tokens[4] = {upper[0], lower[0], upper[1], lower[1]};
         mma<T>(sums[tile], tokens, projection[tile][i / 2].pairs + i % 2 * 2);
       }
+      const float4 t = terms[tile];
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        sums[tile][i] = i % 2 == 0 ? fmaf(sums[tile][i], t.x, t.y) : fmaf(sums[tile][i], t.z, t.w);
     }
 #pragma unroll
     for (int row = 0; row < 2; ++row) {

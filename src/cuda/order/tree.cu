@@ -189,6 +189,9 @@ __global__ void __launch_bounds__(kTreeThreads, 2)
       segment = {max(root.begin, start), min(root.end, start + kChunk)};
     }
   }
+  // The registers have no room for this.
+  __shared__ int* order;
+  order = head.order + start;
   const int held = segment.end - start - own;
 #pragma unroll
   for (int i = 0; i < kOwnTokens; ++i)
@@ -219,7 +222,7 @@ __global__ void __launch_bounds__(kTreeThreads, 2)
   }
 #pragma unroll
   for (int i = 0; i < kOwnTokens; ++i) {
-    if (i < held) head.order[start + own + i] = numbers[own + i];
+    if (i < held) order[own + i] = numbers[own + i];
   }
 }
 

@@ -1,6 +1,7 @@
-// Which keys of a block there are.
+// Which keys, or queries, of a block there are.
 #pragma once
 
+#include "core/sparse/clusters.hpp"
 #include "cuda/device.cuh"
 #include "cuda/prepared.hpp"
 
@@ -21,6 +22,23 @@ struct KeyBits {
   /// Lane l gives bits l and 32 + l.
   static FOVEA_INLINE std::uint64_t ballot(bool low, bool high) {
     return __ballot_sync(kAllLanes, low) | std::uint64_t{__ballot_sync(kAllLanes, high)} << 32;
+  }
+};
+
+/// Likewise. Queries that are padding are present, but must not steer the others of their block.
+struct QueryBits {
+  std::uint64_t present, counted;
+
+  /// `parts` is null unless some queries may be padding.
+  FOVEA_INLINE QueryBits(const SlotOrder& order, int tokens, const detail::Parts* parts, int batch,
+                         int head, int block) {
+    const auto holds_token = [&](int slot) {
+      return slot < tokens && (!order.exists() || order.of(batch, head)[slot] >= 0);
+    };
+    present = KeyBits::ballot(holds_token(block * kBlock + lane()),
+                              holds_token(block * kBlock + kWarp + lane()));
+    const int real = parts != nullptr ? parts[batch].present - block * kBlock : 0;
+    counted = real > 0 && real < kBlock ? (std::uint64_t{1} << real) - 1 : present;
   }
 };
 

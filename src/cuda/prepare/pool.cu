@@ -115,16 +115,8 @@ __global__ void __launch_bounds__(kWarps* kWarp)
     pool_q_kernel(Source q, PoolGrid grid, SlotOrder order, int tokens, QueryPooling to) {
   if (PoolGrid::warp() >= grid.warps) return;
   const GridPosition at(PoolGrid::warp(), grid.blocks, grid.heads);
-  const auto holds_token = [&](int slot) {
-    return slot < tokens && (!order.exists() || order.of(at.batch, at.head)[slot] >= 0);
-  };
-  const int slot = at.part * kBlock + lane();
-  const std::uint64_t present = KeyBits::ballot(holds_token(slot), holds_token(slot + kWarp));
-  // Queries that are padding are copied, but must not steer the others of their block.
-  const int real = to.parts != nullptr ? to.parts[at.batch].present - at.part * kBlock : 0;
-  const std::uint64_t counted =
-      real > 0 && real < kBlock ? (std::uint64_t{1} << real) - 1 : present;
-  const Pool<T, D / kWarp> pool(q, to.copy, at, present, tokens, nullptr, counted);
+  const QueryBits bits(order, tokens, to.parts, at.batch, at.head, at.part);
+  const Pool<T, D / kWarp> pool(q, to.copy, at, bits.present, tokens, nullptr, bits.counted);
   pool.template store_mean<float>(to.means);
   pool.template store_mean<T>(to.rounded_means);
 }

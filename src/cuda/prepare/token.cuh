@@ -14,10 +14,13 @@ class Token {
   /// This thread's token within the block.
   static FOVEA_INLINE int index() { return static_cast<int>(threadIdx.x) / 4; }
 
-  /// A negative `token` is all zeros.
-  FOVEA_INLINE Token(const Source& source, const GridPosition& at, int token) {
+  /// A negative `token` is all zeros. Its `D` channels are also left in `copy`, if that is given.
+  FOVEA_INLINE Token(const Source& source, const GridPosition& at, int token,
+                     Channels<8>* copy = nullptr) {
     Channels<8> units[kValues / 8];
     source.load(units, at.batch, at.head, [&](int i) { return int2{token, channel(8 * i)}; });
+#pragma unroll
+    for (int i = 0; i < kValues && copy != nullptr; i += 8) copy[channel(i) / 8] = units[i / 8];
 #pragma unroll
     for (int i = 0; i < kValues; ++i) x_[i] = units[i / 8].template get<T>(i % 8);
   }

@@ -98,9 +98,8 @@ FOVEA_INLINE void score_blocks(const Scoring& p, const Queries& queries, const T
   for (int first = static_cast<int>(threadIdx.x) - lane(); first < padded;
        first += kRouterThreads) {
     float sums[kQueryTiles][2][4] = {};
-#pragma unroll(Narrow ? 4 : 2)
-    for (int start = 0; start < kMaxSparseHeadDim; start += 32) {
-      if (!Narrow && start >= channels) break;
+#pragma unroll(Narrow ? 1 : 2)
+    for (int start = 0; start < channels; start += 32) {
       const int channel = start + lane() % 4 * 8;
       Channels<8> k[4] = {};
 #pragma unroll
@@ -201,7 +200,7 @@ FOVEA_INLINE void pick_top(const Routes& routes, const float* scores, int wanted
 /// A whole warp calls `picker(p, scores, query, row)`, which ends in `write_row`. With
 /// `Picker::kNarrow`, the queries' means are first rounded to the keys' type.
 template <class T, class Picker>
-__global__ void __launch_bounds__(kRouterThreads, 2)
+__global__ void __launch_bounds__(kRouterThreads, Picker::kNarrow ? 3 : 2)
     select_kernel(const __grid_constant__ Scoring p, const __grid_constant__ Picker picker) {
   __shared__ alignas(16) Queries queries;
   const int padded = padded_score_row(p.routes.key_blocks);

@@ -28,6 +28,12 @@ struct BlockSource
     return (p.operands.shared_scales ? kBlock / kSharedScaleKeys : kBlock) * sizeof(float);
   }
 
+  /// A warp fetches the tile's part of an array with a number for each query.
+  static FOVEA_INLINE void prefetch(const P& p, const float* numbers, const Tile& tile) {
+    const auto row = static_cast<int>(thread_index() % kWarp * 8);
+    if (row < tile.rows) prefetch_near(numbers + Base::query_block(p, tile, 0) * kBlock + row);
+  }
+
   static FOVEA_INLINE void load_queries(const P& p, const Tile& tile, int group, std::uint8_t* to,
                                         Barrier& done) {
     copy_bulk(to, Base::queries(p, tile, group), kQueryBytes, done);

@@ -7,17 +7,29 @@
 
 namespace fovea::cuda::sm90 {
 
-/// Claims routed tiles one ahead of the loading warps, as one thread.
-template <NumberFormat Format>
-FOVEA_INLINE void deal_tiles(const typename Format::Source::P& p, SharedMemory<Format>& shared) {
+/// Claims routed tiles one ahead of the loading warps, as one warp. When those turn to the next
+/// tile, the last is a few steps from its finish, and this warp fetches what that will read.
+template <NumberFormat Format, class Source = Format::Source>
+FOVEA_INLINE void deal_tiles(const typename Source::P& p, SharedMemory<Format>& shared) {
   DealtTile& dealt = shared.dealt[0];
 #pragma unroll 1
-  for (unsigned parity = 1;; parity ^= 1) {
+  for (unsigned number = blockIdx.x, parity = 0; number < p.schedule.tiles; parity ^= 1) {
+    const unsigned last = number;
+    if (elected()) {
+      dealt.number = gridDim.x + atomicAdd(p.walk.itineraries.dealt, 1);
+      dealt.slot.full.arrive();
+    }
+    __syncwarp();
+    number = dealt.number;
     dealt.slot.empty.wait(parity);
-    const unsigned number = gridDim.x + atomicAdd(p.walk.itineraries.dealt, 1);
-    dealt.number = number;
-    dealt.slot.full.arrive();
-    if (number >= p.schedule.tiles) return;
+    __syncwarp();
+    const Tile tile = p.schedule.routed_tile(last);
+    prefetch_rows(p.store, tile);
+    if constexpr (requires { p.operands.shifts; }) {
+      Source::prefetch(p, p.operands.shifts, tile);
+      if (number < p.schedule.tiles)
+        Source::prefetch(p, p.operands.q.scales, p.schedule.routed_tile(number));
+    }
   }
 }
 

@@ -204,7 +204,7 @@ __global__ void __launch_bounds__(threads_of(Format::Source::kTiling), 1)
     if (role == 2) return Loader<Format, Walk, Modifier, Operand::kValues>(p, shared).run();
     if (role == 1 && lane() == 0) load_queries<Format, Walk>(p, shared);
     if constexpr (kTiling.routed) {
-      if (role == 3 && lane() == 0) deal_tiles(p, shared);
+      if (role == 3) deal_tiles(p, shared);
     }
   }
 }
