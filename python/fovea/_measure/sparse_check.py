@@ -83,8 +83,9 @@ def _mean_queries(problem: Problem) -> Tensor:
     count = min(len(tokens), _SAMPLES)
     i = torch.arange(count, device=q.device)
     jitter = i * 0x9E3779B9 % 2**32 * len(tokens) >> 32
-    sample = q[:, tokens[(i * len(tokens) + jitter) // max(count, 1)]].unflatten(2, (kv_heads, -1))
-    return sample[:, i, :, i % sample.shape[3]].double().sum(0) / max(count, 1)
+    picked = tokens[(i * len(tokens) + jitter) // max(count, 1)]
+    groups: Tensor = q.unflatten(2, (kv_heads, -1))
+    return groups[:, picked, :, i % groups.shape[3]].double().sum(0) / max(count, 1)
 
 
 def _tile_numbers(grid: Grid, device: torch.device) -> Tensor:
