@@ -14,7 +14,6 @@ from fovea.integrations._diffusers import StandIn, backend_of, takes_backend
 from fovea.integrations._runtime import redirect, scope
 from fovea.integrations._runtime.choice import NO_GATES, Gates
 from fovea.integrations._runtime.site import Site
-from fovea.integrations._sharding import exchange
 
 #: Whether `norm_rope` runs on each device that has been seen.
 _DEVICES: dict[str, bool] = {}
@@ -137,7 +136,7 @@ def _or_stock(fused: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(fused)
     def call(self: "Processor", attn: Any, *args: Any, **kwargs: Any) -> Any:
         # The stock processor would see only this rank's tokens or heads.
-        is_split = self.sites[0].shards is not None or self.share[1] > 1
+        is_split = self.sites[0].shares is not None or self.share[1] > 1
         if is_split or self.can_fuse(attn, _tensors((*args, *kwargs.values()))):
             return fused(self, attn, *args, **kwargs)
         return scope.run(
@@ -189,12 +188,13 @@ class Processor(StandIn):
         own = self.sites[0]
         for site in self.sites[1:]:
             own = site if site.place.role == role else own
-        if own.shards is not None:
-            makers = [partial(_computed, x) for x in (q, k, v)]
-            mask = scope.as_mask(mask, len(k.streams[0].x), sum(own.shards[1]))
-            return exchange.attend(own, makers, mask, gates).flatten(2)
+        if own.shares is not None:
+            mask = scope.as_mask(mask, len(k.streams[0].x), sum(own.shares[1]))
+            if not torch.compiler.is_compiling() and own.ranks and own.ranks.is_async:
+                sources = [partial(_computed, x) for x in (q, k, v)]
+                return own.exchange(sources, mask, gates).flatten(2)
         query, key, value = (_computed(x) for x in (q, k, v))
-        mask = scope.as_mask(mask, key.shape[0], key.shape[1])
+        mask = mask if own.shares else scope.as_mask(mask, key.shape[0], key.shape[1])
         return own(query, key, value, mask, gates, None, False, backend_of(self.stock)).flatten(2)
 
 

@@ -132,7 +132,7 @@ def test_operator_describes_its_result():
     fovea.accelerate(model, Config(kernel="sdpa"))
     (site,) = model.blocks[0].attn1.processor.sites
     q, k, v = torch.randn(3, 1, 2, 70, 64).transpose(2, 3)
-    arguments = (site.tag, q, k, v, None, None, None, site.key, None, None, None, False, "sdpa")
+    arguments = (site.tag, q, k, v, None, None, None, site.key, [], None, False, "sdpa")
     checks = ("test_schema", "test_faketensor")
     torch.library.opcheck(torch.ops.fovea.model_attention, arguments, test_utils=checks)
 

@@ -162,7 +162,8 @@ def test_nan_in_one_item_hides_nothing_in_another(random):
 
 def test_output_that_is_not_finite_fails_and_zeros_pass():
     zeros, nan = torch.zeros(1, 40, 2, 8), torch.full((1, 40, 2, 8), math.nan)
-    assert guard.worst_heads([zeros, nan, zeros + 1], zeros, 40) == [0, math.inf, math.inf]
+    worst = guard.worst_heads([zeros, nan, zeros + 1], zeros, 40, lambda x: x)
+    assert worst == [0, math.inf, math.inf]
 
 
 @pytest.mark.parametrize("queries", [1, 127, 255, 256, 300, 4608, 32760])

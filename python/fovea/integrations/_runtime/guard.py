@@ -113,10 +113,7 @@ def part(problem: Problem, rows: slice) -> Problem:
 
 
 def worst_heads(
-    outs: Sequence[Tensor],
-    exact: Tensor,
-    rows: int,
-    add_ranks: Callable[[Tensor], object] | None = None,
+    outs: Sequence[Tensor], exact: Tensor, rows: int, add_ranks: Callable[[Tensor], Tensor]
 ) -> list[float]:
     """The relative error of each of `outs`, [B,rows,H,D], in its worst head. It waits for them.
 
@@ -125,10 +122,7 @@ def worst_heads(
     # NaN that exact attention gives too comes from the inputs, and is no fault of the kernel's.
     terms = torch.stack((exact, *outs)).float().masked_fill_(~exact.isfinite(), 0)
     terms[1:] -= terms[0]
-    squares = terms.square_().sum((2, 4))
-    if add_ranks is not None:
-        add_ranks(squares)
-    squares = squares.cpu()
+    squares = add_ranks(terms.square_().sum((2, 4))).cpu()
     if rows < _FEW_ROWS:
         squares = squares.sum(1, keepdim=True)
     ratios = torch.where(squares[1:] == 0, 0, squares[1:] / squares[0]).sqrt()

@@ -107,8 +107,8 @@ class Schedule:
             tokens = self.layout.tokens if self.layout and is_known else None
             for site in sites:
                 setting, note = policy.setting(site.place, self._log.phase, tokens)
-                site.assign(policy, setting, note, self.layout, is_scheduled=self._varies)
-                site.shards = self._shards.get(site.place.role)
+                shares = self._shards.get(site.place.role)
+                site.assign(policy, setting, note, self.layout, shares, is_scheduled=self._varies)
 
     def _read_layout(self, inputs: Inputs) -> TokenLayout | None:
         if not (self._policy.methods or self.needs_grid):

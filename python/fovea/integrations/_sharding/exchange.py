@@ -6,91 +6,71 @@ It runs fovea's kernels. The ranks add up their times and their errors, so they 
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fovea import _launch, _ops, parallel, tuning
+from fovea import parallel, tuning
 from fovea._attention import explain
 from fovea.config._policy import Setting
-from fovea.integrations._runtime import guard, guarded, race
+from fovea.integrations._layout import TokenLayout
+from fovea.integrations._runtime import guard, race
 from fovea.integrations._runtime.choice import Choice, Gates, label
+from fovea.integrations._runtime.guarded import Caller, Work
 from fovea.integrations._runtime.log import Entry
-from fovea.integrations._runtime.site import Ranks, Site, caller, tagged, to_tokens
 from fovea.tuning import Candidate
 
-Maker = Callable[[], Tensor]
+#: Each rank's share of the queries, and of the keys.
+Shares = tuple[tuple[int, ...], tuple[int, ...]]
+#: Q, K or V, or what computes it while the one before it is sent.
+Source = Tensor | Callable[[], Tensor]
 
 
-def attend(site: Site, makers: Sequence[Maker], mask: Tensor | None, gates: Gates) -> Tensor:
-    """`makers` compute this rank's Q, K and V."""
-    assert site.shards is not None
-    rest = (mask, *gates, site.key, site.grid, site.sink, *site.shards)
-    if torch.compiler.is_compiling():
-        out: Tensor = _attend(site.tag, *(make() for make in makers), *rest)
-        return out
-    return _run(site, makers, *rest, may_overlap=True)
+@dataclass
+class Ranks:
+    """What a sharded call must know before its Q, K and V are computed."""
+
+    mesh: parallel.Mesh
+    is_async: bool
+    batch: int = 0
+    device: torch.device = torch.device("cpu")  # noqa: RUF009 (it is immutable)
 
 
-def _run(
-    site: Site | None,
-    makers: Sequence[Maker],
-    mask: Tensor | None,
-    gate: Tensor | None,
-    fine_gate: Tensor | None,
-    key: str,
-    grid: Sequence[int] | None,
-    sink: Sequence[int] | None,
-    q_shards: Sequence[int],
-    kv_shards: Sequence[int],
-    *,
-    may_overlap: bool = False,
-) -> Tensor:
-    who = caller(site, key)
-    sides, span = to_tokens(grid, sink)
-    options = {"q_shards": tuple(q_shards), "kv_shards": tuple(kv_shards), "grid": sides}
-    tensors = {"mask": mask, "gate": gate, "fine_gate": fine_gate}
-    assert site is not None and site.ranks is not None
-    is_async = site.ranks.is_async and may_overlap
-    return guarded.attend(
-        who, _Sharded(site.ranks, makers, options | tensors, span, is_async=is_async)
-    )
-
-
-class _Sharded:
+class Sharded(Work):
     def __init__(
         self,
         ranks: Ranks,
-        makers: Sequence[Maker],
-        options: dict[str, Any],
-        sink: tuple[int, int] | None,
-        *,
-        is_async: bool,
+        shares: Shares,
+        layout: TokenLayout | None,
+        sources: Sequence[Source],
+        mask: Tensor | None,
+        gates: Gates,
     ) -> None:
-        self.mesh, self.device, self.options, self.sink = ranks.mesh, ranks.device, options, sink
-        self.makers: list[Any] = list(map(functools.cache, makers))
-        q, k, v = self.makers if is_async else (make() for make in self.makers)
-        self.arguments = (q, k, v, self.mesh)
-        lengths = (options["q_shards"], options["kv_shards"])
-        self.kind = (ranks.batch, lengths, options["grid"], sink, is_async)
+        self.mesh, self.device, self.queries = ranks.mesh, ranks.device, sum(shares[0])
+        self.shares, self.layout = shares, layout or TokenLayout(self.queries)
+        self.mask, self.gates = mask, gates
+        self.sources: list[Any] = [functools.cache(x) if callable(x) else x for x in sources]
+        self.kind = (ranks.batch, shares, layout, callable(sources[0]))
 
-    def entry(self, caller: guarded.Caller, setting: Setting, *, must_be_exact: bool) -> Entry:
-        q, k, v = (make() for make in self.makers)
+    def _tensors(self) -> list[Tensor]:
+        return [x() if callable(x) else x for x in self.sources]
+
+    def entry(self, caller: Caller, setting: Setting, *, must_be_exact: bool) -> Entry:
+        q, k, v = self._tensors()
         backend, sparse, why = explain(q, k, v).backend, setting.sparse, ""
         if sparse is not None:
-            sparse, why = sparse._fit(self.options["grid"], self.sink)
+            sparse, why = sparse._fit(self.layout.grid, self.layout.sink)
         choice = Choice(Candidate(backend, setting.quant), why, sparse)
         if setting.kernel == "auto":
-            choice = self._fastest(choice, may_be_dense=bool(caller.spec.limits.sparse))
-        plan = parallel.explain(*self.arguments, **self._options(choice))
-        queries, keys = (sum(self.options[name]) for name in ("q_shards", "kv_shards"))
-        shape = (len(q), queries, keys, q.shape[2], q.shape[3])
+            choice = self._fastest(choice, may_be_dense=bool(caller.limits.sparse))
+        plan = self._call(parallel.explain, choice)
+        shape = (len(q), self.queries, sum(self.shares[1]), q.shape[2], q.shape[3])
         scheme = plan.scheme + (f" ({plan.form})" if plan.form else "")
-        about = (caller.spec.role, caller.log.phase, shape, choice.because(plan.reason))
-        return Entry(*about, caller.spec.limits, scheme, plan.bytes_sent)
+        about = (caller.place.role, caller.log.phase, shape, choice.because(plan.reason))
+        return Entry(*about, caller.limits, scheme, plan.bytes_sent)
 
     def _fastest(self, choice: Choice, *, may_be_dense: bool) -> Choice:
         """On some GPUs 8 bits are the slower."""
@@ -102,25 +82,22 @@ class _Sharded:
         if len(choices) == 1 or not tuning.can_tune():
             return choices[-1]
         calls = [functools.partial(self.run, each) for each in choices]
-        ms = torch.tensor(race.times(calls, self.device), device=self.device)
-        self._add_ranks(ms)
+        ms = self.add_ranks(torch.tensor(race.times(calls, self.device), device=self.device))
         return choices[race.winner(ms.tolist())].because("fastest, timed here")
 
-    def _options(self, choice: Choice) -> dict[str, Any]:
-        grid = None if choice.sparse is None else self.options["grid"]
-        chosen = {"quant": choice.candidate.quant, "sparse": choice.sparse, "grid": grid}
-        return self.options | chosen
+    def _call(self, function: Callable[..., Any], choice: Choice) -> Any:
+        (q_shards, kv_shards), (gate, fine_gate) = self.shares, self.gates
+        given: dict[str, Any] = {"q_shards": q_shards, "kv_shards": kv_shards, "mask": self.mask}
+        given |= {"gate": gate, "fine_gate": fine_gate, "grid": choice.sparse and self.layout.grid}
+        chosen = {"quant": choice.candidate.quant, "sparse": choice.sparse}
+        return function(*self.sources, self.mesh, **given, **chosen)
 
     def run(self, choice: Choice) -> Tensor:
-        out: Tensor = parallel.attention(*self.arguments, **self._options(choice))
+        out: Tensor = self._call(parallel.attention, choice)
         return out
 
-    def density(self, choice: Choice) -> None:
-        return None
-
-    def errors(self, choice: Choice, out: Tensor, turn: int) -> guard.Errors:
-        """Each rank gives some of its own rows."""
-        (q, k, v), lengths = (make() for make in self.makers), self.options["q_shards"]
+    def sample(self, turn: int) -> tuple[slice, Callable[..., Tensor]]:
+        (q, k, v), (lengths, kv_shards) = self._tensors(), self.shares
         samples = [guard.sample(n, turn, -(-guard.ROWS // len(lengths))) for n in lengths]
         starts = itertools.accumulate(lengths, initial=0)
         picks = [
@@ -129,28 +106,15 @@ class _Sharded:
         ]
         every = torch.tensor([*itertools.chain(*picks)], device=q.device)
         own = samples[self.mesh.sequence_rank]
-        attention = functools.partial(
+        return own, functools.partial(
             parallel.attention,
             *(q[:, own].contiguous(), k, v, self.mesh),
             q_shards=list(map(len, picks)),
-            kv_shards=self.options["kv_shards"],
-            mask=guard.mask_rows(self.options["mask"], every),
+            kv_shards=kv_shards,
+            mask=guard.mask_rows(self.mask, every),
             scheme="mesh",
         )
-        outs = [out[:, own]]
-        if choice.sparse is not None and choice.candidate.quant is not None:
-            outs.insert(0, attention(quant=choice.candidate.quant))
-        measured = guard.worst_heads(outs, attention(), sum(lengths), self._add_ranks)
-        return guarded.to_errors(choice, measured)
 
-    def _add_ranks(self, x: Tensor) -> None:
+    def add_ranks(self, x: Tensor) -> Tensor:
         dist.all_reduce(x, group=self.mesh.group("sequence"))
-
-
-_attend = _ops.define_ordered(
-    "model_exchange(Tensor? tag, Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? gate,"
-    " Tensor? fine_gate, str key, SymInt[]? grid, SymInt[]? sink, SymInt[] q_shards,"
-    " SymInt[] kv_shards) -> Tensor",
-    lambda tag, q, k, v, *rest: _run(tagged(tag), (lambda: q, lambda: k, lambda: v), *rest),
-    lambda tag, q, *rest: _launch.empty_output(q, None),
-)
+        return x

@@ -12,7 +12,8 @@ from fovea.integrations import _diffusers
 from fovea.integrations._adapter import Adapter, Inputs, replacement
 from fovea.integrations._runtime import guard
 from fovea.integrations._runtime.log import Log
-from fovea.integrations._runtime.site import Ranks, RoleShards, Site
+from fovea.integrations._runtime.site import RoleShards, Site
+from fovea.integrations._sharding.exchange import Ranks
 from fovea.integrations._sharding.guidance import GuidanceSplit
 from fovea.integrations._sharding.sequence import SequenceSplit, check_same_input, collective_device
 from fovea.integrations._sharding.tensor import split_weights
@@ -93,9 +94,9 @@ class Spread:
     def end(self) -> None:
         """Shares the guard's remedies, since a rank has checked only its own part of the work."""
         mesh, log = self._mesh, self._log
-        guarded = [site for site in self._sites if self._policy.limits(site.setting) != Limits()]
+        guarded = [site for site in self._sites if site.caller.limits != Limits()]
         sizes = {"tp": mesh.tp, "cfg": mesh.cfg}
-        if any(site.shards is None for site in guarded):
+        if any(site.shares is None for site in guarded):
             sizes["sequence"] = mesh.sequence_size
         groups = [mesh.group(axis) for axis, size in sizes.items() if size > 1]
         if guarded and groups and _torch.can_wait():
