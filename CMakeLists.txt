@@ -44,7 +44,7 @@ add_library(fovea STATIC
   src/core/check/memory.cpp
   src/core/check/messages.cpp
   src/core/check/tensors.cpp
-  src/core/parallel/layout.cpp
+  src/core/parallel/schedule.cpp
   src/core/parallel/mesh.cpp
   src/core/parallel/scheme.cpp
   src/core/plan/backends.cpp

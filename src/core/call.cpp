@@ -1,17 +1,13 @@
 #include "core/call.hpp"
 
+#include <array>
 #include <cstddef>
 
 #include "core/check/memory.hpp"
 #include "core/check/tensors.hpp"
 #include "core/plan/requests.hpp"
-#include "core/sparse/block_sparse.hpp"
 
 namespace fovea::detail {
-
-Name key_name(const Inputs& inputs) { return {pages_of(inputs) != nullptr ? "k_cache" : "k"}; }
-
-Name value_name(const Inputs& inputs) { return {pages_of(inputs) != nullptr ? "v_cache" : "v"}; }
 
 Name blocks_name(PatternFormat format) {
   switch (format) {
@@ -32,29 +28,28 @@ void check_as_planned(const Call& given, const Call& planned) {
   if (pattern && planned_pattern && pattern->format != planned_pattern->format) {
     fail("pattern has another format than the plan was made for; make a plan for these tensors");
   }
-  const auto expected = tensors_of(planned);
-  for (std::size_t i = 0; const auto& [name, tensor, head_axis, role] : tensors_of(given)) {
-    const Tensor* like = expected[i++].tensor;
-    if (role == Role::kWritten || (tensor == nullptr && like == nullptr)) continue;
-    check_presence(name, tensor != nullptr, like != nullptr);
-    check_as_planned(name, *tensor, *like);
-  }
+  // With the same structs present, the two calls list the same tensors.
+  std::array<const Tensor*, 32> expected;
+  std::size_t i = 0;
+  for_each_tensor(planned, [&](Argument, const Tensor* tensor) { expected.at(i++) = tensor; });
+  i = 0;
+  for_each_tensor(given, [&](Argument argument, const Tensor* tensor) {
+    const Tensor* like = expected[i++];
+    if (argument.role == Role::kWritten || (tensor == nullptr && like == nullptr)) return;
+    check_presence(argument.name, tensor != nullptr, like != nullptr);
+    check_as_planned(argument.name, *tensor, *like);
+  });
 }
 
 void check_memory(const Call& call, Name name, const Tensor& buffer, const Tensor* prepared) {
-  const auto arguments = tensors_of(call);
   MemoryCheck memory;
-  for (const auto& argument : arguments) {
-    if (argument.tensor != nullptr && argument.role == Role::kWritten) {
-      memory.writes(argument.name, *argument.tensor);
-    }
-  }
+  for_each_tensor(call, [&](Argument argument, const Tensor* tensor) {
+    if (tensor != nullptr && argument.role == Role::kWritten) memory.writes(argument.name, *tensor);
+  });
   memory.writes(name, buffer);
-  for (const auto& argument : arguments) {
-    if (argument.tensor != nullptr && argument.role == Role::kRead) {
-      memory.reads(argument.name, *argument.tensor);
-    }
-  }
+  for_each_tensor(call, [&](Argument argument, const Tensor* tensor) {
+    if (tensor != nullptr && argument.role == Role::kRead) memory.reads(argument.name, *tensor);
+  });
   if (prepared != nullptr) memory.reads({"prepared"}, *prepared);
 }
 

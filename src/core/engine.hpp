@@ -72,6 +72,24 @@ constexpr bool is_sparse(const Problem& problem) {
   return problem.sparse.walk != Sparsity::Walk::kRange;
 }
 
+/// Whether a score is more than a scaled product plus its key's bias.
+constexpr bool modifies_scores(const Problem& problem) {
+  return problem.dense_mask || problem.softcap != 0;
+}
+
+constexpr Shape shape_of(const KvFormat& format) {
+  return {format.batch, format.tokens, format.heads, format.head_dim};
+}
+
+/// The shapes of Q and K as they lie in memory. A packed row has a result even outside a request.
+constexpr Shape stored_queries(const Problem& problem) {
+  if (!problem.sequences.ragged()) return problem.q;
+  return {1, problem.sequences.query_tokens, problem.q.heads, problem.q.head_dim};
+}
+constexpr Shape stored_keys(const Problem& problem) {
+  return problem.sequences.ragged() ? problem.sequences.pool : shape_of(problem.kv);
+}
+
 struct KernelChoice {
   std::string name;
   std::string reason;

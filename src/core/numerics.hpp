@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "core/views.hpp"
+#include "fovea/options.hpp"
 
 namespace fovea::detail {
 
@@ -16,6 +17,18 @@ constexpr int kBlock = 64;
 
 constexpr float kInt8Max = 127;
 constexpr float kFp8Max = 448;
+
+/// The magnitude that a token's largest channel is scaled to.
+FOVEA_HOST_DEVICE constexpr float largest_code(QkFormat format) {
+  switch (format) {
+    case QkFormat::kInt8:
+      return kInt8Max;
+    case QkFormat::kFp8:
+      break;
+  }
+  return kFp8Max;
+}
+
 /// Magnitudes are raised to this before a scale is taken, so that its reciprocal stays finite.
 constexpr float kLeastMagnitude = 0x1p-110F;
 

@@ -18,7 +18,7 @@ struct Sequences {
   /// The caller's K or V: {1, tokens, heads, head size} or {pages, page size, heads, head size}.
   Shape pool{};
 
-  [[nodiscard]] FOVEA_HOST_DEVICE bool ragged() const { return kind != Kind::kNone; }
+  [[nodiscard]] FOVEA_HOST_DEVICE constexpr bool ragged() const { return kind != Kind::kNone; }
 };
 
 /// int32 [B + 1]: request b has the tokens from `at(b)` up to `at(b + 1)`.

@@ -103,10 +103,10 @@ void check_still_in_place(const PlanData& plan, const Inputs& inputs) {
            "was made for; make a plan for these tensors");
     }
   };
-  if (plan.problem.q_in_place) check({"q"}, inputs.q, query_tensor_shape(plan.problem));
+  if (plan.problem.q_in_place) check({"q"}, inputs.q, stored_queries(plan.problem));
   if (!plan.problem.kv.in_place) return;
-  check(key_name(inputs), inputs.k, key_tensor_shape(plan.problem));
-  check(value_name(inputs), inputs.v, key_tensor_shape(plan.problem));
+  check(key_name(inputs), inputs.k, stored_keys(plan.problem));
+  check(value_name(inputs), inputs.v, stored_keys(plan.problem));
 }
 
 /// Looks at the data that says where to read, under FOVEA_CHECK.
@@ -115,7 +115,7 @@ void check_device_data(const PlanData& plan, const Inputs& inputs, Queue queue) 
   if (inputs.requests) {
     return check_device_requests(engine, plan.problem, *inputs.requests, inputs.kv_lengths, queue);
   }
-  check_device_lengths(engine, plan.problem.kv, lengths_view(inputs.kv_lengths), queue);
+  check_device_lengths(engine, plan.problem.kv, inputs.kv_lengths, queue);
   if (inputs.pattern) check_device_pattern(engine, plan.problem, *inputs.pattern, queue);
 }
 
@@ -198,7 +198,7 @@ void prepare(const KvFormat& format, const Inputs& inputs, Layout layout, Buffer
   const Call call{
       .stage = Stage::kPrepare, .layout = layout, .inputs = inputs_of(Stage::kPrepare, inputs)};
   check_memory(call, {"prepared"}, used_bytes({"prepared"}, prepared, format.bytes), nullptr);
-  check_device_lengths(engine, format, lengths_view(inputs.kv_lengths), queue);
+  check_device_lengths(engine, format, inputs.kv_lengths, queue);
   engine.prepare(task_of(call, {.kv = format, .q = {}}, {}, prepared.data, nullptr, queue));
 }
 

@@ -11,10 +11,10 @@ add_library(fovea_cpu OBJECT
   finish/merge.cpp
   kernels/dispatch.cpp
   kernels/portable.cpp
-  prepare/layout.cpp
   prepare/pool.cpp
   prepare/prepare.cpp
   prepare/slots.cpp
+  prepare/storage.cpp
   route/pattern.cpp
   route/route.cpp
   route/sol.cpp

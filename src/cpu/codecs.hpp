@@ -116,21 +116,6 @@ struct Int8 {
   }
 };
 
-/// The magnitude that an 8-bit coding saturates at.
-constexpr float largest_code(Coding coding) {
-  switch (coding) {
-    case Coding::kInt8:
-      return detail::kInt8Max;
-    case Coding::kFp8:
-      return detail::kFp8Max;
-    case Coding::kFloat32:
-    case Coding::kFloat16:
-    case Coding::kBFloat16:
-      break;
-  }
-  return kInfinity;
-}
-
 /// Calls `body` with the codec of a floating-point tensor type.
 template <class Body>
 void with_codec(DType dtype, Body body) {

@@ -101,8 +101,8 @@ PerToken Columns::magnitudes(bool pairs) const {
   return result;
 }
 
-PerToken Columns::fit(const PerToken& magnitudes, Coding coding) {
-  const float limit = largest_code(coding);
+PerToken Columns::fit(const PerToken& magnitudes, QkFormat format) {
+  const float limit = detail::largest_code(format);
   PerToken gains;
   PerToken scales;
   for (int token = 0; token < kPanel; ++token) {

@@ -54,7 +54,7 @@ class Columns {
   [[nodiscard]] PerToken magnitudes(bool pairs) const;
   /// Scales each token so that its entry of `magnitudes` becomes the largest number of `coding`.
   /// Returns the scales that undo this.
-  PerToken fit(const PerToken& magnitudes, Coding coding);
+  PerToken fit(const PerToken& magnitudes, QkFormat format);
   /// Rounds to INT8 or E4M3, but keeps floats.
   void round_to(Coding coding);
 

@@ -39,7 +39,7 @@ class CpuEngine final : public detail::Engine {
   [[nodiscard]] KvFormat complete(KvFormat format) const override {
     if (format.quantized && format.pv == PvFormat::kAuto) format.pv = PvFormat::k16Bit;
     format.packing = 0;
-    format.bytes = KvLayout(format).bytes;
+    format.bytes = KvStorage(format).bytes;
     return format;
   }
 

@@ -44,7 +44,7 @@ endforeach()
 set(sm80_options ${codes} ${FOVEA_SM80_FLAGS})
 fovea_family(sm80 "${sm80_options}")
 
-fovea_cuda_objects(fovea_cuda "${codes}"
+fovea_cuda_objects(fovea_cuda "${codes};-Xcompiler=-Werror=switch"
   ../ops/norm_rope/cuda.cu
   division.cpp
   engine.cpp

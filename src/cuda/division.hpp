@@ -22,10 +22,4 @@ struct Division {
 /// As many splits as keep `seats` thread blocks busy, or as FOVEA_SPLITS asks for.
 int choose_splits(const detail::Problem& problem, const Division& whole, int seats);
 
-/// The shape of Q, and of the result, as they lie in memory.
-inline detail::Shape stored_queries(const detail::Problem& problem) {
-  if (!problem.sequences.ragged()) return problem.q;
-  return {1, problem.sequences.query_tokens, problem.q.heads, problem.q.head_dim};
-}
-
 }  // namespace fovea::cuda

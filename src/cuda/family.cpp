@@ -44,7 +44,7 @@ Variant variant_of(const Problem& problem) {
     case detail::Sparsity::Walk::kRange:
       break;
   }
-  const bool general = problem.dense_mask || problem.softcap != 0 || problem.q.head_dim > kMaxSlice;
+  const bool general = modifies_scores(problem) || problem.q.head_dim > kMaxSlice;
   return general ? Variant::kGeneral : Variant::kPlain;
 }
 

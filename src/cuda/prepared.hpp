@@ -11,6 +11,7 @@
 namespace fovea::cuda {
 
 using detail::kBlock;
+using detail::shape_of;
 
 /// The largest head size of sparse attention.
 constexpr int kMaxSparseHeadDim = 128;
@@ -226,10 +227,6 @@ struct Factor {
 /// In log2 units.
 inline Factor softmax_scale(const detail::Problem& problem, const detail::AttendArgs& args) {
   return {problem.scale * detail::kLog2E, args.score_factor};
-}
-
-inline detail::Shape shape_of(const KvFormat& format) {
-  return {format.batch, format.tokens, format.heads, format.head_dim};
 }
 
 /// Whether every run of `bytes` bytes of channels, counted from channel 0, is contiguous, whole

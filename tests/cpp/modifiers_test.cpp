@@ -42,9 +42,9 @@ TEST_F(Modifiers, AWindowsWalkLeavesOutTheBlocksThatItHides) {
   const Plan planned = plan_attend(format, inputs, options);
   detail::AttendArgs args;
   args.prepared = prepared.data;
-  const cpu::KvLayout layout(format);
+  const cpu::KvStorage storage(format);
   // These queries stand at keys 450 to 465, and see keys 380 to 475.
-  const cpu::TileJob job{planned.data().problem, args, layout, {}, {0, 0, 0}, 16, 0, 0, kQueries};
+  const cpu::TileJob job{planned.data().problem, args, storage, {}, {0, 0, 0}, 16, 0, 0, kQueries};
   const cpu::RangeWalk walk(job);
   EXPECT_EQ(walk.block(0), 5);
   EXPECT_EQ(walk.steps(), 3);

@@ -8,7 +8,6 @@
 
 #include "core/check/tensors.hpp"
 #include "core/numerics.hpp"
-#include "core/sparse/block_sparse.hpp"
 
 namespace fovea::detail {
 namespace {
@@ -23,6 +22,7 @@ class HostCopy {
  public:
   bool read(const Engine& engine, const Tensor& tensor, Queue queue) {
     if (is_empty(tensor)) return true;
+    stride_ = stride_of(tensor, tensor.rank - 1);
     std::int64_t last = 0;
     for (int axis = 0; axis < tensor.rank; ++axis) {
       const std::int64_t reach = stride_of(tensor, axis) * (tensor.shape[axis] - 1);
@@ -33,10 +33,14 @@ class HostCopy {
                        values_.size() * sizeof(std::int32_t), queue);
   }
 
-  std::int32_t operator[](std::int64_t offset) const { return values_[offset - first_]; }
+  [[nodiscard]] std::int32_t at_offset(std::int64_t offset) const {
+    return values_[offset - first_];
+  }
+  /// Along the last axis.
+  std::int64_t operator[](std::int64_t index) const { return at_offset(index * stride_); }
 
  private:
-  std::int64_t first_ = 0;
+  std::int64_t first_ = 0, stride_ = 0;
   std::vector<std::int32_t> values_;
 };
 
@@ -52,16 +56,16 @@ std::ostream& operator<<(std::ostream& os, BsrRow row) {
 void check_row(const PatternView& view, const HostCopy& indptr, const HostCopy& indices, BsrRow row,
                int key_blocks) {
   const std::int64_t offset = view.row_offset(row.batch, row.head, row.block);
-  const std::int64_t begin = indptr[offset];
-  const std::int64_t end = indptr[offset + view.row_stride];
+  const std::int64_t begin = indptr.at_offset(offset);
+  const std::int64_t end = indptr.at_offset(offset + view.row_stride);
   if (begin < 0 || end < begin || end > view.index_count) {
     fail("indptr has offsets ", begin, " and ", end, " for ", row,
          "; they must not decrease, and must lie from 0 to the length of indices, ",
          view.index_count);
   }
-  std::int32_t previous = -1;
+  std::int64_t previous = -1;
   for (std::int64_t i = begin; i < end; ++i) {
-    const std::int32_t index = indices[i * view.index_stride];
+    const std::int64_t index = indices[i];
     if (index < 0 || index >= key_blocks) {
       fail("indices[", i, "] is ", index, ", in ", row, "; it must be at least 0 and below the ",
            "number of key blocks, ", key_blocks);
@@ -74,22 +78,7 @@ void check_row(const PatternView& view, const HostCopy& indptr, const HostCopy& 
   }
 }
 
-/// An int32 tensor of one dimension.
-class HostList {
- public:
-  bool read(const Engine& engine, const Tensor& tensor, Queue queue) {
-    stride_ = stride_of(tensor, 0);
-    return copy_.read(engine, tensor, queue);
-  }
-
-  std::int64_t operator[](std::int64_t index) const { return copy_[index * stride_]; }
-
- private:
-  HostCopy copy_;
-  std::int64_t stride_ = 0;
-};
-
-void check_offsets(Name name, const HostList& offsets, std::int64_t batch, Name owner,
+void check_offsets(Name name, const HostCopy& offsets, std::int64_t batch, Name owner,
                    std::int64_t tokens) {
   for (std::int64_t i = 0; i <= batch; ++i) {
     if (offsets[i] < 0 || offsets[i] > tokens) {
@@ -103,7 +92,7 @@ void check_offsets(Name name, const HostList& offsets, std::int64_t batch, Name 
   }
 }
 
-void check_spans(Name name, const HostList& offsets, std::int64_t batch, Name limit,
+void check_spans(Name name, const HostCopy& offsets, std::int64_t batch, Name limit,
                  std::int64_t longest) {
   for (std::int64_t i = 0; i < batch; ++i) {
     if (offsets[i + 1] - offsets[i] > longest) {
@@ -131,7 +120,7 @@ void check_pages(const Tensor& table, const HostCopy& entries, std::int64_t requ
   for (int half = 0; half < (apart ? 2 : 1); ++half) {
     const std::int64_t row = request * stride_of(table, 0) + half * stride_of(table, 1);
     for (std::int64_t column = 0; column < ceil_div(length, pool.tokens); ++column) {
-      const std::int32_t page = entries[row + column * stride_of(table, table.rank - 1)];
+      const std::int32_t page = entries.at_offset(row + column * stride_of(table, table.rank - 1));
       if (page >= 0 && page < pool.batch) continue;
       const char* const middle = half == 0 ? ", 0, " : ", 1, ";
       fail("block_table[", request, apart ? middle : ", ", column, "] is ", page,
@@ -142,14 +131,13 @@ void check_pages(const Tensor& table, const HostCopy& entries, std::int64_t requ
 
 }  // namespace
 
-void check_device_lengths(const Engine& engine, const KvFormat& format, LengthsView lengths,
-                          Queue queue) {
-  if (lengths.data == nullptr || !enabled()) return;
+void check_device_lengths(const Engine& engine, const KvFormat& format,
+                          const std::optional<Tensor>& kv_lengths, Queue queue) {
+  HostCopy lengths;
+  if (!kv_lengths || !enabled() || !lengths.read(engine, *kv_lengths, queue)) return;
   for (std::int64_t batch = 0; batch < format.batch; ++batch) {
-    std::int32_t length = 0;
-    if (!engine.read(&length, lengths.data + batch * lengths.stride, sizeof length, queue)) return;
-    if (length < 0 || length > format.tokens) {
-      fail("kv_lengths[", batch, "] is ", length, "; expected 0 to ", format.tokens);
+    if (lengths[batch] < 0 || lengths[batch] > format.tokens) {
+      fail("kv_lengths[", batch, "] is ", lengths[batch], "; expected 0 to ", format.tokens);
     }
   }
 }
@@ -166,16 +154,16 @@ void check_device_header(const Engine& engine, const KvFormat& format, const voi
 
 void check_device_requests(const Engine& engine, const Problem& problem, const Requests& requests,
                            const std::optional<Tensor>& kv_lengths, Queue queue) {
-  HostList offsets;
+  HostCopy offsets;
   if (!enabled() || !offsets.read(engine, requests.cu_seqlens_q, queue)) return;
   const std::int64_t batch = problem.q.batch;
   const Shape& pool = problem.sequences.pool;
   check_offsets({"cu_seqlens_q"}, offsets, batch, {"q"}, problem.sequences.query_tokens);
   check_spans({"cu_seqlens_q"}, offsets, batch, {"max_q_len"}, requests.max_q_len);
 
-  HostList lengths;
+  HostCopy lengths;
   if (kv_lengths && !lengths.read(engine, *kv_lengths, queue)) return;
-  if (HostList keys; requests.cu_seqlens_k && keys.read(engine, *requests.cu_seqlens_k, queue)) {
+  if (HostCopy keys; requests.cu_seqlens_k && keys.read(engine, *requests.cu_seqlens_k, queue)) {
     check_offsets({"cu_seqlens_k"}, keys, batch, {"k"}, pool.tokens);
     if (!kv_lengths)
       check_spans({"cu_seqlens_k"}, keys, batch, {"max_kv_len"}, requests.max_kv_len);

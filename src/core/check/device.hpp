@@ -9,8 +9,8 @@
 
 namespace fovea::detail {
 
-void check_device_lengths(const Engine& engine, const KvFormat& format, LengthsView lengths,
-                          Queue queue);
+void check_device_lengths(const Engine& engine, const KvFormat& format,
+                          const std::optional<Tensor>& kv_lengths, Queue queue);
 void check_device_header(const Engine& engine, const KvFormat& format, const void* prepared,
                          Queue queue);
 /// Looks at the offsets, the lengths, and the page numbers below each length.

@@ -4,7 +4,7 @@
 #include <array>
 
 #include "core/check/messages.hpp"
-#include "core/parallel/layout.hpp"
+#include "core/parallel/schedule.hpp"
 
 namespace fovea::parallel {
 namespace {

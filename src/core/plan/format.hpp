@@ -13,13 +13,6 @@ const char* name_of(PvFormat pv);
 /// Whether some recipe shares a scale among `k_block` keys of this number format.
 bool has_k_block(QkFormat qk, int k_block);
 
-constexpr Shape shape_of(const KvFormat& format) {
-  return {.batch = format.batch,
-          .tokens = format.tokens,
-          .heads = format.heads,
-          .head_dim = format.head_dim};
-}
-
 /// The start of a format.
 constexpr KvFormat format_of(const Shape& k, DType dtype) {
   return {.batch = k.batch,

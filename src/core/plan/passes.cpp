@@ -23,14 +23,14 @@ Problem problem_of_pass(const Engine& engine, Problem whole, int passes) {
 }
 
 Call heads_of_pass(Call call, int pass, int passes) {
-  for (const auto& [name, tensor, head_axis, role] : tensors_of(call)) {
-    if (tensor == nullptr || head_axis == 0) continue;
-    const int axis = tensor->rank - head_axis;
-    if (axis < 0 || tensor->shape[axis] == 1) continue;  // It is broadcast over the heads.
+  for_each_tensor(call, [=](Argument argument, Tensor* tensor) {
+    if (tensor == nullptr || argument.head_axis == 0) return;
+    const int axis = tensor->rank - argument.head_axis;
+    if (axis < 0 || tensor->shape[axis] == 1) return;  // It is broadcast over the heads.
     tensor->shape[axis] /= passes;
     const std::int64_t skipped = pass * tensor->shape[axis] * tensor->strides[axis];
     tensor->data = static_cast<std::byte*>(tensor->data) + skipped * element_bytes(tensor->dtype);
-  }
+  });
   return call;
 }
 

@@ -79,13 +79,13 @@ Problem check_batch(const Inputs& inputs, Layout layout, const Place& place) {
 
 /// Whether the kernel can read Q where it lies.
 bool reads_queries_in_place(const Engine& engine, const Problem& problem, const Call& call) {
-  const Shape shape = query_tensor_shape(problem);
+  const Shape shape = stored_queries(problem);
   return has_rows(shape) && call.inputs.q.dtype == problem.kv.dtype &&
          engine.reads_in_place(view_of(call.inputs.q, call.layout), shape);
 }
 
 bool reads_keys_in_place(const Engine& engine, const Problem& problem, const Call& call) {
-  const Shape shape = key_tensor_shape(problem);
+  const Shape shape = stored_keys(problem);
   if (problem.sequences.ragged() && problem.kv.tokens == 0) return false;
   return !problem.kv.quantized && has_rows(problem.q) && call.inputs.k.dtype == problem.kv.dtype &&
          problem.sparse.order.is_native() &&
@@ -130,40 +130,36 @@ Plan plan_whole(Stage stage, const Inputs& given, const Options& options) {
   kv = engine.complete(kv);
   problem.q_in_place = reads_queries_in_place(engine, problem, call);
   int passes = stage == Stage::kRoute ? int{kv.tokens > 0} : count_passes(problem);
-  if (!has_rows(query_tensor_shape(problem))) passes = 0;
+  if (!has_rows(stored_queries(problem))) passes = 0;
   return make_plan(engine, problem, call, options.backend, passes);
 }
 
-struct StageNames {
-  const char *function, *planner;
-};
-
-StageNames names_of(Stage stage) {
+const char* function_of(Stage stage) {
   switch (stage) {
     case Stage::kPrepare:
-      return {"prepare", "plan_prepare"};
+      return "prepare";
     case Stage::kAttend:
-      return {"attend", "plan_attend"};
+      return "attend";
     case Stage::kRoute:
-      return {"route", "plan_route"};
+      return "route";
     case Stage::kPool:
-      return {"pool", "plan_pool"};
+      return "pool";
     case Stage::kSelect:
-      return {"select", "plan_select"};
+      return "select";
     case Stage::kAttention:
       break;
   }
-  return {"attention", "fovea::plan"};
+  return "attention";
 }
 
 }  // namespace
 
 Plan make_plan(const Engine& engine, const Problem& problem, const Call& call, Backend requested,
                int passes) {
-  auto plan = std::make_shared<PlanData>(PlanData{call, requested, &engine, problem, passes});
-  for (const auto& argument : tensors_of(plan->call)) {
-    if (argument.tensor != nullptr) argument.tensor->data = nullptr;
-  }
+  auto plan = std::make_shared<PlanData>(call, requested, &engine, problem, passes);
+  for_each_tensor(plan->call, [](Argument, Tensor* tensor) {
+    if (tensor != nullptr) tensor->data = nullptr;
+  });
   if (passes == 0) {
     plan->kernel = {.name = "none", .reason = "The output is empty, so nothing runs."};
     return Plan(std::move(plan));
@@ -178,8 +174,11 @@ Plan make_plan(const Engine& engine, const Problem& problem, const Call& call, B
 
 void check_stage(const PlanData& plan, Stage stage) {
   if (plan.call.stage == stage) return;
-  fail("plan is from ", names_of(plan.call.stage).planner, "; ", names_of(stage).function,
-       " needs one from ", names_of(stage).planner);
+  const auto planner = [](Stage of) {
+    return of == Stage::kAttention ? "fovea::plan" : concat("plan_", function_of(of));
+  };
+  fail("plan is from ", planner(plan.call.stage), "; ", function_of(stage), " needs one from ",
+       planner(stage));
 }
 
 Inputs inputs_of(Stage stage, const Inputs& inputs) {

@@ -12,16 +12,6 @@ namespace fovea::detail {
 
 constexpr bool has_rows(const Shape& q) { return q.batch > 0 && q.tokens > 0 && q.heads > 0; }
 
-/// The shapes of the caller's Q and K. Packed rows have a result even if no request owns them.
-constexpr Shape query_tensor_shape(const Problem& problem) {
-  if (problem.sequences.kind == Sequences::Kind::kNone) return problem.q;
-  return {1, problem.sequences.query_tokens, problem.q.heads, problem.q.head_dim};
-}
-constexpr Shape key_tensor_shape(const Problem& problem) {
-  const Sequences& sequences = problem.sequences;
-  return sequences.kind == Sequences::Kind::kNone ? shape_of(problem.kv) : sequences.pool;
-}
-
 struct PlanData {
   /// The call that was planned for, without its outputs or its addresses.
   Call call;

@@ -10,11 +10,6 @@ namespace fovea::detail {
 
 constexpr std::int64_t kLeastPageSize = 16, kLargestPageSize = 1024;
 
-/// Null unless the call is paged.
-inline const Pages* pages_of(const Inputs& inputs) {
-  return inputs.requests && inputs.requests->pages ? &*inputs.requests->pages : nullptr;
-}
-
 /// Checks each tensor of a packed call, and starts its problem. Q's heads are not compared with
 /// K's.
 Problem check_requests(const Inputs& inputs, const Requests& requests, const Options& options);

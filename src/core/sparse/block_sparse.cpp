@@ -1,5 +1,4 @@
 // The caller's own pattern, with or without summaries.
-#include "core/sparse/block_sparse.hpp"
 
 #include <algorithm>
 

@@ -85,6 +85,9 @@ struct PatternView {
   }
 };
 
+/// Of a pattern that has passed its checks.
+PatternView pattern_view(const BlockPattern& pattern, std::int64_t query_heads);
+
 /// The tensors of a sparse call, beyond those of a dense one. Null `data` is absent.
 struct SparseArgs {
   PatternView pattern{};

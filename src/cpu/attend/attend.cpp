@@ -129,7 +129,7 @@ void run_tiles(const detail::Task& task, const Kernel& kernel, int threads) {
         static_cast<std::byte*>(task.args.scratch) + omp_get_thread_num() * scratch.bytes);
 #pragma omp for schedule(dynamic) nowait
     for (std::int64_t index = 0; index < tiling.count(); ++index) {
-      const TileJob job = tiling.job(index, problem, task.args, prepared.layout, prepared.slots);
+      const TileJob job = tiling.job(index, problem, task.args, prepared.storage, prepared.slots);
       if (problem.sparse.routes_only) {
         worker.write_route(job);
       } else if (job.count > 0) {

@@ -44,7 +44,7 @@ void BlockMask::read(const TileJob& job, std::int64_t block, const Biases& key_b
 
 bool BlockMask::is_plain(const TileJob& job) const {
   const auto keeps_or_drops = [](float bias) { return bias == 0 || bias == -kInfinity; };
-  const std::int64_t end = job.slots.is_native() ? job.length() : job.layout.key_blocks * kBlock;
+  const std::int64_t end = job.slots.is_native() ? job.length() : job.storage.key_blocks * kBlock;
   return keys_ > 0 && !has_dense_biases_ && first_key_ + kBlock <= end && diagonal_ >= kBlock - 1 &&
          horizon_ + job.count <= 1 && std::ranges::all_of(*key_biases_, keeps_or_drops);
 }

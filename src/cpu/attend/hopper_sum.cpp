@@ -35,9 +35,9 @@ void HopperSum::open(const TileJob& job) {
   stretch_ = leans_ != nullptr
                  ? detail::stretch_steps(squares / static_cast<float>(format.head_dim))
                  : detail::kLongestStretch;
-  takes_bytes_ = format.qk == QkFormat::kInt8 && format.k_block == kPanel &&
-                 job.problem.softcap == 0 && !job.problem.dense_mask;
-  channels_ = job.layout.channels;
+  takes_bytes_ =
+      format.qk == QkFormat::kInt8 && format.k_block == kPanel && !modifies_scores(job.problem);
+  channels_ = job.storage.channels;
   lanes_ = job.lanes();
   steps_ = 0;
   reference_.fill(kNoScore);

@@ -51,7 +51,7 @@ class RouteWalk {
     const int group = job.problem.sparse.block_size / kBlock;
     for (int first = 0; const std::uint8_t exact : route) {
       const auto end =
-          static_cast<int>(std::min<std::int64_t>(first + group, job.layout.key_blocks));
+          static_cast<int>(std::min<std::int64_t>(first + group, job.storage.key_blocks));
       for (int block = first; exact != 0 && block < end; ++block) list[steps_++] = block;
       first = end;
     }
@@ -73,10 +73,10 @@ class ProxyWalk {
   /// `biases` has room for every block of proxies.
   ProxyWalk(const TileJob& job, std::span<const std::uint8_t> route, Biases* biases)
       : biases_(biases),
-        first_(static_cast<int>(job.layout.key_blocks)),
-        steps_(static_cast<int>(job.layout.blocks) - first_) {
+        first_(static_cast<int>(job.storage.key_blocks)),
+        steps_(static_cast<int>(job.storage.blocks) - first_) {
     std::copy_n(job.biases() + first_, steps_, biases);
-    for (int proxy = 0; proxy < job.layout.proxies; ++proxy) {
+    for (int proxy = 0; proxy < job.storage.proxies; ++proxy) {
       if (route[proxy] != 0) biases[proxy / kBlock][proxy % kBlock] = -kInfinity;
     }
   }

@@ -88,19 +88,19 @@ class Loop {
     mask_.read(job, index, walk.biases(step));
     if (mask_.keys() == 0) return {};
 
-    const KvLayout& layout = job.layout;
+    const KvStorage& storage = job.storage;
     const void* prepared = job.args.prepared;
-    const std::size_t start = layout.block_at(job.first.batch, job.kv_head, index);
+    const std::size_t start = storage.block_at(job.first.batch, job.kv_head, index);
     const int next = walk.block(std::min(step + 1, walk.steps() - 1));
     const KeyBlock block{
         .keys = &object_at<std::byte>(prepared, start),
         .key_scales = job.problem.kv.quantized
-                          ? &object_at<float>(prepared, start + layout.key_scales)
+                          ? &object_at<float>(prepared, start + storage.key_scales)
                           : nullptr,
-        .values = &object_at<std::byte>(prepared, start + layout.values),
+        .values = &object_at<std::byte>(prepared, start + storage.values),
         .scores = tile_.scores + row,
         .count = mask_.keys(),
-        .ahead = (next - index) * static_cast<std::ptrdiff_t>(layout.block_bytes),
+        .ahead = (next - index) * static_cast<std::ptrdiff_t>(storage.block_bytes),
     };
     kernel_.score(tile_, block);
     if (job.problem.softcap != 0) kernel_.cap(tile_, block, job.problem.softcap * detail::kLog2E);
@@ -156,7 +156,7 @@ class Tiling {
   /// Head by head, so that threads share its keys in the cache; within a head from the last tile,
   /// which is the longest when causal. Past the end of a packed request a tile has no queries.
   [[nodiscard]] TileJob job(std::int64_t index, const detail::Problem& problem,
-                            const detail::AttendArgs& args, const KvLayout& layout,
+                            const detail::AttendArgs& args, const KvStorage& storage,
                             Slots slots) const {
     const std::int64_t heads = problem.q.heads;
     const Place first{.batch = index / per_head_ / heads,
@@ -167,7 +167,7 @@ class Tiling {
     const int count = slots.filled(
         first.token, static_cast<int>(std::clamp<std::int64_t>(end - first.token, 0, size_)));
     const std::int64_t kv_head = first.head / (heads / problem.kv.heads);
-    return {problem, args, layout, slots, first, count, kv_head, origin, queries};
+    return {problem, args, storage, slots, first, count, kv_head, origin, queries};
   }
 
  private:

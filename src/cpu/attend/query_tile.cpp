@@ -14,9 +14,9 @@ Columns load_queries(const TileJob& job, int lane) {
     const int loaded = lane + i < job.count ? job.head_dim() : 0;
     job.prefetch_after(job.args.q, lane + i);
     if (loaded > 0) load_input(job.args.q, job.query(lane + i), loaded, rows[i].data());
-    std::fill(rows[i].begin() + loaded, rows[i].begin() + job.layout.depth, 0.0F);
+    std::fill(rows[i].begin() + loaded, rows[i].begin() + job.storage.depth, 0.0F);
   }
-  return {rows, job.layout.depth};
+  return {rows, job.storage.depth};
 }
 
 /// Rounds the queries to the keys' coding, and takes their scales into the tile's factors.
@@ -25,7 +25,7 @@ void quantize(const TileJob& job, const Kernel& kernel, Columns& queries, int la
   if (job.problem.kv.rotate) queries.rotate();
   const float rotation_gain = job.problem.kv.rotate ? static_cast<float>(tile.depth) : 1.0F;
   const bool pairs = coding == Coding::kInt8 && kernel.limits_pairs;
-  const PerToken scales = queries.fit(queries.magnitudes(pairs), coding);
+  const PerToken scales = queries.fit(queries.magnitudes(pairs), job.problem.kv.qk);
   queries.round_to(coding);
   const PerToken sums = queries.sums();
   for (int i = 0; i < kPanel; ++i) {
@@ -107,19 +107,19 @@ void write_query(const TileJob& job, const Tile& tile, const Gates& gates, int l
 }  // namespace
 
 LseOffsets open_tile(const TileJob& job, const Kernel& kernel, Tile& tile) {
-  const KvLayout& layout = job.layout;
+  const KvStorage& storage = job.storage;
   // With E4M3 values a panel's queries decide together, so those that fill it up need scores too.
-  tile.count = layout.value_coding == Coding::kFp8 ? job.lanes() : job.count;
-  tile.depth = layout.depth;
-  tile.channels = layout.channels;
-  tile.key_coding = layout.key_coding;
-  tile.value_coding = layout.value_coding;
+  tile.count = storage.value_coding == Coding::kFp8 ? job.lanes() : job.count;
+  tile.depth = storage.depth;
+  tile.channels = storage.channels;
+  tile.key_coding = storage.key_coding;
+  tile.value_coding = storage.value_coding;
   const float scale = times(job.problem.scale, job.args.score_factor);
   std::ranges::fill(tile.factor, scale * detail::kLog2E);
   std::ranges::fill(tile.max, detail::kNoScore);
   std::ranges::fill(tile.sum, 0.0F);
   std::ranges::fill(tile.rounded_sum, 0.0F);
-  for (int c = 0; c < layout.channels; ++c) std::fill_n(tile.out[c], job.lanes(), 0.0F);
+  for (int c = 0; c < storage.channels; ++c) std::fill_n(tile.out[c], job.lanes(), 0.0F);
 
   LseOffsets offsets{};
   for (int lane = 0; lane < job.count; lane += kPanel) {

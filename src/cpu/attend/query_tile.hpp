@@ -1,8 +1,8 @@
 // The two ends of a tile's life: its queries come in, and its results go out.
 #pragma once
 
-#include "cpu/prepare/layout.hpp"
 #include "cpu/prepare/slots.hpp"
+#include "cpu/prepare/storage.hpp"
 
 namespace fovea::cpu {
 
@@ -11,7 +11,7 @@ namespace fovea::cpu {
 struct TileJob {
   const detail::Problem& problem;
   const detail::AttendArgs& args;
-  const KvLayout& layout;
+  const KvStorage& storage;
   Slots slots;
   /// Its `token` is a slot.
   Place first;
@@ -31,7 +31,7 @@ struct TileJob {
   /// Lanes to keep defined: kernels work on whole vectors.
   [[nodiscard]] int lanes() const { return detail::round_up(count, kPanel); }
   [[nodiscard]] const HeadStats& stats() const {
-    return object_at<HeadStats>(args.prepared, layout.stats_at(first.batch, kv_head));
+    return object_at<HeadStats>(args.prepared, storage.stats_at(first.batch, kv_head));
   }
   /// Prefetches for a pass over the tile's rows of `view` that has come to `index`.
   void prefetch_after(const detail::View& view, int index) const {
@@ -41,10 +41,10 @@ struct TileJob {
   }
   /// Of every block of the batch entry.
   [[nodiscard]] const Biases* biases() const {
-    return &object_at<Biases>(args.prepared, layout.biases_at(first.batch, 0));
+    return &object_at<Biases>(args.prepared, storage.biases_at(first.batch, 0));
   }
   [[nodiscard]] std::int64_t length() const {
-    return object_at<Sequence>(args.prepared, KvLayout::sequence_at(first.batch)).length;
+    return object_at<Sequence>(args.prepared, KvStorage::sequence_at(first.batch)).length;
   }
   [[nodiscard]] bool has_valid_length() const {
     return length() >= 0 && length() <= problem.kv.tokens;

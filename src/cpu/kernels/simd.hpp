@@ -60,7 +60,7 @@ struct Simd {
     return p * from_bits(bits(shifted) << 23);
   }
 
-  /// To 1 part in 10^6, even near 0, where a large softcap puts every score. NaN stays NaN.
+  /// To 1 part in 10^6, even near 0, where a large cap puts every score. NaN stays NaN.
   static Floats tanh(Floats x) {
     const Floats magnitude = from_bits(bits(x) & 0x7fffffff);
     const Floats decay = exp2(magnitude * (-2 * detail::kLog2E));

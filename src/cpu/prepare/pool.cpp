@@ -129,9 +129,9 @@ void pool_blocks(const detail::Task& task) {
   const KvFormat& format = task.problem.kv;
   const detail::View& means = task.sparse.means;
   const Prepared prepared(task.problem, task.keys.prepared);
-  const Packing packing{format, task.keys, prepared.layout, task.problem.sparse, prepared.slots};
+  const Packing packing{format, task.keys, prepared.storage, task.problem.sparse, prepared.slots};
   place_keys(packing);
-  const std::int64_t blocks = prepared.layout.key_blocks;
+  const std::int64_t blocks = prepared.storage.key_blocks;
 #pragma omp parallel for if (format.heads * format.tokens * format.head_dim >= kLeastSharedWork)
   for (std::int64_t i = 0; i < format.batch * blocks; ++i) {
     Place block{.batch = i / blocks, .token = i % blocks, .head = 0};

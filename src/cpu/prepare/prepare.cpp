@@ -24,22 +24,22 @@ class Packer {
       : packing_(packing),
         format_(packing.format),
         args_(packing.args),
-        layout_(packing.layout),
+        storage_(packing.storage),
         head_dim_(static_cast<int>(format_.head_dim)),
-        first_proxy_(layout_.key_blocks * kBlock) {}
+        first_proxy_(storage_.key_blocks * kBlock) {}
 
   void write_sequence(std::int64_t batch) const {
     const int length = checked_length(static_cast<int>(batch));
     float top = detail::kNoScore;
-    for (std::int64_t block = 0; block < layout_.key_blocks; ++block) {
+    for (std::int64_t block = 0; block < storage_.key_blocks; ++block) {
       Biases& biases = packing_.biases(batch, block);
       read_key_mask(batch, block, length, biases);
       for (const float bias : biases) top = std::max(top, bias);
     }
-    for (std::int64_t slot = first_proxy_; slot < layout_.blocks * kBlock; ++slot) {
+    for (std::int64_t slot = first_proxy_; slot < storage_.blocks * kBlock; ++slot) {
       bias_of(batch, slot) = std::log2(static_cast<float>(proxy_size(batch, slot - first_proxy_)));
     }
-    object_at<Sequence>(args_.prepared, KvLayout::sequence_at(batch)) = {
+    object_at<Sequence>(args_.prepared, KvStorage::sequence_at(batch)) = {
         .length = length, .least_kept_bias = top - detail::kPaddingBias};
   }
 
@@ -52,18 +52,18 @@ class Packer {
   void write_block(std::int64_t batch, std::int64_t head, std::int64_t block) const {
     // Room for the longest request is left untouched by the others. No walk goes there.
     if (args_.sequences.ragged() && block * kBlock >= packing_.sequence(batch).length) return;
-    auto* target = &object_at<std::byte>(args_.prepared, layout_.block_at(batch, head, block));
+    auto* target = &object_at<std::byte>(args_.prepared, storage_.block_at(batch, head, block));
     Rows rows;
     for (int key = 0; key < kBlock; key += kPanel) {
       const Place first{batch, block * kBlock + key, head};
-      write_keys(first, rows, target + layout_.key_scales / kBlock * key);
-      if (layout_.channels > 0) write_values(first, rows, target + layout_.values, key);
+      write_keys(first, rows, target + storage_.key_scales / kBlock * key);
+      if (storage_.channels > 0) write_values(first, rows, target + storage_.values, key);
     }
   }
 
  private:
   [[nodiscard]] bool has_fp8_values() const {
-    return layout_.value_coding == Coding::kFp8 && layout_.channels > 0;
+    return storage_.value_coding == Coding::kFp8 && storage_.channels > 0;
   }
 
   /// Negative unless every key of the request can be read.
@@ -82,7 +82,7 @@ class Packer {
   }
 
   [[nodiscard]] HeadStats& stats_of(std::int64_t batch, std::int64_t head) const {
-    return object_at<HeadStats>(args_.prepared, layout_.stats_at(batch, head));
+    return object_at<HeadStats>(args_.prepared, storage_.stats_at(batch, head));
   }
 
   [[nodiscard]] float& bias_of(std::int64_t batch, std::int64_t slot) const {
@@ -115,7 +115,7 @@ class Packer {
   /// How many keys a proxy stands for.
   [[nodiscard]] std::int64_t proxy_size(std::int64_t batch, std::int64_t proxy) const {
     const detail::Sparsity& sparse = packing_.sparse;
-    if (proxy >= layout_.proxies) return 0;
+    if (proxy >= storage_.proxies) return 0;
     if (sparse.masked_proxies) return present_keys(packing_.biases(batch, proxy));
     return std::min<std::int64_t>(sparse.block_size, format_.tokens - proxy * sparse.block_size);
   }
@@ -175,7 +175,7 @@ class Packer {
     });
     // A caller's summaries need not lie within the range of the values.
     Row summary;
-    for (std::int64_t slot = first_proxy_; slot < first_proxy_ + layout_.proxies; ++slot) {
+    for (std::int64_t slot = first_proxy_; slot < first_proxy_ + storage_.proxies; ++slot) {
       if (bias_of(batch, slot) == -kInfinity) continue;
       load(values(), {batch, slot, head}, summary);
       widen_range(summary);
@@ -209,8 +209,8 @@ class Packer {
   }
 
   [[nodiscard]] float& key_scale_of(Place key) const {
-    const std::size_t block = layout_.block_at(key.batch, key.head, key.token / kBlock);
-    return (&object_at<float>(args_.prepared, block + layout_.key_scales))[key.token % kBlock];
+    const std::size_t block = storage_.block_at(key.batch, key.head, key.token / kBlock);
+    return (&object_at<float>(args_.prepared, block + storage_.key_scales))[key.token % kBlock];
   }
 
   /// Loads a panel's tokens and passes each to `adjust`. Dropped ones are never read.
@@ -228,15 +228,15 @@ class Packer {
   }
 
   void write_keys(Place first, Rows& rows, std::byte* panel) const {
-    load_panel(keys(), first, layout_.depth, rows, [&](Row& row) {
+    load_panel(keys(), first, storage_.depth, rows, [&](Row& row) {
       if (!format_.quantized) return;
       const PerChannel& mean = stats_of(first.batch, first.head).key_mean;
       for (int c = 0; c < head_dim_; ++c) row[c] -= mean[c];
     });
-    Columns columns(rows, layout_.depth);
+    Columns columns(rows, storage_.depth);
     if (format_.quantized) {
       if (format_.rotate) columns.rotate();
-      const PerToken scales = columns.fit(group_magnitudes(first, columns), layout_.key_coding);
+      const PerToken scales = columns.fit(group_magnitudes(first, columns), format_.qk);
       for (Place key = first; const float scale : scales) {
         const bool marked = has_fp8_values() && key.token < first_proxy_ &&
                             bias_of(key.batch, key.token) != -kInfinity;
@@ -245,7 +245,7 @@ class Packer {
         ++key.token;
       }
     }
-    with_codec(layout_.key_coding, [&]<class Codec>(Codec) { columns.pack_as<Codec>(panel); });
+    with_codec(storage_.key_coding, [&]<class Codec>(Codec) { columns.pack_as<Codec>(panel); });
   }
 
   /// For each key, the largest magnitude among the kept keys of its group; NaN if it holds one.
@@ -266,15 +266,15 @@ class Packer {
 
   /// `key` is the place of the first token within its block.
   void write_values(Place first, Rows& rows, std::byte* panels, int key) const {
-    load_panel(values(), first, layout_.channels, rows, [&](Row& row) {
-      if (layout_.value_coding != Coding::kFp8) return;
+    load_panel(values(), first, storage_.channels, rows, [&](Row& row) {
+      if (storage_.value_coding != Coding::kFp8) return;
       const HeadStats& stats = stats_of(first.batch, first.head);
       for (int c = 0; c < head_dim_; ++c) {
         row[c] = (row[c] - stats.value_offset[c]) / stats.value_scale[c];
       }
     });
-    with_codec(layout_.value_coding, [&]<class Codec>(Codec) {
-      for (int channel = 0; channel < layout_.channels; channel += kPanel) {
+    with_codec(storage_.value_coding, [&]<class Codec>(Codec) {
+      for (int channel = 0; channel < storage_.channels; channel += kPanel) {
         pack<Codec>(&rows[0][channel], kRowPitch, kPanel,
                     panels + (channel * kBlock + key * kPanel) * sizeof(typename Codec::Code));
       }
@@ -284,7 +284,7 @@ class Packer {
   const Packing& packing_;
   const KvFormat& format_;
   const detail::PrepareArgs& args_;
-  const KvLayout& layout_;
+  const KvStorage& storage_;
   int head_dim_;
   /// The slot after the last block of keys.
   std::int64_t first_proxy_;
@@ -295,7 +295,7 @@ void pack_blocks(const Packing& packing) {
   const Packer packer(packing);
   const KvFormat& format = packing.format;
   const std::int64_t heads = format.batch * format.heads;
-  const std::int64_t blocks = packing.layout.blocks;
+  const std::int64_t blocks = packing.storage.blocks;
 #pragma omp parallel if (heads * format.tokens * format.head_dim >= kLeastSharedWork)
   {
     if (format.quantized) {
@@ -317,7 +317,7 @@ void place_keys(const Packing& packing) {
   const Packer packer(packing);
   const KvFormat& format = packing.format;
   packing.slots.fill(packing.sparse.order, format.tokens);
-  std::memset(packing.args.prepared, 0, packing.layout.data);
+  std::memset(packing.args.prepared, 0, packing.storage.data);
 #pragma omp parallel for if (format.batch > 1 && format.batch * format.tokens >= kLeastSharedWork)
   for (std::int64_t batch = 0; batch < format.batch; ++batch) packer.write_sequence(batch);
 }
@@ -325,7 +325,7 @@ void place_keys(const Packing& packing) {
 void prepare_blocks(const detail::Task& task) {
   const KvFormat& format = task.problem.kv;
   const Prepared prepared(task.problem, task.keys.prepared);
-  Packing packing{format, task.keys, prepared.layout, task.problem.sparse, prepared.slots};
+  Packing packing{format, task.keys, prepared.storage, task.problem.sparse, prepared.slots};
   place_keys(packing);
   if (task.keys.write_header) std::memcpy(task.keys.prepared, &format, sizeof format);
   if (packing.sparse.means) prepared.means.compute(packing);
@@ -341,7 +341,7 @@ void prepare_blocks(const detail::Task& task) {
     case detail::Sparsity::Proxies::kNone:
       break;
   }
-  if (prepared.layout.depth > 0) pack_blocks(packing);
+  if (prepared.storage.depth > 0) pack_blocks(packing);
 }
 
 }  // namespace fovea::cpu

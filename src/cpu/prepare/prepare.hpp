@@ -1,8 +1,8 @@
 // Packs K and V into blocks, in three passes: masks, then each head's statistics, then the blocks.
 #pragma once
 
-#include "cpu/prepare/layout.hpp"
 #include "cpu/prepare/slots.hpp"
+#include "cpu/prepare/storage.hpp"
 
 namespace fovea::cpu {
 
@@ -15,7 +15,7 @@ inline Place locate(const detail::KeyMap& map, Place key) {
 struct Packing {
   const KvFormat& format;
   const detail::PrepareArgs& args;
-  const KvLayout& layout;
+  const KvStorage& storage;
   const detail::Sparsity& sparse;
   Slots slots;
   /// The proxies' keys and values.
@@ -23,17 +23,17 @@ struct Packing {
 
   /// After `place_keys`.
   [[nodiscard]] const Sequence& sequence(std::int64_t batch) const {
-    return object_at<Sequence>(args.prepared, KvLayout::sequence_at(batch));
+    return object_at<Sequence>(args.prepared, KvStorage::sequence_at(batch));
   }
 
   [[nodiscard]] Biases& biases(std::int64_t batch, std::int64_t block) const {
-    return object_at<Biases>(args.prepared, layout.biases_at(batch, block));
+    return object_at<Biases>(args.prepared, storage.biases_at(batch, block));
   }
 
   /// Prefetches for a pass over K or V that has come to `slot`.
   void prefetch_after(const detail::View& view, Place slot, const detail::KeyMap& map = {}) const {
     const std::int64_t end =
-        slots.is_native() ? sequence(slot.batch).length : layout.key_blocks * kBlock;
+        slots.is_native() ? sequence(slot.batch).length : storage.key_blocks * kBlock;
     if (slot.token + kRowsAhead >= end) return;
     slot.token = slots.token(slot.token + kRowsAhead);
     if (slot.token == Slots::kPadding) return;

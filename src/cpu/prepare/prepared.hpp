@@ -5,11 +5,11 @@
 
 namespace fovea::cpu {
 
-/// The parts of a prepared buffer. With a null buffer only `layout` and `bytes` mean anything.
+/// The parts of a prepared buffer. With a null buffer only `storage` and `bytes` mean anything.
 struct Prepared {
   Prepared(const detail::Problem& problem, void* buffer)
-      : layout(problem.kv, problem.sparse), means(problem, nullptr) {
-    detail::Arena arena(layout.bytes);
+      : storage(problem.kv, problem.sparse), means(problem, nullptr) {
+    detail::Arena arena(storage.bytes);
     const std::size_t table = arena.take(Slots::bytes(problem.sparse.order, problem.kv.tokens));
     const std::size_t first_mean = arena.take(means.bytes());
     bytes = arena.size();
@@ -18,7 +18,7 @@ struct Prepared {
     means = BlockMeans(problem, static_cast<std::byte*>(buffer) + first_mean);
   }
 
-  KvLayout layout;
+  KvStorage storage;
   Slots slots;
   BlockMeans means;
   std::size_t bytes = 0;

@@ -234,9 +234,16 @@ void quantize_kv(const KvFormat& format, const detail::PrepareArgs& from, const 
       .ragged = from.sequences.ragged()};
   const std::int64_t heads = format.batch * format.heads;
   with_type_and_head_dim(format, [&]<class T, int D>() {
-    launch(format.pv == PvFormat::kFp8 ? quantize_kv_kernel<T, D, PvFormat::kFp8>
-                                       : quantize_kv_kernel<T, D, PvFormat::k16Bit>,
-           heads * keys.blocks, kTokenThreads, 0, stream, params);
+    const auto run = [&](auto kernel) {
+      launch(kernel, heads * keys.blocks, kTokenThreads, 0, stream, params);
+    };
+    switch (format.pv) {
+      case PvFormat::kFp8:
+        return run(quantize_kv_kernel<T, D, PvFormat::kFp8>);
+      case PvFormat::k16Bit:
+      case PvFormat::kAuto:
+        return run(quantize_kv_kernel<T, D, PvFormat::k16Bit>);
+    }
   });
 }
 

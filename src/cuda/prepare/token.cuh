@@ -66,8 +66,7 @@ class Token {
   }
 
   static FOVEA_INLINE float scale_for(float magnitude, QkFormat format) {
-    return max_or_nan(magnitude, detail::kLeastMagnitude) *
-           (format == QkFormat::kInt8 ? 1 / detail::kInt8Max : 1 / detail::kFp8Max);
+    return max_or_nan(magnitude, detail::kLeastMagnitude) * (1 / detail::largest_code(format));
   }
 
   /// Stores the token, divided by `scale`, as `row` of `block`. The channels land in the order in

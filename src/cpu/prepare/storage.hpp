@@ -1,4 +1,4 @@
-// Where things lie in a prepared buffer. All kernels read the same layout.
+// Where things lie in a prepared buffer. It is the same for all kernels.
 #pragma once
 
 #include <cstddef>
@@ -30,8 +30,8 @@ struct HeadStats {
 /// `HeadStats` per head (8-bit only), and then each head's blocks: panels of keys, key scales
 /// (8-bit only) and panels of values. Dropped keys and padding hold zeros.
 /// In a sparse call the keys lie in the mode's order, and the proxies follow as further blocks.
-struct KvLayout {
-  explicit KvLayout(const KvFormat& format, const detail::Sparsity& sparse = {});
+struct KvStorage {
+  explicit KvStorage(const KvFormat& format, const detail::Sparsity& sparse = {});
 
   [[nodiscard]] static std::size_t sequence_at(std::int64_t batch) {
     return sizeof(KvFormat) + batch * sizeof(Sequence);

@@ -1,4 +1,4 @@
-#include "core/parallel/layout.hpp"
+#include "core/parallel/schedule.hpp"
 
 #include <algorithm>
 #include <numeric>
@@ -182,9 +182,9 @@ Schedule lay_out(const detail::PlanData& whole, const Sharding& sharding, const 
     return schedule;
   }
   const detail::Sparsity& sparse = problem.sparse;
-  // A softcap or a dense mask limits the smoothing in ways that `prepare` cannot be told of.
+  // Modified scores limit the smoothing in ways that `prepare` cannot be told of.
   schedule.prepared = scheme.context == Context::kRing && problem.kv.quantized &&
-                      !is_sparse(problem) && !problem.dense_mask && problem.softcap == 0;
+                      !is_sparse(problem) && !modifies_scores(problem);
   schedule.resharded = is_sparse(problem);
   schedule.routed = sparse.means;
   if (schedule.resharded) {

@@ -1,4 +1,4 @@
-#include "cpu/prepare/layout.hpp"
+#include "cpu/prepare/storage.hpp"
 
 #include <bit>
 #include <cstdlib>
@@ -51,7 +51,7 @@ std::size_t bytes_of_block(Coding coding, int channels) {
 
 }  // namespace
 
-KvLayout::KvLayout(const KvFormat& format, const detail::Sparsity& sparse)
+KvStorage::KvStorage(const KvFormat& format, const detail::Sparsity& sparse)
     : key_coding(coding_of(format.dtype)),
       value_coding(key_coding),
       depth(detail::round_up(static_cast<int>(format.head_dim), 4)),
