@@ -110,8 +110,6 @@ struct Blocks {
   Lengths tokens{};
   /// The block of each token that this member holds before `Reshard`.
   Lengths of_tokens{};
-  /// SOL: for each block of `Schedule::rows`, a flag for each key block that is always exact.
-  std::vector<std::uint8_t> always_exact{};
 };
 
 /// One rank's part in a call. Tensors travel as [tokens, batch, heads, head size], so what arrives

@@ -8,7 +8,7 @@ execute_process(
   OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_core STABLE_ABI NB_DOMAIN fovea NB_SUPPRESS_WARNINGS
+nanobind_add_module(_core STABLE_ABI NOMINSIZE NB_DOMAIN fovea NB_SUPPRESS_WARNINGS
   call.cpp convert.cpp module.cpp parallel.cpp)
 target_link_libraries(_core PRIVATE fovea::fovea)
 target_compile_definitions(_core PRIVATE FOVEA_PACKAGE_VERSION="${PROJECT_VERSION}")

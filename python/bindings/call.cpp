@@ -37,7 +37,7 @@ struct Value {
 
   [[nodiscard]] std::string_view text() const { return as<std::string_view>(); }
   [[nodiscard]] Tensor tensor() const { return to_tensor(name, as<Array>()); }
-  Value operator[](const char* attribute) const { return {attribute, object.attr(attribute)}; }
+  Value operator[](const auto& attribute) const { return {attribute, object.attr(attribute)}; }
 };
 
 Sage to_recipe(const Value& v) {
@@ -92,6 +92,7 @@ constexpr auto kTensors = std::to_array<Field>({
     {"q", [](Call& c, V v) { c.inputs.q = v.tensor(); }},
     {"k", [](Call& c, V v) { c.inputs.k = v.tensor(); }},
     {"v", [](Call& c, V v) { c.inputs.v = v.tensor(); }},
+    {"x", [](Call& c, V v) { c.inputs.k = v.tensor(); }},
     {"mask", [](Call& c, V v) { c.inputs.mask = v.tensor(); }},
     {"kv_lengths", [](Call& c, V v) { c.inputs.kv_lengths = v.tensor(); }},
     {"sinks", [](Call& c, V v) { c.inputs.sinks = v.tensor(); }},

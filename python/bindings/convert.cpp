@@ -1,5 +1,6 @@
 #include "convert.hpp"
 
+#include <algorithm>
 #include <cstdint>
 
 namespace fovea::python {
@@ -26,27 +27,30 @@ DType to_dtype(std::string_view name, nb::dlpack::dtype type) {
 }
 
 Device to_device(std::string_view name, const Array& array) {
-  if (array.device_type() == nb::device::cpu::value) return {};
-  if (array.device_type() == nb::device::cuda::value) return {DeviceType::kCuda, array.device_id()};
+  if (array.device.device_type == nb::device::cpu::value) return {};
+  if (array.device.device_type == nb::device::cuda::value)
+    return {DeviceType::kCuda, array.device.device_id};
   throw ValueError(std::string(name) + " is on a device of DLPack type " +
-                   std::to_string(array.device_type()) + "; use the CPU or an NVIDIA GPU");
+                   std::to_string(array.device.device_type) + "; use the CPU or an NVIDIA GPU");
+}
+
+void* data_of(const Array& array) {
+  return static_cast<std::byte*>(array.data) + array.byte_offset;
 }
 
 }  // namespace
 
 Tensor to_tensor(std::string_view name, const Array& array) {
-  if (array.ndim() > Tensor::kMaxRank) {
-    throw ValueError(std::string(name) + " has " + std::to_string(array.ndim()) +
+  if (array.ndim > Tensor::kMaxRank) {
+    throw ValueError(std::string(name) + " has " + std::to_string(array.ndim) +
                      " dimensions; fovea takes at most " + std::to_string(Tensor::kMaxRank));
   }
-  Tensor tensor{.data = array.data(),
-                .dtype = to_dtype(name, array.dtype()),
+  Tensor tensor{.data = data_of(array),
+                .dtype = to_dtype(name, array.dtype),
                 .device = to_device(name, array),
-                .rank = static_cast<int>(array.ndim())};
-  for (std::size_t axis = 0; axis < array.ndim(); ++axis) {
-    tensor.shape[axis] = static_cast<std::int64_t>(array.shape(axis));
-    tensor.strides[axis] = array.stride(axis);
-  }
+                .rank = array.ndim};
+  std::copy_n(array.shape, array.ndim, tensor.shape.begin());
+  std::copy_n(array.strides, array.ndim, tensor.strides.begin());
   return tensor;
 }
 
@@ -57,10 +61,10 @@ std::optional<Tensor> to_tensor(std::string_view name, const std::optional<Array
 
 Buffer to_buffer(std::string_view name, const std::optional<Array>& array) {
   if (!array) return {};
-  if (array->ndim() != 1 || (array->size() > 1 && array->stride(0) != 1)) {
+  if (array->ndim != 1 || (array->shape[0] > 1 && array->strides[0] != 1)) {
     throw ValueError(std::string(name) + " must be a contiguous tensor of one dimension");
   }
-  return {array->data(), array->nbytes()};
+  return {data_of(*array), static_cast<std::size_t>(array->shape[0]) * array->dtype.bits / 8};
 }
 
 }  // namespace fovea::python

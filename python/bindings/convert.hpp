@@ -5,6 +5,7 @@
 
 #include <array>
 #include <cstddef>
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -13,9 +14,11 @@
 
 namespace fovea::python {
 
-using Array = nanobind::ndarray<>;
+/// What a DLPack capsule describes. It is read in place, which takes less of the host's time than
+/// an import as `nanobind::ndarray` does.
+using Array = nanobind::dlpack::dltensor;
 
-/// The views are valid while the array lives. `name` is the argument's, for messages.
+/// The views are valid while the tensor lives. `name` is the argument's, for messages.
 Tensor to_tensor(std::string_view name, const Array& array);
 std::optional<Tensor> to_tensor(std::string_view name, const std::optional<Array>& array);
 Buffer to_buffer(std::string_view name, const std::optional<Array>& array);
@@ -53,3 +56,18 @@ constexpr Names<RopePairs, 2> kRopePairs{"pairs", {"interleaved", "split"}};
 constexpr Names<DType, 5> kDTypes{"dtype", {"bfloat16", "float16", "float32", "bool", "int32"}};
 
 }  // namespace fovea::python
+
+template <>
+struct nanobind::detail::type_caster<fovea::python::Array> {
+  NB_TYPE_CASTER(fovea::python::Array, const_name("object"))
+
+  bool from_python(handle capsule, std::uint32_t /*flags*/, cleanup_list* /*list*/) noexcept {
+    const void* described = PyCapsule_GetPointer(capsule.ptr(), "dltensor");
+    if (described == nullptr) {
+      PyErr_Clear();
+      return false;
+    }
+    value = *static_cast<const Value*>(described);
+    return true;
+  }
+};

@@ -24,7 +24,6 @@ namespace fovea::python {
 namespace {
 
 namespace nb = nanobind;
-using nb::literals::operator""_a;
 using MaybeArray = std::optional<Array>;
 using Arguments = nb::typed<nb::dict, nb::str, nb::any>;
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
@@ -35,6 +34,14 @@ Stream to_stream(std::uintptr_t handle) {
 
 Outputs to_outputs(const Array& out, const MaybeArray& lse) {
   return {to_tensor("out", out), to_tensor("lse", lse)};
+}
+
+PoolInputs to_pool_inputs(const Call& call) {
+  return {call.inputs.k, call.inputs.mask, call.inputs.kv_lengths};
+}
+
+SelectInputs to_select_inputs(const Call& call, const MaybeArray& counts) {
+  return {call.inputs.q, call.inputs.k, to_tensor("counts", counts)};
 }
 
 // Other exceptions, `Error` among them, pass on to nanobind, which raises RuntimeError.
@@ -95,25 +102,17 @@ void bind_descriptions(nb::module_& module) {
   module.attr("VERSION") = FOVEA_PACKAGE_VERSION;
 }
 
-void bind_stages(nb::module_& module) {
-  module.def("plan", [](const Call& call) { return plan(call.inputs, call.options); });
+void bind_routing(nb::module_& module) {
   module.def("plan_route", [](const Call& call) { return plan_route(call.inputs, call.options); });
-  module.def("plan_prepare",
-             [](const Call& call) { return plan_prepare(call.inputs, call.options); });
-  module.def("plan_attend", [](const KvFormat& format, const Call& call) {
-    return plan_attend(format, call.inputs, call.options);
-  });
-  module.def("calibrated_threshold", &calibrated_threshold);
+  module.def("plan_pool",
+             [](const Call& call) { return plan_pool(to_pool_inputs(call), call.options); });
+  module.def("plan_select",
+             [](const Call& call, const MaybeArray& counts, std::int64_t first_block) {
+               return plan_select(to_select_inputs(call, counts), call.options, first_block);
+             });
   module.def("route_shape", &route_shape);
-
-  module.def(
-      "attention",
-      [](const Plan& plan, const Call& call, const Array& out, const MaybeArray& lse,
-         const MaybeArray& workspace, std::uintptr_t stream) {
-        attention(plan, call.inputs, to_outputs(out, lse), to_buffer("workspace", workspace),
-                  to_stream(stream));
-      },
-      "plan"_a, "call"_a, "out"_a, "lse"_a.none(), "workspace"_a.none(), "stream"_a, WithoutGil());
+  module.def("pool_shape", &pool_shape);
+  module.def("calibrated_threshold", &calibrated_threshold);
 
   module.def(
       "route",
@@ -122,7 +121,43 @@ void bind_stages(nb::module_& module) {
         route(plan, call.inputs, to_tensor("routes", routes), to_buffer("workspace", workspace),
               to_stream(stream));
       },
-      "plan"_a, "call"_a, "routes"_a, "workspace"_a.none(), "stream"_a, WithoutGil());
+      WithoutGil());
+
+  module.def(
+      "pool",
+      [](const Plan& plan, const Call& call, const Array& means, const Array& counts,
+         const MaybeArray& workspace, std::uintptr_t stream) {
+        pool(plan, to_pool_inputs(call), {to_tensor("means", means), to_tensor("counts", counts)},
+             to_buffer("workspace", workspace), to_stream(stream));
+      },
+      WithoutGil());
+
+  module.def(
+      "select",
+      [](const Plan& plan, const Call& call, const MaybeArray& counts, const Array& routes,
+         const MaybeArray& workspace, std::uintptr_t stream) {
+        select(plan, to_select_inputs(call, counts), to_tensor("routes", routes),
+               to_buffer("workspace", workspace), to_stream(stream));
+      },
+      WithoutGil());
+}
+
+void bind_stages(nb::module_& module) {
+  module.def("plan", [](const Call& call) { return plan(call.inputs, call.options); });
+  module.def("plan_prepare",
+             [](const Call& call) { return plan_prepare(call.inputs, call.options); });
+  module.def("plan_attend", [](const KvFormat& format, const Call& call) {
+    return plan_attend(format, call.inputs, call.options);
+  });
+
+  module.def(
+      "attention",
+      [](const Plan& plan, const Call& call, const Array& out, const MaybeArray& lse,
+         const MaybeArray& workspace, std::uintptr_t stream) {
+        attention(plan, call.inputs, to_outputs(out, lse), to_buffer("workspace", workspace),
+                  to_stream(stream));
+      },
+      WithoutGil());
 
   module.def(
       "norm_rope",
@@ -134,8 +169,7 @@ void bind_stages(nb::module_& module) {
         norm_rope(to_tensor("x", x), how, to_tensor("out", out), kLayouts.parse(layout),
                   to_stream(stream));
       },
-      "x"_a, "weight"_a.none(), "cos"_a.none(), "sin"_a.none(), "out"_a, "eps"_a, "pairs"_a,
-      "layout"_a, "stream"_a, WithoutGil());
+      WithoutGil());
 
   module.def(
       "prepare",
@@ -153,7 +187,6 @@ void bind_stages(nb::module_& module) {
         attend(plan, call.inputs, to_buffer("prepared", prepared), to_outputs(out, lse),
                to_buffer("workspace", workspace), to_stream(stream));
       },
-      "plan"_a, "call"_a, "prepared"_a, "out"_a, "lse"_a, "workspace"_a.none(), "stream"_a,
       WithoutGil());
 
   module.def(
@@ -176,6 +209,7 @@ void bind_stages(nb::module_& module) {
 NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   nanobind::register_exception_translator(fovea::python::translate);
   fovea::python::bind_descriptions(module);
+  fovea::python::bind_routing(module);
   fovea::python::bind_stages(module);
   fovea::python::bind_parallel(module);
 }

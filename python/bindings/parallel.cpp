@@ -18,9 +18,8 @@ constexpr Names<Axis, 7> kAxes{"axis",
 constexpr Names<Request, 3> kRequests{"scheme", {"auto", "mesh", "all_gather"}};
 constexpr Names<Context, 4> kContexts{"context", {"none", "ring", "attn2d", "all_gather"}};
 
-template <class T>
-nb::bytes to_bytes(const std::vector<T>& values) {
-  return nb::bytes(values.data(), values.size() * sizeof(T));
+nb::bytes to_bytes(const Lengths& values) {
+  return nb::bytes(values.data(), values.size() * sizeof(Lengths::value_type));
 }
 
 void bind_mesh(nb::module_& module) {
@@ -86,7 +85,6 @@ void bind_schedule(nb::module_& module) {
       .def_prop_ro("places", [](S s) { return to_bytes(s.reshard.places); })
       .def_prop_ro("slot_tokens", [](S s) { return to_bytes(s.blocks.tokens); })
       .def_prop_ro("token_blocks", [](S s) { return to_bytes(s.blocks.of_tokens); })
-      .def_prop_ro("always_exact", [](S s) { return to_bytes(s.blocks.always_exact); })
       .def_ro("nbytes", &Schedule::bytes);
 }
 

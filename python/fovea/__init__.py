@@ -11,7 +11,7 @@ from fovea._core import VERSION as __version__
 from fovea._info import BuildInfo, build_info
 from fovea._norm_rope import norm_rope
 from fovea._packed import paged_attention, varlen_attention
-from fovea._route import route
+from fovea._routing import pool, route, select
 from fovea._sage import Sage
 from fovea._sparse import BlockSparse, SkipSoftmax, Sol, Vsa
 from fovea._stages import PreparedKV, attend, merge, prepare
@@ -57,7 +57,9 @@ __all__ = [
     "norm_rope",
     "paged_attention",
     "parallel",
+    "pool",
     "prepare",
     "route",
+    "select",
     "varlen_attention",
 ]

@@ -63,9 +63,9 @@ def attention(
         The output, shaped like `q`, or (output, lse). A row with no keys gives zeros and -inf.
     """
     call = describe(
-        q=q, k=k, v=v, quant=quant, sparse=sparse, layout=layout, scale=scale, causal=causal,
-        window=window, mask=mask, kv_lengths=kv_lengths, softcap=softcap, sinks=sinks, grid=grid,
-        gate=gate, fine_gate=fine_gate, backend=backend,
+        {"q": q, "k": k, "v": v, "layout": layout, "causal": causal, "backend": backend},
+        quant=quant, sparse=sparse, scale=scale, window=window, mask=mask, kv_lengths=kv_lengths,
+        softcap=softcap, sinks=sinks, grid=grid, gate=gate, fine_gate=fine_gate,
     )  # fmt: skip
     if out is not None:
         check_tensor("out", out)
@@ -82,7 +82,8 @@ def describe_attention(q: Any, k: Any, v: Any, options: dict[str, Any]) -> tuple
             raise TypeError(f"{name} is no option; use any of {', '.join(_DEFAULTS)}")
     given = {**_DEFAULTS, **options}
     return_lse, out = given.pop("return_lse"), given.pop("out")
-    return describe(q=q, k=k, v=v, **given), return_lse, out
+    needed = {name: given.pop(name) for name in ("layout", "causal", "backend")}
+    return describe({"q": q, "k": k, "v": v, **needed}, **given), return_lse, out
 
 
 def run(call: Call, return_lse: bool, out: Tensor | None, dtype: torch.dtype | None = None) -> Any:
@@ -100,21 +101,15 @@ def run(call: Call, return_lse: bool, out: Tensor | None, dtype: torch.dtype | N
     return (result, lse) if return_lse else result
 
 
-def empty_results(call: Call, dtype: torch.dtype | None, return_lse: bool) -> tuple[Tensor, Tensor]:
-    """An operator always returns an LSE. One that nobody asked for has no elements."""
-    q = call.q
-    lse = _launch.empty_call_lse(call) if return_lse else q.new_empty(0, dtype=torch.float32)
-    return _launch.empty_output(q, dtype), lse
-
-
-def _compute(call: Call, dtype: torch.dtype | None, return_lse: bool) -> tuple[Tensor, Tensor]:
-    out, lse = _launch.attention(call, dtype, return_lse)
-    return out, out.new_empty(0, dtype=torch.float32) if lse is None else lse
+def empty_results(
+    call: Call, dtype: torch.dtype | None, return_lse: bool
+) -> tuple[Tensor, Tensor | None]:
+    return _launch.empty_output(call.q, dtype), _launch.empty_call_lse(call) if return_lse else None
 
 
 _operator = _ops.define(
-    "attention(Call call, ScalarType? dtype, bool return_lse) -> (Tensor, Tensor)",
-    _compute,
+    "attention(Call call, ScalarType? dtype, bool return_lse) -> (Tensor, Tensor?)",
+    _launch.attention,
     empty_results,
 )
 

@@ -5,7 +5,7 @@ A new argument needs a line in one of the two tables here, and one in bindings/c
 
 import functools
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,6 +35,7 @@ _TENSORS: dict[str, tuple[torch.dtype, ...]] = {
     "q": FLOATS,
     "k": FLOATS,
     "v": FLOATS,
+    "x": FLOATS,
     "mask": MASKS,
     "kv_lengths": INDICES,
     "sinks": (torch.float32,),
@@ -65,19 +66,10 @@ _OPTIONS: dict[str, Callable[[str, object], object]] = {
     "v_scale": lambda name, value: to_number(name, value, "a number, a tensor or None"),
     "fp8_output": to_bool,
 }
-#: For these, None is a wrong type. For the rest it means that the argument is left out.
-_NEVER_NONE = {
-    "q", "k", "v", "layout", "causal", "backend",
-    "cu_seqlens_q", "cu_seqlens_k", "k_cache", "v_cache", "block_table", "max_q_len", "max_kv_len",
-}  # fmt: skip
 
-_TENSOR_NAMES = (*_TENSORS, *(name for each in METHODS.values() for name in each._tensor_names))
-
-#: A call as an operator's arguments. Each tensor is one of its own, since autograd and `vmap`
-#: overlook those in a list that may hold None. See `Call.flatten` for the first three.
-SCHEMA = "str form, SymInt[] sizes, float[] numbers, " + ", ".join(
-    f"Tensor? {name}" for name in _TENSOR_NAMES
-)
+#: A call as an operator's arguments, which `Call.flatten` gives. Only the tensors that are there
+#: go in the list: under PyTorch 2.6, one that holds a None loses its gradient without a word.
+SCHEMA = "Tensor[] tensors, SymInt[]? sizes, float[]? numbers, str form"
 
 
 @dataclass
@@ -108,47 +100,51 @@ class Call:
                 (call.tensors if isinstance(value, Tensor) else call.options)[name] = value
         return call
 
-    def flatten(self) -> tuple[Any, ...]:
+    def flatten(self) -> tuple[list[Tensor], list[int] | None, list[float] | None, str]:
         """The arguments of `SCHEMA`.
 
-        An operator takes no objects, so the options cross as JSON: the `form`. Its ints and floats
-        are blanks, which `sizes` and `numbers` fill in order. A compiled graph thus holds the form
-        as a constant, and still serves every size.
+        An operator takes no objects, so the tensors' names and the options cross as JSON: the
+        `form`. Its ints and floats are blanks, which `sizes` and `numbers` fill in order. A
+        compiled graph thus holds the form as a constant, and still serves every size.
         """
         sizes: list[int] = []
         numbers: list[float] = []
-        form = _to_json(_blanked(self.options, sizes, numbers))
-        return (form, sizes, numbers, *[self.tensors.get(name) for name in _TENSOR_NAMES])
+        form = _to_json([list(self.tensors), _blanked(self.options, sizes, numbers)])
+        # None costs the dispatcher less than an empty list.
+        return list(self.tensors.values()), sizes or None, numbers or None, form
+
+    @staticmethod
+    def unflatten(
+        tensors: list[Tensor], sizes: list[int] | None, numbers: list[float] | None, form: str
+    ) -> "Call":
+        counts = tuple(sizes or ())
+        # A symbolic size has no hash.
+        read = _read_form.__wrapped__ if torch.SymInt in map(type, counts) else _read_form
+        names, options = read(form, counts, tuple(numbers or ()))
+        return Call(dict(zip(names, tensors, strict=True)), options)
 
 
-def describe(**arguments: Any) -> Call:
-    """The call with these arguments of a public function. Raises for one of a wrong type."""
+def describe(needed: dict[str, Any], /, **optional: Any) -> Call:
+    """The call with these arguments of a public function. Raises for one of a wrong type.
+
+    An optional argument that is None is left out.
+    """
     tensors: dict[str, Tensor] = {}
     options: dict[str, Any] = {}
-    for name, value in arguments.items():
-        if value is None and name not in _NEVER_NONE:
-            continue
-        if name in _TENSORS and (name not in _OPTIONS or isinstance(value, Tensor)):
-            tensors[name] = to_view(name, value, _TENSORS[name])
-        else:
-            options[name] = _OPTIONS[name](name, value)
+    for arguments, may_be_none in ((needed, False), (optional, True)):
+        for name, value in arguments.items():
+            if value is None and may_be_none:
+                continue
+            if name in _TENSORS and (name not in _OPTIONS or isinstance(value, Tensor)):
+                tensors[name] = to_view(name, value, _TENSORS[name])
+            else:
+                options[name] = _OPTIONS[name](name, value)
     if "sparse" in options:
         for name, x in options["sparse"]._tensors().items():
             # It was checked when the method was made, and may have been offloaded since.
             check_storage("a tensor of sparse", x)
             tensors[name] = x
     return Call(tensors, options)
-
-
-def unflattening(function: Callable[..., Any], *, symbolic: bool) -> Callable[..., Any]:
-    """Lets a function of a `Call` and further arguments take those of `SCHEMA` in its place."""
-    read, count = read_options if symbolic else _read_options_cached, len(_TENSOR_NAMES)
-
-    def run(form: str, sizes: Sequence[int], numbers: Sequence[float], *rest: Any) -> Any:
-        tensors = {name: x for name, x in zip(_TENSOR_NAMES, rest, strict=False) if x is not None}
-        return function(Call(tensors, read(form, tuple(sizes), tuple(numbers))), *rest[count:])
-
-    return run
 
 
 def _blanked(value: Any, sizes: list[int], numbers: list[float]) -> object:
@@ -172,15 +168,18 @@ def _to_json(form: object) -> str:
     return json.dumps(form)
 
 
-def read_options(form: str, sizes: Sequence[int], numbers: Sequence[float]) -> Any:
-    """A call's options, from their part of `Call.flatten`."""
+@functools.lru_cache(maxsize=256)
+def _read_form(form: str, sizes: tuple[int, ...], numbers: tuple[float, ...]) -> Any:
     ints, floats = iter(sizes), iter(numbers)
     return json.loads(
-        form, parse_int=lambda _: next(ints), parse_float=lambda _: next(floats), object_hook=_read
+        form,
+        parse_int=lambda _: next(ints),
+        parse_float=lambda _: next(floats),
+        object_hook=_read_object,
     )
 
 
-def _read(entries: dict[str, Any]) -> object:
+def _read_object(entries: dict[str, Any]) -> object:
     def frozen(value: object) -> object:
         return tuple(map(frozen, value)) if isinstance(value, list) else value
 
@@ -189,6 +188,3 @@ def _read(entries: dict[str, Any]) -> object:
         return values
     kinds: dict[str, type[Record]] = {Sage._name: Sage, **METHODS}
     return kinds[entries["record"]]._restore(values)
-
-
-_read_options_cached = functools.lru_cache(maxsize=256)(read_options)

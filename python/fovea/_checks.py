@@ -5,7 +5,7 @@ import operator
 from typing import cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, strided
 
 from fovea import _torch
 
@@ -41,7 +41,7 @@ def to_view(name: str, value: object, dtypes: tuple[torch.dtype, ...]) -> Tensor
         raise wrong_type(name, value, "a torch.Tensor")
     if value.dtype not in dtypes:
         check_dtype(f"{name}'s dtype", value.dtype, dtypes)
-    if value.is_nested or value.layout != torch.strided:
+    if value.is_nested or value.layout is not strided:
         kind = "nested" if value.is_nested else value.layout
         raise TypeError(f"{name} is a {kind} tensor; use a dense one")
     if not (value.is_cuda or value.is_cpu):
@@ -60,12 +60,15 @@ def check_storage(name: str, x: Tensor) -> None:
 
 def check_reach(name: str, x: Tensor) -> None:
     """`check_storage` for a tensor that is known to be real."""
-    if not (span := x.nbytes):
+    needed = x.nbytes
+    if not needed:
         return
     if not x.is_contiguous():
         strides = x.stride()
-        span = (1 + sum(map(operator.mul, x.shape, strides)) - sum(strides)) * x.itemsize
-    needed, held = x.storage_offset() * x.itemsize + span, x.untyped_storage().nbytes()
+        needed = (1 + sum(map(operator.mul, x.shape, strides)) - sum(strides)) * x.itemsize
+    if start := x.storage_offset():
+        needed += start * x.itemsize
+    held = x.untyped_storage().nbytes()
     if held < needed:
         raise ValueError(
             f"{name} reaches byte {needed} of a storage that holds {held}; "

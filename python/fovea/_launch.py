@@ -1,10 +1,9 @@
 """Runs the C++ stages on real tensors: allocates with torch, and passes its current stream."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, contiguous_format, empty_like, uint8
 from torch.utils.dlpack import to_dlpack
 
 from fovea import _core
@@ -14,7 +13,7 @@ from fovea._torch import current_stream as _stream
 
 
 def empty_output(q: Tensor, dtype: torch.dtype | None) -> Tensor:
-    return torch.empty_like(q, dtype=dtype, memory_format=torch.contiguous_format)
+    return empty_like(q, dtype=dtype, memory_format=contiguous_format)
 
 
 def empty_lse(q: Tensor, layout: str) -> Tensor:
@@ -38,28 +37,33 @@ def read_header(header: str) -> _core.KvFormat:
     return _core.KvFormat(bytes.fromhex(header))
 
 
-def _capsule(x: Tensor) -> Any:
+def _optional(x: Tensor | None) -> object:
+    return None if x is None else to_dlpack(x)
+
+
+def _maybe_fp8(x: Tensor) -> object:
     """E4M3 crosses to C++ as uint8, since older versions of PyTorch put it in no capsule."""
-    return to_dlpack(x.view(torch.uint8) if x.dtype is FP8 else x)
+    return to_dlpack(x.view(uint8) if x.dtype is FP8 else x)
 
 
-def _optional(x: Tensor | None) -> Any:
-    return None if x is None else _capsule(x)
+def _converter(call: Call) -> Callable[[Tensor], object]:
+    """Only a paged call has E4M3, and the others save the time to ask each tensor."""
+    return _maybe_fp8 if "block_table" in call.tensors else to_dlpack
 
 
 def _to_core(call: Call) -> _core.Call:
     """It holds while the call's tensors live."""
-    capsules = {}
+    convert, capsules = _converter(call), {}
     for name, x in call.tensors.items():
         check_reach(name, x)
-        capsules[name] = _capsule(x)
+        capsules[name] = convert(x)
     return _core.Call(capsules, call.options)
 
 
-def _workspace(plan: _core.Plan, q: Tensor) -> Any:
+def _workspace(plan: _core.Plan, q: Tensor) -> object:
     # The caching allocator reuses it only for later work on the same stream.
     size = plan.workspace_bytes
-    return to_dlpack(q.new_empty(size, dtype=torch.uint8)) if size else None
+    return to_dlpack(q.new_empty(size, dtype=uint8)) if size else None
 
 
 def plan(call: Call) -> _core.Plan:
@@ -73,7 +77,8 @@ def attention(
     chosen = _core.plan(core)
     out = empty_output(q, dtype) if out is None else out
     lse = empty_call_lse(call) if return_lse else None
-    _core.attention(chosen, core, _capsule(out), _optional(lse), _workspace(chosen, q), _stream(q))
+    results = _converter(call)(out), _optional(lse)
+    _core.attention(chosen, core, *results, _workspace(chosen, q), _stream(q))
     return out, lse
 
 
@@ -81,7 +86,25 @@ def route(call: Call) -> Tensor:
     core, q = _to_core(call), call.q
     chosen = _core.plan_route(core)
     routes = q.new_empty(_core.route_shape(chosen), dtype=torch.bool)
-    _core.route(chosen, core, _capsule(routes), _workspace(chosen, q), _stream(q))
+    _core.route(chosen, core, to_dlpack(routes), _workspace(chosen, q), _stream(q))
+    return routes
+
+
+def pool(call: Call, dtype: torch.dtype | None) -> tuple[Tensor, Tensor]:
+    core, x = _to_core(call), call.tensors["x"]
+    chosen = _core.plan_pool(core)
+    means = x.new_empty(_core.pool_shape(chosen), dtype=dtype)
+    blocks = means.shape[2 if call.options["layout"] == "HND" else 1]
+    counts = x.new_empty(len(x), blocks, dtype=torch.int32)
+    _core.pool(chosen, core, to_dlpack(means), to_dlpack(counts), _workspace(chosen, x), _stream(x))
+    return means, counts
+
+
+def select(call: Call, counts: Tensor | None, first_block: int) -> Tensor:
+    core, q, sizes = _to_core(call), call.q, _optional(counts)
+    chosen = _core.plan_select(core, sizes, first_block)
+    routes = q.new_empty(_core.route_shape(chosen), dtype=torch.bool)
+    _core.select(chosen, core, sizes, to_dlpack(routes), _workspace(chosen, q), _stream(q))
     return routes
 
 
@@ -98,7 +121,7 @@ def norm_rope(
     out: Tensor | None = None,
 ) -> Tensor:
     out = empty_output(x, dtype) if out is None else out
-    arrays = _capsule(x), _optional(weight), _optional(cos), _optional(sin), _capsule(out)
+    arrays = to_dlpack(x), _optional(weight), _optional(cos), _optional(sin), to_dlpack(out)
     _core.norm_rope(*arrays, eps, pairs, layout, _stream(x))
     return out
 
@@ -110,8 +133,8 @@ def plan_prepare(call: Call) -> str:
 
 def prepare(call: Call, header: str) -> Tensor:
     kv_format, k = read_header(header), call.tensors["k"]
-    buffer = k.new_empty(kv_format.nbytes, dtype=torch.uint8)
-    _core.prepare(kv_format, _to_core(call), _capsule(buffer), _stream(k))
+    buffer = k.new_empty(kv_format.nbytes, dtype=uint8)
+    _core.prepare(kv_format, _to_core(call), to_dlpack(buffer), _stream(k))
     return buffer
 
 
@@ -123,7 +146,7 @@ def attend(call: Call, prepared: Tensor, header: str) -> tuple[Tensor, Tensor]:
     check_reach("prepared", prepared)
     chosen = _core.plan_attend(read_header(header), core)
     out, lse = empty_output(q, torch.float32), empty_call_lse(call)
-    arrays = _capsule(prepared), _capsule(out), _capsule(lse)
+    arrays = to_dlpack(prepared), to_dlpack(out), to_dlpack(lse)
     _core.attend(chosen, core, *arrays, _workspace(chosen, q), _stream(q))
     return out, lse
 
@@ -132,6 +155,6 @@ def merge(
     outputs: Sequence[Tensor], lses: Sequence[Tensor], layout: str, dtype: torch.dtype | None
 ) -> tuple[Tensor, Tensor]:
     out, lse = empty_output(outputs[0], dtype), empty_lse(outputs[0], layout)
-    parts = [(_capsule(a), _capsule(b)) for a, b in zip(outputs, lses, strict=True)]
-    _core.finish(parts, _capsule(out), _capsule(lse), layout, _stream(out))
+    parts = [(to_dlpack(a), to_dlpack(b)) for a, b in zip(outputs, lses, strict=True)]
+    _core.finish(parts, to_dlpack(out), to_dlpack(lse), layout, _stream(out))
     return out, lse

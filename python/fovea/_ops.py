@@ -1,5 +1,6 @@
 """Defines torch operators, for the compiler, autograd and everything else that traces."""
 
+import functools
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fovea import _call, _torch
+from fovea import _torch
+from fovea._call import SCHEMA, Call
 from fovea._checks import check_reach
 
 library = torch.library.Library("fovea", "DEF")
@@ -17,11 +19,10 @@ def can_bypass(*tensors: Tensor | None) -> bool:
     """Whether the dispatcher would do nothing here but cost more host time than the call itself."""
     if _torch.is_tracing():
         return False
-    for tensor in tensors:
-        if tensor is not None and (
-            type(tensor) not in _torch.PLAIN
-            or tensor.is_neg()
-            or (tensor.requires_grad and torch.is_grad_enabled())
+    records = torch.is_grad_enabled()
+    for x in tensors:
+        if x is not None and (
+            type(x) not in _torch.PLAIN or x.is_neg() or (records and x.requires_grad)
         ):
             return False
     return True
@@ -48,13 +49,14 @@ def define(
 
     run = checked if tensors else real
     if ("Call", "call") in arguments:
-        schema = schema.replace("Call call", _call.SCHEMA)
-        run, fake = _call.unflattening(run, symbolic=False), _call.unflattening(fake, symbolic=True)
+        schema, run, fake = schema.replace("Call call", SCHEMA), _on_call(run), _on_call(fake)
     name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
     operator = getattr(torch.ops.fovea, name).default
     library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(operator, fake, lib=library)
     torch.library.register_autograd(operator, _backward, setup_context=_note_sizes, lib=library)
+    if "Tensor[]" in schema:  # PyTorch has a loop of its own for the others.
+        torch.library.register_vmap(operator, functools.partial(_loop, operator), lib=library)
     return operator
 
 
@@ -65,6 +67,30 @@ def define_ordered(schema: str, real: Callable[..., object], fake: Callable[...,
     operator = define(schema, real, fake, *tags)
     _torch.keep_in_order(operator)
     return operator
+
+
+def _on_call(function: Callable[..., object]) -> Callable[..., object]:
+    return lambda tensors, sizes, numbers, form, *rest: function(
+        Call.unflatten(tensors, sizes, numbers, form), *rest
+    )
+
+
+def _loop(operator: Any, batch: Any, axes: Sequence[Any], *arguments: Any) -> tuple[Any, Any]:
+    """The rule for `vmap`: a call for each entry of the batch."""
+
+    def entry(index: int, value: Any, axis: Any) -> Any:
+        if isinstance(axis, (list, tuple)):
+            return [entry(index, *pair) for pair in zip(value, axis, strict=True)]
+        return value if axis is None else value.select(axis, index)
+
+    results = [operator(*entry(index, arguments, axes)) for index in range(batch.batch_size)]
+    if isinstance(results[0], Tensor):
+        return torch.stack(results), 0
+    outputs = list(zip(*results, strict=True))
+    return (
+        tuple(None if parts[0] is None else torch.stack(parts) for parts in outputs),
+        tuple(None if parts[0] is None else 0 for parts in outputs),
+    )
 
 
 def _note_sizes(ctx: Any, inputs: Sequence[object], output: object) -> None:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fovea._attention import run
 from fovea._call import describe
-from fovea._checks import FLOATS_OR_FP8, FP8, INDICES, check_dtype, check_tensor, to_view
+from fovea._checks import FLOATS_OR_FP8, FP8, check_dtype, check_tensor, to_view
 from fovea._sage import Sage
 from fovea._sparse import SkipSoftmax
 
@@ -48,9 +48,12 @@ def varlen_attention(
     The other arguments are those of `attention`, and apply to each request by itself.
     """
     call = describe(
-        q=q, k=k, v=v, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, max_q_len=max_q_len,
-        max_kv_len=max_kv_len, quant=quant, sparse=sparse, scale=scale, causal=causal,
-        window=window, softcap=softcap, sinks=sinks, kv_lengths=kv_lengths, backend=backend,
+        {
+            "q": q, "k": k, "v": v, "cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k,
+            "max_q_len": max_q_len, "max_kv_len": max_kv_len, "causal": causal, "backend": backend,
+        },
+        quant=quant, sparse=sparse, scale=scale, window=window, softcap=softcap, sinks=sinks,
+        kv_lengths=kv_lengths,
     )  # fmt: skip
     if out is not None:
         check_tensor("out", out)
@@ -100,8 +103,7 @@ def paged_attention(
 
     The other arguments are those of `varlen_attention`.
     """
-    # Only here may Q be E4M3, and only here are the lengths needed.
-    q, kv_lengths = to_view("q", q, FLOATS_OR_FP8), to_view("kv_lengths", kv_lengths, INDICES)
+    to_view("q", q, FLOATS_OR_FP8)  # `describe` would refuse E4M3.
     if out_dtype is not None:
         check_dtype("out_dtype", out_dtype, FLOATS_OR_FP8)
     if out is not None:
@@ -113,9 +115,12 @@ def paged_attention(
             )
     dtype = (out_dtype or q.dtype) if out is None else out.dtype
     call = describe(
-        k_cache=k_cache, v_cache=v_cache, block_table=block_table, cu_seqlens_q=cu_seqlens_q,
-        max_q_len=max_q_len, max_kv_len=max_kv_len, causal=causal, k_scale=k_scale,
-        v_scale=v_scale, quant=quant, sparse=sparse, layout=layout, scale=scale, window=window,
-        softcap=softcap, sinks=sinks, backend=backend, fp8_output=dtype == FP8,
+        {
+            "k_cache": k_cache, "v_cache": v_cache, "block_table": block_table,
+            "kv_lengths": kv_lengths, "cu_seqlens_q": cu_seqlens_q, "max_q_len": max_q_len,
+            "max_kv_len": max_kv_len, "causal": causal, "layout": layout, "backend": backend,
+        },
+        k_scale=k_scale, v_scale=v_scale, quant=quant, sparse=sparse, scale=scale, window=window,
+        softcap=softcap, sinks=sinks, fp8_output=dtype == FP8,
     )  # fmt: skip
-    return run(call.replace(q=q, kv_lengths=kv_lengths), return_lse, out, dtype)
+    return run(call.replace(q=q), return_lse, out, dtype)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fovea import _core, _launch, _ops, _torch
-from fovea._call import Call, describe, read_options
+from fovea._call import Call, describe
 from fovea._checks import FLOATS, check_dtype, check_tensor, check_type, wrong_type
 from fovea._sage import Sage
 
@@ -69,23 +69,20 @@ class PreparedKV:
 
 def _traced_header(call: Call) -> str:
     # `index` fixes a symbolic size: the buffer's size is no formula that the compiler could follow.
-    form, sizes, numbers, *_ = call.flatten()
-    tensors = {
-        name: ([operator.index(size) for size in x.shape], x.dtype, x.device)
-        for name, x in call.tensors.items()
-    }
-    return _plan_on_stand_ins(tensors, form, [operator.index(size) for size in sizes], numbers)
+    tensors, sizes, numbers, form = call.flatten()
+    kinds = [([operator.index(size) for size in x.shape], x.dtype, x.device) for x in tensors]
+    return _plan_on_stand_ins(kinds, [operator.index(size) for size in sizes or ()], numbers, form)
 
 
 @_torch.constant_result
-def _plan_on_stand_ins(tensors: dict[str, Any], *options: Any) -> str:
+def _plan_on_stand_ins(kinds: list[Any], *rest: Any) -> str:
     """Traced tensors may hold no data. Each stand-in holds one element."""
     with _torch.untraced():
-        stand_ins = {
-            name: torch.empty((), dtype=dtype, device=device).expand(shape)
-            for name, (shape, dtype, device) in tensors.items()
-        }
-        return _launch.plan_prepare(Call(stand_ins, read_options(*options)))
+        tensors = [
+            torch.empty((), dtype=dtype, device=device).expand(shape)
+            for shape, dtype, device in kinds
+        ]
+        return _launch.plan_prepare(Call.unflatten(tensors, *rest))
 
 
 def prepare(
@@ -103,8 +100,9 @@ def prepare(
     The arguments are those of `attention`, but `mask` must broadcast to [B,1,1,Sk].
     """
     call = describe(
-        k=k, v=v, quant=quant, layout=layout, mask=mask, kv_lengths=kv_lengths, backend=backend
-    )
+        {"k": k, "v": v, "layout": layout, "backend": backend},
+        quant=quant, mask=mask, kv_lengths=kv_lengths,
+    )  # fmt: skip
     if _ops.can_bypass(*call.tensors.values()):
         header = _launch.plan_prepare(call)
         return PreparedKV(_launch.prepare(call, header), header)
@@ -143,8 +141,8 @@ def attend(
     that were not. Give `sinks` to only one of the parts that are merged.
     """
     call = describe(
-        q=q, layout=layout, scale=scale, causal=causal, mask=mask, window=window, softcap=softcap,
-        sinks=sinks,
+        {"q": q, "layout": layout, "causal": causal},
+        scale=scale, mask=mask, window=window, softcap=softcap, sinks=sinks,
     )  # fmt: skip
     check_type("prepared", prepared, PreparedKV)
     buffer, link = prepared.buffer, prepared._autograd_link

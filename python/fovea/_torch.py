@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
 
@@ -26,13 +27,15 @@ def stock_sdpa() -> Callable[..., Tensor]:
 
 def is_tracing() -> bool:
     """Whether anything records or transforms operators, and would miss a direct call of C++."""
+    if is_compiling():
+        return True
+    state = torch._C
     return bool(
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
+        state._len_torch_dispatch_stack()
         # Modes that run before autograd have a stack of their own.
-        or torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._get_tracing_state()
+        or state._dispatch_tls_is_dispatch_key_included(state.DispatchKey.PreDispatch)
+        or state._are_functorch_transforms_active()
+        or state._get_tracing_state()
     )
 
 
@@ -77,7 +80,7 @@ def is_ordinary(x: Any) -> bool:
 def is_real(x: Tensor) -> bool:
     """Whether its storage can be asked for its size, now and with no tracer looking on."""
     return (
-        not torch.compiler.is_compiling()
+        not is_compiling()
         and type(x) in PLAIN
         and torch._C._has_storage(x)
         and not torch._C._get_tracing_state()

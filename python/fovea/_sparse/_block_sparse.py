@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fovea._checks import check_tensor, to_int
+from fovea._checks import check_tensor, to_bool, to_int
 from fovea._sparse._method import Method
 
 
@@ -25,12 +25,11 @@ class BlockSparse(Method):
         block_size: Tokens to a block of queries or keys: a multiple of 64.
         k_summary, v_summary: The mean key and value of each block, like K but with Nk tokens. With
             them, a block that is not visited stands in as one key, weighted by its size.
+        masked_summaries: A summary instead weighs as much as the keys of its block that the call's
+            mask and lengths keep. It needs blocks of 64.
     """
 
     _name = "block_sparse"
-    _tensor_names = ("block_mask", "indptr", "indices", "bits", "k_summary", "v_summary")
-    #: A summary weighs as much as its block's keys that the mask and the lengths keep.
-    _masked_summaries = False
 
     def __init__(
         self,
@@ -39,6 +38,7 @@ class BlockSparse(Method):
         *,
         k_summary: Tensor | None = None,
         v_summary: Tensor | None = None,
+        masked_summaries: bool = False,
     ) -> None:
         if isinstance(block_mask, _Packed):
             tensors = block_mask.tensors
@@ -51,6 +51,7 @@ class BlockSparse(Method):
                 tensors[name] = summary
         self._pattern = tensors
         self._block_size = to_int("block_size", block_size)
+        self._masked_summaries = to_bool("masked_summaries", masked_summaries)
         self.__post_init__()
 
     @classmethod

@@ -21,8 +21,8 @@ class Method(Record):
     _takes_sink: ClassVar[bool] = False
     #: The weights were trained with it. So it takes gates, and dense attention cannot stand in.
     _is_trained: ClassVar[bool] = False
-    #: The names that `_tensors` may give.
-    _tensor_names: ClassVar[tuple[str, ...]] = ()
+    #: A block that is not visited stands in as one key: its mean.
+    _has_proxies: ClassVar[bool] = False
     #: Tokens to a block.
     _block_size = 64
 

@@ -36,6 +36,7 @@ class Sol(Method):
     _amount = "tau"
     _reads_tokens = True
     _takes_sink = True
+    _has_proxies = True
 
     def __post_init__(self) -> None:
         Method.__post_init__(self)

@@ -1,43 +1,111 @@
-"""The sparse modes across the context axis, with the routes that one device would choose.
+"""Sparse attention across the context axis, with the routes that one device would choose.
 
-Tokens are first moved so that each member holds whole blocks, in the mode's order. VSA and SOL then
-gather the blocks' means and route with them, and what remains is a `BlockSparse` call.
+Tokens are first moved so that each member holds whole blocks, in the method's order: a slot is a
+place in that order. A method that routes by means then has them pooled, gathered and selected from,
+and what remains is a call under a pattern.
 """
 
-import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from fovea._attention import attention
 from fovea._call import Call
-from fovea._route import route
-from fovea._sparse import BlockSparse, Sol, Vsa
+from fovea._routing import pool, select
+from fovea._sparse import BlockSparse, Method
 from fovea.parallel import _wire
 from fovea.parallel._context import Stage
 from fovea.parallel._narrow import for_queries
-from fovea.parallel._shard import GATES
+from fovea.parallel._shard import Schedule
 
-_BLOCK = 64
-_TILE_SIDE = 4
-_SOL_EPSILON = 1e-6
+_BLOCK = Method._block_size
 
 
 def attend_blocks(stage: Stage, call: Call) -> list[Tensor]:
     """The results of `Stage.across`, for the tokens of the call's Q."""
-    schedule, sparse = stage.schedule, call.options["sparse"]
+    schedule = stage.schedule
+    if schedule.core.routed:
+        return _attend_routed(stage, call)
     q, k, v = call.given("q", "k", "v").values()
-    if not schedule.core.routed:
-        q = _to_slots(stage, _wire.to_rows(q)).transpose(0, 1)
-        call = for_queries(call, schedule.core.rows)
-        return _to_tokens(stage, stage.across(q, k, v, lambda _: call, schedule.keys))
-    heads = [x.shape[2] for x in (q, k, v)]
-    rows = _to_slots(stage, _wire.join(q, k, v))
-    if isinstance(sparse, Vsa):
-        return _vsa(stage, rows, heads, sparse, call, **call.given(*GATES))
-    assert isinstance(sparse, Sol)
-    return _sol(stage, rows, heads, sparse, call)
+    q = _to_slots(stage, _wire.to_rows(q)).transpose(0, 1)
+    own = for_queries(call, schedule.core.rows)
+    return _to_tokens(stage, stage.across(q, k, v, lambda _: own, schedule.keys))
+
+
+def _attend_routed(stage: Stage, given: Call) -> list[Tensor]:
+    schedule, core = stage.schedule, stage.schedule.core
+    method: Method = given.options["sparse"]
+    heads = [x.shape[2] for x in given.given("q", "k", "v").values()]
+    rows = _to_slots(stage, _wire.join(*given.given("q", "k", "v").values()))
+    q, k, v = _wire.split(rows, heads)
+
+    call, present = _in_slots(schedule, given.replace(gate=None, fine_gate=None))
+    own = counts = None
+    if present is not None:
+        own = present[:, _own_slots(stage)]
+        counts = pad(present, (0, -present.shape[1] % _BLOCK)).unflatten(1, (-1, _BLOCK))
+        counts = counts.sum(2, dtype=torch.int32)
+        if given.given("mask", "kv_lengths"):
+            # Keys at the end may hold NaN, and the method's order may put them among the others.
+            rows[:, :, heads[0] :].masked_fill_(~own.T[..., None, None], 0)
+    # The coarse term that goes with gates takes every block's mean query as well.
+    pooled = heads if method._is_trained else heads[1:]
+    means = _gather_means(stage, rows[:, :, -sum(pooled) :], own)
+    *all_queries, k_means, v_means = _wire.split(means, pooled)
+
+    def routed(q: Tensor) -> Call:
+        first, stop = _count_blocks(core.rows.start), _count_blocks(core.rows.stop)
+        q_means = all_queries[0][:, first:stop] if all_queries else pool(q, dtype=torch.float32)[0]
+        scale = call.options.get("scale")
+        routes = select(q_means, k_means, method, counts=counts, first_block=first, scale=scale)
+        pattern = (
+            BlockSparse(routes, k_summary=k_means, v_summary=v_means, masked_summaries=True)
+            if method._has_proxies
+            else BlockSparse(routes)
+        )
+        return call.replace(sparse=pattern, **pattern._tensors())
+
+    out, *lse = _to_tokens(stage, stage.across(q, k, v, routed, core.q_spans[-1].stop))
+    if (fine_gate := given.tensors.get("fine_gate")) is not None:
+        out.mul_(fine_gate)
+    if (gate := given.tensors.get("gate")) is not None:
+        coarse = attention(all_queries[0], k_means, v_means, backend=call.options["backend"])
+        out.addcmul_(gate, coarse.index_select(1, schedule.table("token_blocks", out.device)))
+    return [out, *lse]
+
+
+def _in_slots(schedule: Schedule, call: Call) -> tuple[Call, Tensor | None]:
+    """The call with its keys in slots; and [B or 1, slots], true for a key, unless all are."""
+    keys, core, device = schedule.keys, schedule.core, call.q.device
+    mask, lengths = call.tensors.get("mask"), call.tensors.get("kv_lengths")
+    if mask is None and lengths is None and core.q_spans[-1].stop == keys:
+        return call, None
+    present = torch.ones(1, keys, dtype=torch.bool, device=device)
+    if mask is not None:
+        present = present & mask[:, 0, 0]
+    if lengths is not None:
+        present = present & (torch.arange(keys, device=device) < lengths[:, None])
+    if not core.reordered:
+        return call, present
+    tokens = schedule.table("slot_tokens", device)
+    present = present[:, tokens] & (tokens >= 0)
+    # All that is left for the lengths to say is whether they are in range.
+    if lengths is not None:
+        lengths = lengths.masked_fill(lengths == lengths.clamp(0, keys), len(tokens))
+    return call.replace(mask=present[:, None, None], kv_lengths=lengths), present
+
+
+def _gather_means(stage: Stage, rows: Tensor, present: Tensor | None) -> Tensor:
+    """Every member's block means, as rows. `present` is [B or 1, this member's slots]."""
+    means, _ = pool(rows.transpose(0, 1), mask=None if present is None else present[:, None, None])
+    lengths = [_count_blocks(span.stop - span.start) for span in stage.schedule.core.q_spans]
+    return stage.group.all_gather(_wire.to_rows(means), lengths).wait()
+
+
+def _count_blocks(slots: int) -> int:
+    return -(-slots // _BLOCK)
 
 
 def _own_slots(stage: Stage) -> slice:
@@ -73,113 +141,3 @@ def _to_tokens(stage: Stage, results: Sequence[Tensor]) -> list[Tensor]:
             rows = torch.empty_like(rows).index_copy_(0, schedule.table("picks", x.device), rows)
         restored.append(rows.transpose(0, 1))
     return restored
-
-
-def _block_sums(rows: Tensor) -> Tensor:
-    """In fp32, along the first axis. The last block may be short."""
-    whole = len(rows) // _BLOCK
-    blocks: Tensor = (
-        rows[: whole * _BLOCK].unflatten(0, (whole, _BLOCK)).sum(1, dtype=torch.float32)
-    )
-    if len(rows) % _BLOCK == 0:
-        return blocks
-    return torch.cat([blocks, rows[whole * _BLOCK :].sum(0, keepdim=True, dtype=torch.float32)])
-
-
-def _gather_means(stage: Stage, rows: Tensor, present: Tensor) -> Tensor:
-    """Every member's block means. `rows` is zero unless `present`, which is [slots, B or 1]."""
-    counts = _block_sums(present[_own_slots(stage)]).clamp(min=1)
-    means = (_block_sums(rows) / counts[..., None, None]).to(rows.dtype).contiguous()
-    lengths = [-((span.start - span.stop) // _BLOCK) for span in stage.schedule.core.q_spans]
-    return stage.group.all_gather(means, lengths).wait()
-
-
-def _vsa(
-    stage: Stage,
-    rows: Tensor,
-    heads: Sequence[int],
-    vsa: Vsa,
-    call: Call,
-    gate: Tensor | None = None,
-    fine_gate: Tensor | None = None,
-) -> list[Tensor]:
-    schedule, core = stage.schedule, stage.schedule.core
-    present = schedule.table("slot_tokens", rows.device) >= 0
-    q_means, k_means, v_means = _wire.split(_gather_means(stage, rows, present[:, None]), heads)
-    # On a grid of one row, a tile is four tokens. Four copies of a mean have that mean, so the
-    # router sees the scores that it would on one device.
-    copies = [x.repeat_interleave(_TILE_SIDE, 1) for x in (q_means, k_means)]
-    routes = route(copies[0], copies[1], vsa, grid=(1, 1, copies[0].shape[1]))
-    mask = present if len(present) > schedule.keys else None
-    fine = call.replace(sparse=BlockSparse(routes), block_mask=routes, mask=mask)
-    fine = for_queries(fine.replace(gate=None, fine_gate=None), core.rows)
-    q, k, v = _wire.split(rows, heads)
-    out, *lse = _to_tokens(stage, stage.across(q, k, v, lambda _: fine, len(present)))
-    if fine_gate is not None:
-        out.mul_(fine_gate)
-    if gate is not None:
-        coarse = attention(q_means, k_means, v_means, backend=call.options["backend"])
-        out.addcmul_(gate, coarse.index_select(1, schedule.table("token_blocks", out.device)))
-    return [out, *lse]
-
-
-def _sol(stage: Stage, rows: Tensor, heads: Sequence[int], sol: Sol, call: Call) -> list[Tensor]:
-    schedule, device = stage.schedule, rows.device
-    keys, lengths, mask = schedule.keys, call.tensors.get("kv_lengths"), call.tensors.get("mask")
-    masked = mask is not None or lengths is not None
-    present = torch.ones(1, keys, dtype=torch.bool, device=device)
-    if mask is not None:
-        present = present & mask[:, 0, 0]
-    if lengths is not None:
-        present = present & (torch.arange(keys, device=device) < lengths[:, None])
-    if masked and schedule.core.reordered:
-        present = present.index_select(1, schedule.table("slot_tokens", device))
-        mask = present[:, None, None]
-        # All that is left for the lengths to say is whether they are in range.
-        if lengths is not None:
-            lengths = lengths.masked_fill(lengths == lengths.clamp(0, keys), keys)
-    keys_and_values = rows[:, :, heads[0] :]
-    if masked:
-        keys_and_values.masked_fill_(~present.T[_own_slots(stage), :, None, None], 0)
-    k_means, v_means = _wire.split(_gather_means(stage, keys_and_values, present.T), heads[1:])
-    filled = _block_sums(present.T).T > 0
-
-    def select(q: Tensor) -> Call:
-        always = schedule.table("always_exact", device, torch.bool)
-        scale = call.options.get("scale", 1 / math.sqrt(q.shape[3]))
-        routes = sol_routes(q, k_means, filled, always, sol, scale)
-        pattern = BlockSparse(routes, k_summary=k_means, v_summary=v_means)
-        pattern._masked_summaries = True
-        return call.replace(sparse=pattern, **pattern._tensors(), mask=mask, kv_lengths=lengths)
-
-    q, k, v = _wire.split(rows, heads)
-    return _to_tokens(stage, stage.across(q, k, v, select, keys))
-
-
-def sol_routes(
-    q: Tensor, k_means: Tensor, filled: Tensor, always: Tensor, sol: Sol, scale: float
-) -> Tensor:
-    """SOL's [B,H,Nq,Nk] routes for some whole blocks of queries, from all the key blocks' means.
-
-    The products are in float64, which neither TF32 nor autocast can change.
-
-    Args:
-        filled: [B or 1, Nk], true for the blocks that have a key.
-        always: Nq * Nk flags for the pairs that are exact whatever they score.
-    """
-    counts = _block_sums(q.new_ones(q.shape[1], 1, 1, 1))
-    queries = (_block_sums(q.transpose(0, 1)) / counts).permute(1, 2, 0, 3).double()
-    queries *= scale * math.log2(math.e)
-    keys = k_means.transpose(1, 2).repeat_interleave(q.shape[2] // k_means.shape[2], 1).double()
-    filled = filled[:, None, None]
-    shares = filled.double() / filled.sum(-1, keepdim=True).clamp(min=1)
-    keys -= shares @ keys
-    # With the keys centred, so are the scores.
-    scores = queries @ keys.mT
-    if sol.thresh_type == "exact":
-        variance = scores.square() @ shares.mT
-    else:
-        variance = queries.square() @ (shares @ keys.square()).mT
-    # A NaN keeps its block.
-    proxy = scores <= sol.tau * (variance + _SOL_EPSILON).sqrt()
-    return (~proxy | always.view(scores.shape[2:])) & filled

@@ -71,14 +71,14 @@ def _attend(shard: Shard, schedule: Schedule, started: Started) -> list[Tensor]:
     return stage.across(q, k, v, lambda _: for_queries(call, core.rows), schedule.keys)
 
 
-def run(given: Shard, started: Started) -> tuple[Tensor, Tensor]:
+def run(given: Shard, started: Started) -> tuple[Tensor, Tensor | None]:
     """The output and the LSE, on their tokens' rank and contiguous in the caller's layout."""
     shard = given.in_nhd()
     schedule = shard.schedule()
     core, results = schedule.core, _attend(shard, schedule, started)
     out, lse = empty_results(given.call, None, given.return_lse)
     targets = [out if given.call.options["layout"] == "NHD" else out.transpose(1, 2)]
-    if given.return_lse:
+    if lse is not None:
         targets.append(lse.transpose(1, 2)[..., None])
     for result, target in zip(results, targets, strict=True):
         if core.ulysses:
@@ -100,7 +100,7 @@ def _compute(
     q_shards: Sequence[int] | None,
     kv_shards: Sequence[int] | None,
     scheme: str,
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor | None]:
     for name, x in call.tensors.items():
         check_reach(name, x)
     both = {"replicated_k": replicated_k, "replicated_v": replicated_v}
@@ -111,13 +111,13 @@ def _compute(
 
 _operator = _ops.define_ordered(
     "parallel_attention(Call call, bool return_lse, Tensor? replicated_k, Tensor? replicated_v,"
-    " str mesh, SymInt[]? q_shards, SymInt[]? kv_shards, str scheme) -> (Tensor, Tensor)",
+    " str mesh, SymInt[]? q_shards, SymInt[]? kv_shards, str scheme) -> (Tensor, Tensor?)",
     _compute,
     lambda call, return_lse, *_: empty_results(call, None, return_lse),
 )
 
 
-def dispatch(shard: Shard, started: Started) -> tuple[Tensor, Tensor]:
+def dispatch(shard: Shard, started: Started) -> tuple[Tensor, Tensor | None]:
     """`run`, as one operator if the compiler, autograd or anything else is tracing."""
     if _ops.can_bypass(*shard.call.tensors.values(), *shard.replicated.values()):
         return run(shard, started)

@@ -4,6 +4,7 @@ import functools
 import logging
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -32,16 +33,13 @@ class Schedule:
         self.keys = keys
         self._table = functools.cache(functools.partial(_host_table, core))
 
-    def table(self, name: str, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
+    def table(self, name: str, device: torch.device) -> Tensor:
         """It is copied on each call, on that call's stream, and the host does not wait."""
-        return self._table(name, dtype, device.type == "cuda").to(device, non_blocking=True)
+        return self._table(name, device.type == "cuda").to(device, non_blocking=True)
 
 
-def _host_table(core: _core.Schedule, name: str, dtype: torch.dtype, pinned: bool) -> Tensor:
-    data = bytearray(getattr(core, name))
-    table = (
-        torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype, device="cpu")
-    )
+def _host_table(core: _core.Schedule, name: str, pinned: bool) -> Tensor:
+    table = torch.from_numpy(np.frombuffer(bytearray(getattr(core, name)), np.int64))
     return table.pin_memory() if pinned else table
 
 

@@ -209,15 +209,6 @@ void lay_out_blocks(const Problem& problem, const Sharding& sharding, Schedule& 
       schedule.reshard.received.push_back(overlap(held[other], schedule.q_spans[schedule.place]));
     }
   }
-  const auto* sol = std::get_if<detail::SolRouter>(&sparse.router);
-  if (sol == nullptr) return;
-  const int blocks = sparse.blocks(problem.kv.tokens);
-  for (int row = sparse.blocks(schedule.rows.start); row < sparse.blocks(schedule.rows.stop);
-       ++row) {
-    for (int column = 0; column < blocks; ++column) {
-      schedule.blocks.always_exact.push_back(sol->always_exact(row, column) ? 1 : 0);
-    }
-  }
 }
 
 Traffic traffic(const detail::PlanData& whole, const Sharding& sharding, const Schedule& schedule) {

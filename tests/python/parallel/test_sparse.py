@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import fovea
-from fovea.parallel._blocks import sol_routes
 
 from ..support import sparse_reference
 from ..support.modes import MODES, Random, assert_same_bits
@@ -16,7 +15,6 @@ from ..support.sparse_methods import (
     Pattern,
     Sol,
     Vsa,
-    assert_routes,
     block_means,
     clustered,
     make_inputs,
@@ -126,17 +124,3 @@ def test_sol_keeps_constant_values(mesh, random):
     blocks = sparse_reference.runs(8200, q.device)
     q, k = (clustered(random, x, blocks) for x in (q, k))
     assert (sharded(mesh, q, k, torch.ones_like(k), sparse=fovea.Sol(2.0)).out == 1).all()
-
-
-@pytest.mark.parametrize("thresh_type", ["diag", "exact"])
-@pytest.mark.parametrize("tau", [-0.5, 1.0])
-def test_routes_from_means_are_those_of_one_device(random, thresh_type, tau):
-    q, k, v = random.qkv(2, 4000, 4, 64, kv_heads=2)
-    blocks = sparse_reference.runs(4000, q.device)
-    q, k = clustered(random, q, blocks), clustered(random, k, blocks) + 3
-    index = torch.arange(63)
-    neighbours = (index[:, None] - index).abs() <= 1
-    sol, filled = fovea.Sol(tau, thresh_type), torch.ones(1, 63, dtype=torch.bool)
-    routes = sol_routes(q, block_means(k, v)[0], filled, neighbours, sol, 1 / 8)
-    assert_routes(routes, Sol(tau, thresh_type).routes(q, k, None), doubtful_share=0.05)
-    assert (routes != fovea.route(q, k, sol)).sum() <= 2

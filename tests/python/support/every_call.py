@@ -38,6 +38,8 @@ EVERY_CALL = {
     "out": lambda q, k, v: fovea.attention(q, k, k, out=torch.empty_like(v)),
     "sparse": lambda q, k, v: fovea.attention(q, k, v, sparse=fovea.Sol()),
     "route": lambda q, k, v: fovea.route(q, k, fovea.Sol()),
+    "pool": lambda q, k, v: fovea.pool(k)[0],
+    "select": lambda q, k, v: fovea.select(q, k, fovea.Sol()),
     "varlen": _varlen,
     "paged": _paged,
     "stages": lambda q, k, v: fovea.attend(q, fovea.prepare(k, v))[0],

@@ -1,12 +1,15 @@
 """The public values, and the extension behind them."""
 
+import ast
 import dataclasses
 import pickle
+import re
 import subprocess
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -97,3 +100,45 @@ def test_other_threads_run_during_a_cpu_call():
         time.sleep(0.001)
     worker.join()
     assert seen_half_done
+
+
+@pytest.mark.oldest
+def test_import_needs_no_private_name_and_loads_no_more_than_attention():
+    script = """
+import sys, torch
+
+names = ["_len_torch_dispatch_stack", "_dispatch_tls_is_dispatch_key_included", "_has_storage"]
+removed = [(torch._C, name) for name in [*names, "_get_tracing_state", "_DisableFuncTorch"]] + [
+    (torch._C._nn, "scaled_dot_product_attention"),
+    (torch.autograd.forward_ad, "_current_level"),
+    (torch.utils._python_dispatch, "_disable_current_modes"),
+    (torch._subclasses.fake_tensor, "FakeTensor"),
+]
+kept = [(owner, name, getattr(owner, name)) for owner, name in removed]
+for owner, name in removed:
+    delattr(owner, name)
+import fovea
+
+lazy = ["fovea.compat", "fovea.config", "fovea.integrations", "fovea.parallel", "pydantic"]
+assert not {*lazy, "torch._dynamo"} & sys.modules.keys()
+x = torch.ones(1, 1, 1, 8)
+try:
+    fovea.attention(x, x, x)
+except AttributeError as error:
+    print(error.name)
+
+for entry in kept:
+    setattr(*entry)
+assert {"compat", "parallel", "Config", "accelerate"} < set(dir(fovea))
+assert fovea.Config is fovea.config.Config
+assert fovea.parallel.attention(x, x, x, fovea.parallel.Mesh()).equal(x)
+assert fovea.compat.scaled_dot_product_attention(x, x, x).equal(x)
+"""
+    # The call that needs a missing name says which, and does not go on without its guard.
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "_current_level\n"
+
+
+def test_no_private_name_is_looked_up_when_its_module_loads():
+    module = ast.parse(Path(fovea.__file__).with_name("_torch.py").read_text())
+    loaded = [node for node in module.body if not isinstance(node, (ast.FunctionDef, ast.Expr))]
+    assert not re.findall(r"\w\._\w+|import _\w+", "\n".join(map(ast.unparse, loaded)))

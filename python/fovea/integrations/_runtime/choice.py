@@ -14,7 +14,7 @@ from fovea import _launch, _torch, tuning
 from fovea._attention import attention, explain
 from fovea._checks import FLOATS, MASKS
 from fovea._measure.problem import Problem
-from fovea._route import route
+from fovea._routing import route
 from fovea._sparse import BlockSparse
 from fovea.config._policy import Routed, Setting, Sparsity
 from fovea.integrations._runtime import race
