@@ -8,10 +8,12 @@ from pathlib import Path
 
 import pytest
 import torch
+import typer
 from safetensors.torch import save_file
 
 import fovea
 from fovea._measure import devices
+from fovea.cli.app import app
 
 
 def test_module_runs_without_importing_slow_packages():
@@ -59,6 +61,11 @@ def test_help(cli, command):
 )
 def test_usage_errors(cli, args, saying):
     cli.refuses(*args, saying=saying)
+
+
+def test_every_option_has_help():
+    commands = typer.main.get_command(app).commands.values()
+    assert [each.name for command in commands for each in command.params if not each.help] == []
 
 
 def test_info(cli):
