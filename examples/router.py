@@ -17,7 +17,7 @@ def top_blocks(q, k, context):
     """Q and K are [B,S,H,D]. `context` has the layer, the step and the tokens' layout."""
     if context.step == 0:
         return None  # The first step lays out the picture, so it stays dense.
-    q_means, k_means = (x.unflatten(1, (-1, 64)).mean(2) for x in (q, k))
+    (q_means, _), (k_means, _) = fovea.pool(q), fovea.pool(k)  # One for each 64 tokens.
     scores = torch.einsum("bqhd,bkhd->bhqk", q_means.float(), k_means.float())
     scores.diagonal(dim1=-2, dim2=-1).fill_(math.inf)  # Every block sees itself.
     best = scores.topk(math.ceil(DENSITY * scores.shape[-1])).indices
