@@ -107,7 +107,7 @@ class Calls:
         yield from fovea.paged_attention(q, cache, cache, table, lengths, offsets, **options)
 
     def sparse(self) -> Iterator[Tensor]:
-        """Each router and each form of pattern, with its routes."""
+        """Each router and each form of pattern, with its routes; and routing in stages."""
         means = self.noise(2, 2, 1)
         bsr = (self.ints(0, 1, 1), self.ints(1))
         masked = {"mask": self.keep(2, 1, 1, _TOKENS), "kv_lengths": self.ints(_TOKENS, 70)}
@@ -124,6 +124,10 @@ class Calls:
                 self.q, self.k, self.v, return_lse=True, **call, **self.options
             )
             yield fovea.route(self.q, self.k, quant=self.options["quant"], **call)
+        q_means, _ = fovea.pool(self.q, dtype=torch.float32)
+        k_means, counts = fovea.pool(self.k, mask=masked["mask"], kv_lengths=masked["kv_lengths"])
+        yield fovea.select(q_means, k_means, fovea.Sol(), counts=counts)
+        yield fovea.select(q_means, k_means, fovea.Vsa(0.5))
 
 
 def _other_calls(dtype: str, head_dim: int, device: torch.device, backend: str) -> Iterator[Tensor]:
