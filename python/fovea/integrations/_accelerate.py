@@ -117,7 +117,7 @@ def accelerate(
             each.install(undo)
         if callable(pipeline_or_transformer) and not isinstance(pipeline_or_transformer, nn.Module):
             summary.follow(pipeline_or_transformer, transformers[0].undo)
-        else:
+        elif not clock.counts_steps:  # A router may keep any number of steps dense.
             transformers[0].on_last_phase = summary.give
         return Handle(config, transformers, companions, clock, undo.pop_all())
 

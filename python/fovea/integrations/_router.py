@@ -40,11 +40,12 @@ def ask_router(who: Caller, q: Tensor, k: Tensor) -> tuple[Caller, BlockSparse |
     routed, now = who.setting.sparse, who.log.moment
     assert isinstance(routed, Routed) and now and who.router is not None and who.layout
     context = RouterContext(who.log.name, who.place.layer, now.step, now.timestep, who.layout)
+    ask = partial(who.router, q, k, context)
     if _torch.can_wait():
-        pattern, routing = race.timed(partial(who.router, q, k, context), q.device)
+        pattern, routing = race.timed(ask, q.device)
         who = replace(who, routing=routing)
     elif now.is_given:
-        pattern = who.router(q, k, context)
+        pattern = ask()
     else:
         raise RuntimeError(
             f"{routed.key} is the function {routed.name}, which a CUDA graph's replays would not "

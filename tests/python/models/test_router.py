@@ -21,6 +21,7 @@ from ..support.models import (  # noqa: F401
     forward,
     inputs,
     kernels_fixture,
+    prefer_fixture,
     replace_dispatch,
     saved_fixture,
     slow,
@@ -28,7 +29,7 @@ from ..support.models import (  # noqa: F401
 )
 from ..support.modes import error
 
-pytestmark = [pytest.mark.usefixtures("kernels"), models.UNCHANGED_IS_FINE]
+pytestmark = pytest.mark.usefixtures("kernels")
 
 
 @dataclass
@@ -115,17 +116,25 @@ def test_guard_reports_its_error_and_overrules_only_its_8_bits(device):
     assert min(first.error, second.error) > 0.1
 
 
-def test_its_time_is_reported_and_summarised(caplog):
+def test_its_time_is_reported():
     def slowly(q, k, context):
         time.sleep(0.2)
         return band(q, k, context)
 
     model = transformer("wan", num_layers=1)
     handle = fovea.accelerate(model, Config(sparse=slowly, kernel="fovea"))
-    with caplog.at_level("INFO", "fovea"):
-        forward(model, inputs("wan", batch=1))
-    assert "1 by slowly + exact on cpu" in caplog.text
+    forward(model, inputs("wan", batch=1))
     assert (self_rows(handle)[0].ms >= 200, self_rows(handle)[0].error) == (True, None)
+
+
+@pytest.mark.filterwarnings("error:fovea changed no attention call")
+def test_summary_waits_for_its_sparse_steps(prefer, caplog):
+    model = transformer("wan", num_layers=1)
+    prefer("sdpa")
+    with caplog.at_level("INFO", "fovea"), fovea.accelerate(model, Config(sparse=Recorder([], 1))):
+        for timestep in (0.9, 0.5):
+            forward(model, inputs("wan", timestep, batch=1))
+    assert "3 by sdpa, 1 by Recorder + exact on cpu" in caplog.text
 
 
 @pytest.mark.parametrize(
