@@ -174,11 +174,10 @@ Plan make_plan(const Engine& engine, const Problem& problem, const Call& call, B
 
 void check_stage(const PlanData& plan, Stage stage) {
   if (plan.call.stage == stage) return;
-  const auto planner = [](Stage of) {
-    return of == Stage::kAttention ? "fovea::plan" : concat("plan_", function_of(of));
-  };
-  fail("plan is from ", planner(plan.call.stage), "; ", function_of(stage), " needs one from ",
-       planner(stage));
+  const auto prefix = [](Stage of) { return of == Stage::kAttention ? "fovea::plan" : "plan_"; };
+  const auto suffix = [](Stage of) { return of == Stage::kAttention ? "" : function_of(of); };
+  fail("plan is from ", prefix(plan.call.stage), suffix(plan.call.stage), "; ", function_of(stage),
+       " needs one from ", prefix(stage), suffix(stage));
 }
 
 Inputs inputs_of(Stage stage, const Inputs& inputs) {
