@@ -134,6 +134,7 @@ aarch64: $(VENV)/tools
 	cmake --build $(BUILD)/aarch64
 	qemu-aarch64 -L /usr/aarch64-linux-gnu $(BUILD)/aarch64/examples/attention_cpu
 
+# mypy looks for the extension's stub, which the build generates, beside the sources.
 lint: $(BUILD)/installed-dev $(TOOLKIT)
 	clang-format --dry-run --Werror $(CXX_FILES)
 	ruff check .
@@ -156,7 +157,7 @@ clean:
 $(VENV)/tools: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV_FLAGS) $(VENV)
 	$(PIP) --quiet 'pip>=23.1' cmake ninja $(call requirement,scikit-build-core) \
-		$(call requirement,nanobind)
+		$(call requirement,nanobind) typing_extensions
 	$(PIP) --quiet --no-deps --upgrade --target $(VENV)/cutlass $(call requirement,nvidia-cutlass)
 	touch $@
 

@@ -107,8 +107,9 @@ def empty_results(
     return _launch.empty_output(call.q, dtype), _launch.empty_call_lse(call) if return_lse else None
 
 
+# An LSE that nobody asked for is None, an undefined tensor. `torch.jit.trace` takes no `Tensor?`.
 _operator = _ops.define(
-    "attention(Call call, ScalarType? dtype, bool return_lse) -> (Tensor, Tensor?)",
+    "attention(Call call, ScalarType? dtype, bool return_lse) -> (Tensor, Tensor)",
     _launch.attention,
     empty_results,
 )

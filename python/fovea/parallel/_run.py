@@ -111,7 +111,7 @@ def _compute(
 
 _operator = _ops.define_ordered(
     "parallel_attention(Call call, bool return_lse, Tensor? replicated_k, Tensor? replicated_v,"
-    " str mesh, SymInt[]? q_shards, SymInt[]? kv_shards, str scheme) -> (Tensor, Tensor?)",
+    " str mesh, SymInt[]? q_shards, SymInt[]? kv_shards, str scheme) -> (Tensor, Tensor)",
     _compute,
     lambda call, return_lse, *_: empty_results(call, None, return_lse),
 )

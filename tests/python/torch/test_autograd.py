@@ -22,6 +22,7 @@ ROUTES = {
 }
 
 
+@pytest.mark.oldest
 @pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("trained", range(4), ids=["q", "k", "v", "mask"])
 def test_backward_raises(random, route, trained):

@@ -138,16 +138,36 @@ class _Attention(torch.nn.Module):
 
 
 @pytest.mark.oldest
-@pytest.mark.parametrize("tracer", ["export", "make_fx", "pre_dispatch", "vmap"])
+@pytest.mark.parametrize("tracer", ["export", "make_fx", "pre_dispatch", "vmap", "jit"])
 def test_other_tracers_see_the_call(random, tracer):
     module, example, inputs = _Attention(), random.qkv(1, 70, 2, 64), random.qkv(1, 70, 2, 64)
     if tracer == "vmap":
         result = torch.vmap(module)(*map(torch.stack, zip(example, inputs, strict=True)))[1]
+    elif tracer == "jit":
+        if not hasattr(torch.jit, "trace"):
+            pytest.skip("this PyTorch has no torch.jit.trace")
+        result = torch.jit.trace(lambda *qkv: fovea.attention(*qkv, scale=0.125), example)(*inputs)
+        module = fovea.attention
     elif tracer == "export":
         result = torch.export.export(module, example).module()(*inputs)
     else:
         result = make_fx(module, pre_dispatch=tracer == "pre_dispatch")(*example)(*inputs)
     assert_same_bits(result, module(*inputs))
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize("name", ["sparse", "route", "select", "pool", "varlen", "merge"])
+def test_vmap_over_one_argument(random, name):
+    call, (q, k, v) = EVERY_CALL[name], random.qkv(1, 70, 2, 64)
+    results = torch.vmap(call, in_dims=(None, 2, None))(q, torch.stack([k, -k], 2), v)
+    for result, keys in zip(results, (k, -k), strict=True):
+        assert_same_bits(result, call(q, keys, v))
+
+
+def test_any_text_crosses_an_operator_whole(random):
+    q = random.normal(1, 8, 1, 64).requires_grad_()
+    with pytest.raises(ValueError, match=r"""layout is '0, "1\.5"\]é'"""):
+        fovea.attention(q, q, q, layout='0, "1.5"]é', window=(1, 2))
 
 
 @pytest.mark.oldest
