@@ -1,20 +1,14 @@
-#include "call.hpp"
-
-#include <nanobind/stl/array.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/string_view.h>
+// Reads a call's arguments, by their public names, into the structs of the C++ API.
+#include <nanobind/typing.h>
 
 #include <algorithm>
-#include <cstdint>
 #include <span>
 #include <tuple>
 
-#include "convert.hpp"
+#include "bindings.hpp"
 
 namespace fovea::python {
 namespace {
-
-namespace nb = nanobind;
 
 /// An argument, or one of its attributes.
 struct Value {
@@ -141,11 +135,14 @@ void set_fields(Call& call, std::span<const Field> fields, const nb::dict& given
 
 }  // namespace
 
-Call to_call(const nb::dict& tensors, const nb::dict& options) {
-  Call call;
-  set_fields(call, kOptions, options);
-  set_fields(call, kTensors, tensors);
-  return call;
+// Each tensor is a DLPack capsule, and its view is valid while the tensor lives.
+void bind_call(nb::module_& module) {
+  using Arguments = const nb::typed<nb::dict, nb::str, nb::any>&;
+  nb::class_<Call>(module, "Call")
+      .def("__init__", [](Call* self, Arguments tensors, Arguments options) {
+        set_fields(*new (self) Call, kOptions, options);
+        set_fields(*self, kTensors, tensors);
+      });
 }
 
 }  // namespace fovea::python

@@ -1,12 +1,9 @@
-#include "convert.hpp"
-
 #include <algorithm>
-#include <cstdint>
+
+#include "bindings.hpp"
 
 namespace fovea::python {
 namespace {
-
-namespace nb = nanobind;
 
 DType to_dtype(std::string_view name, nb::dlpack::dtype type) {
   using Code = nb::dlpack::dtype_code;
@@ -27,11 +24,11 @@ DType to_dtype(std::string_view name, nb::dlpack::dtype type) {
 }
 
 Device to_device(std::string_view name, const Array& array) {
-  if (array.device.device_type == nb::device::cpu::value) return {};
-  if (array.device.device_type == nb::device::cuda::value)
-    return {DeviceType::kCuda, array.device.device_id};
-  throw ValueError(std::string(name) + " is on a device of DLPack type " +
-                   std::to_string(array.device.device_type) + "; use the CPU or an NVIDIA GPU");
+  const auto [type, index] = array.device;
+  if (type == nb::device::cpu::value) return {};
+  if (type == nb::device::cuda::value) return {DeviceType::kCuda, index};
+  throw ValueError(std::string(name) + " is on a device of DLPack type " + std::to_string(type) +
+                   "; use the CPU or an NVIDIA GPU");
 }
 
 void* data_of(const Array& array) {
@@ -54,12 +51,12 @@ Tensor to_tensor(std::string_view name, const Array& array) {
   return tensor;
 }
 
-std::optional<Tensor> to_tensor(std::string_view name, const std::optional<Array>& array) {
+std::optional<Tensor> to_tensor(std::string_view name, const MaybeArray& array) {
   if (!array) return std::nullopt;
   return to_tensor(name, *array);
 }
 
-Buffer to_buffer(std::string_view name, const std::optional<Array>& array) {
+Buffer to_buffer(std::string_view name, const MaybeArray& array) {
   if (!array) return {};
   if (array->ndim != 1 || (array->shape[0] > 1 && array->strides[0] != 1)) {
     throw ValueError(std::string(name) + " must be a contiguous tensor of one dimension");

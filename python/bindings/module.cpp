@@ -1,32 +1,16 @@
 // fovea._core: the C++ API with DLPack capsules for tensors and an integer for the stream.
 // The caller keeps every tensor alive, as in C++.
-#include <nanobind/nanobind.h>
-#include <nanobind/stl/array.h>
 #include <nanobind/stl/map.h>
-#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/string_view.h>
-#include <nanobind/stl/vector.h>
-#include <nanobind/typing.h>
 
-#include <cstdint>
 #include <exception>
-#include <span>
 #include <utility>
 #include <vector>
 
-#include "call.hpp"
-#include "convert.hpp"
-#include "parallel.hpp"
+#include "bindings.hpp"
 
 namespace fovea::python {
 namespace {
-
-namespace nb = nanobind;
-using MaybeArray = std::optional<Array>;
-using Arguments = nb::typed<nb::dict, nb::str, nb::any>;
-using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 Stream to_stream(std::uintptr_t handle) {
   return {reinterpret_cast<void*>(handle)};  // NOLINT(performance-no-int-to-ptr)
@@ -58,11 +42,6 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
 }
 
 void bind_descriptions(nb::module_& module) {
-  nb::class_<Call>(module, "Call")
-      .def("__init__", [](Call* self, const Arguments& tensors, const Arguments& options) {
-        new (self) Call(to_call(tensors, options));
-      });
-
   nb::class_<Plan>(module, "Plan")
       .def_prop_ro("backend", [](const Plan& plan) { return kBackends.name(plan.backend()); })
       .def_prop_ro("kernel", &Plan::kernel)
@@ -102,105 +81,75 @@ void bind_descriptions(nb::module_& module) {
   module.attr("VERSION") = FOVEA_PACKAGE_VERSION;
 }
 
-void bind_routing(nb::module_& module) {
-  module.def("plan_route", [](const Call& call) { return plan_route(call.inputs, call.options); });
-  module.def("plan_pool",
-             [](const Call& call) { return plan_pool(to_pool_inputs(call), call.options); });
-  module.def("plan_select",
-             [](const Call& call, const MaybeArray& counts, std::int64_t first_block) {
-               return plan_select(to_select_inputs(call, counts), call.options, first_block);
-             });
+void bind_plans(nb::module_& module) {
+  using C = const Call&;
+  module.def("plan", [](C call) { return plan(call.inputs, call.options); });
+  module.def("plan_route", [](C call) { return plan_route(call.inputs, call.options); });
+  module.def("plan_pool", [](C call) { return plan_pool(to_pool_inputs(call), call.options); });
+  module.def("plan_select", [](C call, const MaybeArray& counts, std::int64_t first_block) {
+    return plan_select(to_select_inputs(call, counts), call.options, first_block);
+  });
+  module.def("plan_prepare", [](C call) { return plan_prepare(call.inputs, call.options); });
+  module.def("plan_attend", [](const KvFormat& format, C call) {
+    return plan_attend(format, call.inputs, call.options);
+  });
   module.def("route_shape", &route_shape);
   module.def("pool_shape", &pool_shape);
   module.def("calibrated_threshold", &calibrated_threshold);
-
-  module.def(
-      "route",
-      [](const Plan& plan, const Call& call, const Array& routes, const MaybeArray& workspace,
-         std::uintptr_t stream) {
-        route(plan, call.inputs, to_tensor("routes", routes), to_buffer("workspace", workspace),
-              to_stream(stream));
-      },
-      WithoutGil());
-
-  module.def(
-      "pool",
-      [](const Plan& plan, const Call& call, const Array& means, const Array& counts,
-         const MaybeArray& workspace, std::uintptr_t stream) {
-        pool(plan, to_pool_inputs(call), {to_tensor("means", means), to_tensor("counts", counts)},
-             to_buffer("workspace", workspace), to_stream(stream));
-      },
-      WithoutGil());
-
-  module.def(
-      "select",
-      [](const Plan& plan, const Call& call, const MaybeArray& counts, const Array& routes,
-         const MaybeArray& workspace, std::uintptr_t stream) {
-        select(plan, to_select_inputs(call, counts), to_tensor("routes", routes),
-               to_buffer("workspace", workspace), to_stream(stream));
-      },
-      WithoutGil());
 }
 
 void bind_stages(nb::module_& module) {
-  module.def("plan", [](const Call& call) { return plan(call.inputs, call.options); });
-  module.def("plan_prepare",
-             [](const Call& call) { return plan_prepare(call.inputs, call.options); });
-  module.def("plan_attend", [](const KvFormat& format, const Call& call) {
-    return plan_attend(format, call.inputs, call.options);
+  const auto stage = [&module](const char* name, auto run) {
+    module.def(name, run, nb::call_guard<nb::gil_scoped_release>());
+  };
+  stage("attention", [](const Plan& plan, const Call& call, const Array& out, const MaybeArray& lse,
+                        const MaybeArray& workspace, std::uintptr_t stream) {
+    attention(plan, call.inputs, to_outputs(out, lse), to_buffer("workspace", workspace),
+              to_stream(stream));
   });
-
-  module.def(
-      "attention",
-      [](const Plan& plan, const Call& call, const Array& out, const MaybeArray& lse,
-         const MaybeArray& workspace, std::uintptr_t stream) {
-        attention(plan, call.inputs, to_outputs(out, lse), to_buffer("workspace", workspace),
-                  to_stream(stream));
-      },
-      WithoutGil());
-
-  module.def(
-      "norm_rope",
-      [](const Array& x, const MaybeArray& weight, const MaybeArray& cos, const MaybeArray& sin,
-         const Array& out, double eps, std::string_view pairs, std::string_view layout,
-         std::uintptr_t stream) {
-        const NormRope how{to_tensor("weight", weight), eps, to_tensor("cos", cos),
-                           to_tensor("sin", sin), kRopePairs.parse(pairs)};
-        norm_rope(to_tensor("x", x), how, to_tensor("out", out), kLayouts.parse(layout),
-                  to_stream(stream));
-      },
-      WithoutGil());
-
-  module.def(
-      "prepare",
-      [](const KvFormat& format, const Call& call, const MaybeArray& prepared,
-         std::uintptr_t stream) {
-        prepare(format, call.inputs, call.options.layout, to_buffer("prepared", prepared),
-                to_stream(stream));
-      },
-      WithoutGil());
-
-  module.def(
-      "attend",
-      [](const Plan& plan, const Call& call, const MaybeArray& prepared, const Array& out,
-         const MaybeArray& lse, const MaybeArray& workspace, std::uintptr_t stream) {
-        attend(plan, call.inputs, to_buffer("prepared", prepared), to_outputs(out, lse),
-               to_buffer("workspace", workspace), to_stream(stream));
-      },
-      WithoutGil());
-
-  module.def(
-      "finish",
-      [](const std::vector<std::pair<Array, Array>>& arrays, const Array& out,
-         const MaybeArray& lse, std::string_view layout, std::uintptr_t stream) {
-        std::vector<Outputs> parts;
-        parts.reserve(arrays.size());
-        for (const auto& [part, part_lse] : arrays) {
-          parts.push_back({to_tensor("outputs", part), to_tensor("lses", part_lse)});
-        }
-        finish(parts, to_outputs(out, lse), kLayouts.parse(layout), to_stream(stream));
-      },
-      WithoutGil());
+  stage("route", [](const Plan& plan, const Call& call, const Array& routes,
+                    const MaybeArray& workspace, std::uintptr_t stream) {
+    route(plan, call.inputs, to_tensor("routes", routes), to_buffer("workspace", workspace),
+          to_stream(stream));
+  });
+  stage("pool", [](const Plan& plan, const Call& call, const Array& means, const Array& counts,
+                   const MaybeArray& workspace, std::uintptr_t stream) {
+    pool(plan, to_pool_inputs(call), {to_tensor("means", means), to_tensor("counts", counts)},
+         to_buffer("workspace", workspace), to_stream(stream));
+  });
+  stage("select", [](const Plan& plan, const Call& call, const MaybeArray& counts,
+                     const Array& routes, const MaybeArray& workspace, std::uintptr_t stream) {
+    select(plan, to_select_inputs(call, counts), to_tensor("routes", routes),
+           to_buffer("workspace", workspace), to_stream(stream));
+  });
+  stage("prepare", [](const KvFormat& format, const Call& call, const MaybeArray& prepared,
+                      std::uintptr_t stream) {
+    prepare(format, call.inputs, call.options.layout, to_buffer("prepared", prepared),
+            to_stream(stream));
+  });
+  stage("attend",
+        [](const Plan& plan, const Call& call, const MaybeArray& prepared, const Array& out,
+           const MaybeArray& lse, const MaybeArray& workspace, std::uintptr_t stream) {
+          attend(plan, call.inputs, to_buffer("prepared", prepared), to_outputs(out, lse),
+                 to_buffer("workspace", workspace), to_stream(stream));
+        });
+  stage("finish", [](const std::vector<std::pair<Array, Array>>& arrays, const Array& out,
+                     const MaybeArray& lse, std::string_view layout, std::uintptr_t stream) {
+    std::vector<Outputs> parts;
+    parts.reserve(arrays.size());
+    for (const auto& [part, part_lse] : arrays) {
+      parts.push_back({to_tensor("outputs", part), to_tensor("lses", part_lse)});
+    }
+    finish(parts, to_outputs(out, lse), kLayouts.parse(layout), to_stream(stream));
+  });
+  stage("norm_rope", [](const Array& x, const MaybeArray& weight, const MaybeArray& cos,
+                        const MaybeArray& sin, const Array& out, double eps, std::string_view pairs,
+                        std::string_view layout, std::uintptr_t stream) {
+    const NormRope how{to_tensor("weight", weight), eps, to_tensor("cos", cos),
+                       to_tensor("sin", sin), kRopePairs.parse(pairs)};
+    norm_rope(to_tensor("x", x), how, to_tensor("out", out), kLayouts.parse(layout),
+              to_stream(stream));
+  });
 }
 
 }  // namespace
@@ -208,8 +157,9 @@ void bind_stages(nb::module_& module) {
 
 NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   nanobind::register_exception_translator(fovea::python::translate);
+  fovea::python::bind_call(module);
   fovea::python::bind_descriptions(module);
-  fovea::python::bind_routing(module);
+  fovea::python::bind_plans(module);
   fovea::python::bind_stages(module);
   fovea::python::bind_parallel(module);
 }

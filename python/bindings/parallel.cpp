@@ -1,16 +1,8 @@
-#include "parallel.hpp"
-
-#include <nanobind/stl/array.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/string_view.h>
-#include <nanobind/stl/vector.h>
-
-#include "convert.hpp"
+#include "bindings.hpp"
 
 namespace fovea::python {
 namespace {
 
-namespace nb = nanobind;
 using namespace parallel;
 
 constexpr Names<Axis, 7> kAxes{"axis",
@@ -22,7 +14,9 @@ nb::bytes to_bytes(const Lengths& values) {
   return nb::bytes(values.data(), values.size() * sizeof(Lengths::value_type));
 }
 
-void bind_mesh(nb::module_& module) {
+}  // namespace
+
+void bind_parallel(nb::module_& module) {
   nb::class_<Mesh>(module, "Mesh")
       .def("__init__",
            [](Mesh* self, const std::array<int, 6>& sizes, int ranks) {
@@ -46,9 +40,7 @@ void bind_mesh(nb::module_& module) {
     }
     return runs;
   });
-}
 
-void bind_schedule(nb::module_& module) {
   using S = const Schedule&;
   nb::class_<Schedule>(module, "Schedule")
       .def("__init__",
@@ -86,13 +78,6 @@ void bind_schedule(nb::module_& module) {
       .def_prop_ro("slot_tokens", [](S s) { return to_bytes(s.blocks.tokens); })
       .def_prop_ro("token_blocks", [](S s) { return to_bytes(s.blocks.of_tokens); })
       .def_ro("nbytes", &Schedule::bytes);
-}
-
-}  // namespace
-
-void bind_parallel(nb::module_& module) {
-  bind_mesh(module);
-  bind_schedule(module);
 }
 
 }  // namespace fovea::python

@@ -75,15 +75,15 @@ def attention(
 _DEFAULTS: dict[str, Any] = {**(attention.__kwdefaults__ or {})}
 
 
-def describe_attention(q: Any, k: Any, v: Any, options: dict[str, Any]) -> tuple[Call, Any, Any]:
-    """The call, `return_lse` and `out`, from the arguments of `attention`."""
+def describe_attention(q: Any, k: Any, v: Any, options: dict[str, Any], **more: Any) -> Any:
+    """(call, return_lse, out) from the arguments of `attention`, and `more` for the call."""
     for name in options:
         if name not in _DEFAULTS:
             raise TypeError(f"{name} is no option; use any of {', '.join(_DEFAULTS)}")
     given = {**_DEFAULTS, **options}
     return_lse, out = given.pop("return_lse"), given.pop("out")
     needed = {name: given.pop(name) for name in ("layout", "causal", "backend")}
-    return describe({"q": q, "k": k, "v": v, **needed}, **given), return_lse, out
+    return describe({"q": q, "k": k, "v": v, **needed}, **given, **more), return_lse, out
 
 
 def run(call: Call, return_lse: bool, out: Tensor | None, dtype: torch.dtype | None = None) -> Any:

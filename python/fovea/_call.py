@@ -41,6 +41,9 @@ _TENSORS: dict[str, tuple[torch.dtype, ...]] = {
     "sinks": (torch.float32,),
     "gate": FLOATS,
     "fine_gate": FLOATS,
+    # Sharded attention joins these to K and V itself, so C++ never gets them.
+    "replicated_k": FLOATS,
+    "replicated_v": FLOATS,
     "cu_seqlens_q": INDICES,
     "cu_seqlens_k": INDICES,
     "k_cache": FLOATS_OR_FP8,

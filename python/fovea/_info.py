@@ -1,6 +1,7 @@
 """What this build holds."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from typing import Any
 
 from fovea import _core
 
@@ -24,11 +25,5 @@ class BuildInfo:
 def build_info() -> BuildInfo:
     """Describes this build and the CPU kernels that it can run here."""
     info = _core.build_info()
-    return BuildInfo(
-        info.version,
-        info.compiler,
-        info.cuda_version,
-        tuple(info.gpu_architectures),
-        tuple(info.cpu_kernels),
-        info.cpu_kernel,
-    )
+    values: list[Any] = [getattr(info, field.name) for field in fields(BuildInfo)]
+    return BuildInfo(*[tuple(value) if isinstance(value, list) else value for value in values])

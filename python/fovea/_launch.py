@@ -23,14 +23,11 @@ def empty_lse(q: Tensor, layout: str) -> Tensor:
     return q.new_empty(rows, dtype=torch.float32)
 
 
-def empty_packed_lse(q: Tensor) -> Tensor:
-    return q.new_empty((*q.shape[1:2], *q.shape[:1]), dtype=torch.float32)
-
-
 def empty_call_lse(call: Call) -> Tensor:
+    q = call.q
     if "cu_seqlens_q" in call.tensors:
-        return empty_packed_lse(call.q)
-    return empty_lse(call.q, call.options["layout"])
+        return q.new_empty((*q.shape[1:2], *q.shape[:1]), dtype=torch.float32)
+    return empty_lse(q, call.options["layout"])
 
 
 def read_header(header: str) -> _core.KvFormat:

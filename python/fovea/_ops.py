@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -11,6 +11,8 @@ from torch import Tensor
 from fovea import _torch
 from fovea._call import SCHEMA, Call
 from fovea._checks import check_reach
+
+_Result = TypeVar("_Result")
 
 library = torch.library.Library("fovea", "DEF")
 
@@ -26,6 +28,13 @@ def can_bypass(*tensors: Tensor | None) -> bool:
         ):
             return False
     return True
+
+
+def dispatch(operator: Any, real: Callable[..., _Result], call: Call, *more: Any) -> _Result:
+    """Runs an operator on a call, or its `real` function if the dispatcher has nothing to do."""
+    if can_bypass(*call.tensors.values(), *(x for x in more if isinstance(x, Tensor))):
+        return real(call, *more)
+    return cast(_Result, operator(*call.flatten(), *more))
 
 
 def define(

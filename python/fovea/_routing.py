@@ -36,10 +36,7 @@ def route(
         sparse=to_method("sparse", sparse, ""), grid=grid, scale=scale, mask=mask,
         kv_lengths=kv_lengths, quant=quant,
     )  # fmt: skip
-    if _ops.can_bypass(*call.tensors.values()):
-        return _launch.route(call)
-    routes: Tensor = _route(*call.flatten())
-    return routes
+    return _ops.dispatch(_route, _launch.route, call)
 
 
 def pool(
@@ -70,10 +67,7 @@ def pool(
     )
     if dtype not in (None, x.dtype, torch.float32):
         raise TypeError(f"dtype is {dtype}; use that of x, {x.dtype}, or torch.float32")
-    if _ops.can_bypass(*call.tensors.values()):
-        return _launch.pool(call, dtype)
-    means, counts = _pool(*call.flatten(), dtype)
-    return means, counts
+    return _ops.dispatch(_pool, _launch.pool, call, dtype)
 
 
 def select(
@@ -104,11 +98,7 @@ def select(
     )
     if counts is not None:
         check_tensor("counts", counts, INDICES)
-    first_block = to_int("first_block", first_block)
-    if _ops.can_bypass(counts, *call.tensors.values()):
-        return _launch.select(call, counts, first_block)
-    routes: Tensor = _select(*call.flatten(), counts, first_block)
-    return routes
+    return _ops.dispatch(_select, _launch.select, call, counts, to_int("first_block", first_block))
 
 
 def _sizes(call: Call, name: str) -> list[int]:

@@ -48,11 +48,6 @@ def untraced() -> Iterator[None]:
         yield
 
 
-def is_transforming() -> bool:
-    """Whether this is inside `vmap`, `grad` or another function of torch.func."""
-    return torch._C._are_functorch_transforms_active()
-
-
 def has_tangent(x: Tensor) -> bool:
     return forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None
 
@@ -71,8 +66,8 @@ def is_ordinary(x: Any) -> bool:
         (type(x) in PLAIN or _is_traced(x))
         and not x.is_nested
         and x.layout == torch.strided
-        # Under a transform, a tensor does not say what it carries.
-        and not is_transforming()
+        # Under `vmap`, `grad` and the like, a tensor does not say what it carries.
+        and not torch._C._are_functorch_transforms_active()
         and not has_tangent(x)
     )
 

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fovea import _launch
 from fovea._attention import attention
 from fovea._checks import check_tensor
 
@@ -91,7 +90,10 @@ def packed(
     columns = _spans("cu_seqlens_k", k_offsets, batch, len(k) if table is None else math.inf)
     if table is not None and (table.dim() != 2 or len(table) != batch):
         raise ValueError(f"block_table is {list(table.shape)}; expected [{batch}, pages]")
-    out, lse = q.new_zeros(q.shape), _launch.empty_packed_lse(q).fill_(-math.inf)
+    out, lse = (
+        q.new_zeros(q.shape),
+        q.new_full((q.shape[1], len(q)), -math.inf, dtype=torch.float32),
+    )
     for request, own in enumerate(_by_batch(slopes, batch, q)):
         queries, span = rows[request], columns[request]
         keys, values = (

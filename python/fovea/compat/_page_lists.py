@@ -11,41 +11,44 @@ from fovea.compat._shared import to_int32
 
 @dataclass(frozen=True)
 class Batch:
-    """The requests of one step."""
+    """The requests of one step, as arguments of `paged_attention`."""
 
-    table: Tensor
-    lengths: Tensor
-    q_offsets: Tensor
+    block_table: Tensor
+    kv_lengths: Tensor
+    cu_seqlens_q: Tensor
     max_q_len: int
     max_kv_len: int
 
     def to(self, device: torch.device) -> "Batch":
         """A copy, since the caller may reuse its lists at once."""
-        table, lengths, q_offsets = (
-            x.to(device, copy=True) for x in (self.table, self.lengths, self.q_offsets)
-        )
-        return Batch(table, lengths, q_offsets, self.max_q_len, self.max_kv_len)
+        tensors = (self.block_table, self.kv_lengths, self.cu_seqlens_q)
+        table, lengths, offsets = (x.to(device, copy=True) for x in tensors)
+        return Batch(table, lengths, offsets, self.max_q_len, self.max_kv_len)
+
+    def with_room(self, max_q_len: int, max_kv_len: int, page_size: int) -> "Batch":
+        """For as many requests of up to these lengths, to be overwritten."""
+        table = self.block_table.new_empty(len(self.block_table), -(-max_kv_len // page_size))
+        return Batch(table, self.kv_lengths, self.cu_seqlens_q, max_q_len, max_kv_len)
 
     def overwrite(self, new: "Batch") -> None:
         """Takes other requests at the same addresses, for a captured graph to read."""
-        if len(new.lengths) != len(self.lengths):
+        if len(new.kv_lengths) != len(self.kv_lengths):
             raise ValueError(
-                f"the batch has {len(new.lengths)} requests; with use_cuda_graph=True it must "
-                f"always have {len(self.lengths)}"
+                f"the batch has {len(new.kv_lengths)} requests; with use_cuda_graph=True it must "
+                f"always have {len(self.kv_lengths)}"
             )
-        for what, length, most in (
-            ("queries", new.max_q_len, self.max_q_len),
-            ("keys", new.max_kv_len, self.max_kv_len),
-        ):
+        queries, keys = (new.max_q_len, self.max_q_len), (new.max_kv_len, self.max_kv_len)
+        for what, (length, most) in {"queries": queries, "keys": keys}.items():
             if length > most:
                 raise ValueError(
                     f"a request has {length} {what}; with use_cuda_graph=True the first plan "
                     f"fixed the limit at {most}"
                 )
         # A negative amount trims columns that no length reaches.
-        self.table.copy_(pad(new.table, (0, self.table.shape[1] - new.table.shape[1]), value=-1))
-        self.lengths.copy_(new.lengths)
-        self.q_offsets.copy_(new.q_offsets)
+        spare = self.block_table.shape[1] - new.block_table.shape[1]
+        self.block_table.copy_(pad(new.block_table, (0, spare), value=-1))
+        self.kv_lengths.copy_(new.kv_lengths)
+        self.cu_seqlens_q.copy_(new.cu_seqlens_q)
 
 
 def host_list(name: str, values: Tensor, count: int | None = None) -> Tensor:

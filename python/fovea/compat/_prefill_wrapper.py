@@ -21,11 +21,10 @@ class _Plan:
     #: The trailing axes of Q, and of K.
     q_shape: tuple[int, ...]
     page_shape: tuple[int, ...]
-    causal: bool
     scale: float
     window_left: int
-    softcap: float | None
-    out_dtype: Any
+    #: The arguments of `paged_attention` that `run` passes on as they are.
+    options: dict[str, Any]
 
 
 def _positive(name: str, value: object) -> int:
@@ -152,6 +151,7 @@ class BatchPrefillWithPagedKVCacheWrapper:
         scale = 1 / math.sqrt(head_dim) if sm_scale is None else to_number("sm_scale", sm_scale)
         left = to_int("window_left", window_left)
         uncapped = logits_soft_cap is None or to_number("logits_soft_cap", logits_soft_cap) <= 0
+        cap = None if uncapped else logits_soft_cap
         if isinstance(o_data_type, str):
             o_data_type = getattr(torch, o_data_type, o_data_type)
 
@@ -159,33 +159,22 @@ class BatchPrefillWithPagedKVCacheWrapper:
         batch = read_lists(*lists, page_size, seq_lens, block_tables)
         if seq_lens_q is not None:
             queries = host_list("seq_lens_q", seq_lens_q.flatten())
-            if not queries.equal(batch.q_offsets.diff()):
+            if not queries.equal(batch.cu_seqlens_q.diff()):
                 raise ValueError(f"seq_lens_q is {queries}; it must be the steps of qo_indptr")
         if self._most_pages is None:
             batch = batch.to(self._device)
         else:
             if self._plan is None:
-                rows = max_token_per_sequence or self._most_rows or batch.q_offsets[-1]
+                rows = max_token_per_sequence or self._most_rows or batch.cu_seqlens_q[-1]
                 keys = max_sequence_kv or min(self._most_pages * page_size, 2**30)
-                fixed = self._allocate(batch, to_host(rows), to_host(keys), page_size)
+                fixed = batch.with_room(to_host(rows), to_host(keys), page_size).to(self._device)
             else:
                 fixed = self._plan.batch
             fixed.overwrite(batch)
             batch = fixed
-        self._plan = _Plan(
-            batch,
-            q_shape=(heads, head_dim),
-            page_shape=(*(page if self._layout == "NHD" else page[::-1]), head_dim),
-            causal=causal,
-            scale=scale,
-            window_left=left,
-            softcap=None if uncapped else logits_soft_cap,
-            out_dtype=o_data_type,
-        )
-
-    def _allocate(self, like: Batch, max_q_len: int, max_kv_len: int, page_size: int) -> Batch:
-        table = like.table.new_empty(len(like.table), -(-max_kv_len // page_size))
-        return Batch(table, like.lengths, like.q_offsets, max_q_len, max_kv_len).to(self._device)
+        page_shape = (*(page if self._layout == "NHD" else page[::-1]), head_dim)
+        options = {"causal": causal, "softcap": cap, "out_dtype": o_data_type}
+        self._plan = _Plan(batch, (heads, head_dim), page_shape, scale, left, options)
 
     def run(
         self,
@@ -239,21 +228,15 @@ class BatchPrefillWithPagedKVCacheWrapper:
             q,
             k,
             v,
-            plan.batch.table,
-            plan.batch.lengths,
-            plan.batch.q_offsets,
-            max_q_len=plan.batch.max_q_len,
-            max_kv_len=plan.batch.max_kv_len,
-            causal=plan.causal,
+            **vars(plan.batch),
+            **plan.options,
             window=(plan.window_left if window_left is None else window_left, -1),
             k_scale=score_scale,
             v_scale=v_scale,
-            softcap=plan.softcap,
             sinks=sinks,
             sparse=to_sparse(skip_softmax_threshold_scale_factor, q),
             layout=self._layout,
             out=out,
-            out_dtype=plan.out_dtype,
             lse=lse,
             return_lse=return_lse,
             lse_factor=_LSE_FACTORS[lse_base],

@@ -38,7 +38,8 @@ def scaled_dot_product_attention(
         )
     if _is_ours(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa):
         return _by_fovea(query, key, value, attn_mask, is_causal, scale, enable_gqa)
-    return _by_pytorch(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    options = {"scale": scale, "enable_gqa": enable_gqa}
+    return _by_pytorch(query, key, value, attn_mask, dropout_p, is_causal, options)
 
 
 def _is_causal_bias(mask: object) -> bool:
@@ -93,21 +94,13 @@ def _autocast(query: Tensor) -> torch.dtype | None:
 
 
 def _by_pytorch(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Any,
-    dropout_p: float,
-    is_causal: bool,
-    scale: float | None,
-    enable_gqa: bool,
+    q: Tensor, k: Tensor, v: Tensor, mask: Any, dropout_p: float, is_causal: bool, options: Any
 ) -> Tensor:
     if is_causal is True and type(mask) in _torch.PLAIN:  # Only some of its kernels take both.
-        later = mask.new_ones(query.size(-2), key.size(-2), dtype=torch.bool).triu(1)
+        later = mask.new_ones(q.size(-2), k.size(-2), dtype=torch.bool).triu(1)
         mask = mask & ~later if mask.dtype == torch.bool else torch.where(later, -math.inf, mask)
         is_causal = False
-    arguments = (query, key, value, mask, dropout_p, is_causal)
-    options: dict[str, Any] = {"scale": scale, "enable_gqa": enable_gqa}
+    arguments = (q, k, v, mask, dropout_p, is_causal)
     if not _is_causal_bias(mask):
         return _stock(*arguments, **options)
     # It answers only to the function that has this name now, which may be a patch.

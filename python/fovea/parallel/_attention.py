@@ -14,7 +14,7 @@ from fovea.parallel import _run
 from fovea.parallel._agreement import share_lengths
 from fovea.parallel._context import ring_headers
 from fovea.parallel._mesh import Mesh
-from fovea.parallel._shard import SHARDED, Shard, check_like
+from fovea.parallel._shard import REPLICATED, SHARDED, Shard, check_like
 from fovea.parallel._ulysses import Scatter
 
 #: A shard, or what computes it.
@@ -47,17 +47,14 @@ class _Request:
             raise
 
     def _shard(self, q: Any, k: Any, v: Any, kv_shards: object, options: dict[str, Any]) -> Shard:
-        both = {"replicated_k": self.replicated_k, "replicated_v": self.replicated_v}
-        replicated = {name: x for name, x in both.items() if x is not None}
-        for name, x in replicated.items():
-            check_tensor(name, x)
         if k is None and v is None and (keys := self.replicated_k) is not None:
+            check_tensor("replicated_k", keys)
             k = v = keys[:, :, :0] if options.get("layout") == "HND" else keys[:, :0]
-        call, return_lse, out = describe_attention(q, k, v, options)
+        replicated = {"replicated_k": self.replicated_k, "replicated_v": self.replicated_v}
+        call, return_lse, out = describe_attention(q, k, v, options, **replicated)
         for name, x in call.tensors.items():
             check_storage(name, x)
-        for name, x in {**call.given(*SHARDED), **replicated}.items():
-            if x.dim() != 4:
+            if name in (*SHARDED, *REPLICATED) and x.dim() != 4:
                 raise ValueError(f"{name} has shape {list(x.shape)}; it needs four dimensions")
         check_layout("layout", call.options["layout"])
         check_type("scheme", self.scheme, str)
@@ -70,7 +67,7 @@ class _Request:
         mesh = self.mesh
         queries = None if self.q_shards is None else mesh._lengths("q_shards", self.q_shards)
         lengths = None if kv_shards is None else mesh._lengths("kv_shards", kv_shards)
-        return Shard(call, replicated, mesh, queries, lengths, self.scheme, return_lse)
+        return Shard(call, mesh, queries, lengths, self.scheme, return_lse)
 
     def overlaps(self, *sources: object) -> bool:
         """Whether exchanges can start before all three tensors are computed."""
@@ -217,7 +214,8 @@ def explain(q: Source, k: Source | None, v: Source | None, mesh: Mesh, **options
     heads, kv_heads = core.heads.q[core.member], core.heads.kv[core.member]
     sent = core.nbytes
     if core.prepared and heads.stop > heads.start:
-        headers = ring_headers(schedule, shard.call.tensors["k"], shard.call)
+        call = shard.call.replace(replicated_k=None, replicated_v=None)
+        headers = ring_headers(schedule, call.tensors["k"], call)
         sent += sum(_launch.read_header(header).nbytes for header in headers[:-1])
     form = "async" if overlaps else "fused" if core.fused else "separate"
     return Plan(

@@ -1,6 +1,7 @@
 """Runs a schedule: the Ulysses exchange, the context stage, and the inverse exchange."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from fovea.parallel._blocks import attend_blocks
 from fovea.parallel._context import Stage
 from fovea.parallel._mesh import MESHES
 from fovea.parallel._narrow import for_heads, for_queries
-from fovea.parallel._shard import GATES, Schedule, Shard
+from fovea.parallel._shard import GATES, REPLICATED, Schedule, Shard
 from fovea.parallel._ulysses import Scatter
 
 #: Exchanges under way, by the name of their tensor. The gates go with "q".
@@ -53,12 +54,13 @@ def _attend(shard: Shard, schedule: Schedule, started: Started) -> list[Tensor]:
     core = schedule.core
     exchanged = _exchange(shard, core, started)
     heads, kv_heads = core.heads.q[core.member], core.heads.kv[core.member]
-    call = for_heads(shard.call, heads, kv_heads).replace(**exchanged)
+    call = for_heads(shard.call, heads, kv_heads).replace(**exchanged, **dict.fromkeys(REPLICATED))
     if len(core.q_spans) > 1:
         # The schedule allows only a window that hides nothing, and a part would misplace it.
         call = call.replace(window=None)
     q, k, v = call.given("q", "k", "v").values()
-    replicated = [x[:, :, kv_heads.start : kv_heads.stop] for x in shard.replicated.values()]
+    both = shard.call.given(*REPLICATED).values()
+    replicated = [x[:, :, kv_heads.start : kv_heads.stop] for x in both]
     stage = Stage(shard.mesh, schedule, replicated, shard.return_lse)
     if q.shape[2] == 0:
         # Nor has any other member of this rank's context stage a head.
@@ -92,38 +94,27 @@ def run(given: Shard, started: Started) -> tuple[Tensor, Tensor | None]:
 
 
 def _compute(
-    call: Call,
-    return_lse: bool,
-    replicated_k: Tensor | None,
-    replicated_v: Tensor | None,
-    mesh: str,
-    q_shards: Sequence[int] | None,
-    kv_shards: Sequence[int] | None,
-    scheme: str,
+    call: Call, return_lse: bool, mesh: str, q_shards: Any, kv_shards: Any, scheme: str
 ) -> tuple[Tensor, Tensor | None]:
     for name, x in call.tensors.items():
         check_reach(name, x)
-    both = {"replicated_k": replicated_k, "replicated_v": replicated_v}
-    replicated = {name: x for name, x in both.items() if x is not None}
     queries, keys = (None if each is None else tuple(each) for each in (q_shards, kv_shards))
-    return run(Shard(call, replicated, MESHES[mesh], queries, keys, scheme, return_lse), {})
+    return run(Shard(call, MESHES[mesh], queries, keys, scheme, return_lse), {})
 
 
 _operator = _ops.define_ordered(
-    "parallel_attention(Call call, bool return_lse, Tensor? replicated_k, Tensor? replicated_v,"
-    " str mesh, SymInt[]? q_shards, SymInt[]? kv_shards, str scheme) -> (Tensor, Tensor)",
+    "parallel_attention(Call call, bool return_lse, str mesh, SymInt[]? q_shards,"
+    " SymInt[]? kv_shards, str scheme) -> (Tensor, Tensor)",
     _compute,
     lambda call, return_lse, *_: empty_results(call, None, return_lse),
 )
 
 
-def dispatch(shard: Shard, started: Started) -> tuple[Tensor, Tensor | None]:
+def dispatch(shard: Shard, started: Started) -> Any:
     """`run`, as one operator if the compiler, autograd or anything else is tracing."""
-    if _ops.can_bypass(*shard.call.tensors.values(), *shard.replicated.values()):
+    if _ops.can_bypass(*shard.call.tensors.values()):
         return run(shard, started)
     for exchange in started.values():
         exchange.wait()
-    replicated = (shard.replicated.get("replicated_k"), shard.replicated.get("replicated_v"))
     where = (shard.mesh._name, shard.q_shards, shard.kv_shards, shard.scheme)
-    out, lse = _operator(*shard.call.flatten(), shard.return_lse, *replicated, *where)
-    return out, lse
+    return _operator(*shard.call.flatten(), shard.return_lse, *where)

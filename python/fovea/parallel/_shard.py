@@ -19,6 +19,7 @@ from fovea.parallel._narrow import SUMMARIES
 _log = logging.getLogger("fovea.parallel")
 
 _MAX_SCHEDULES = 256
+REPLICATED = ("replicated_k", "replicated_v")
 GATES = ("gate", "fine_gate")
 #: The tensors of which a rank holds some tokens. It has all the others whole.
 SHARDED = ("q", "k", "v", *GATES)
@@ -48,8 +49,6 @@ class Shard:
     """One rank's arguments of `fovea.parallel.attention`."""
 
     call: Call
-    #: "replicated_k" and "replicated_v", if they were given.
-    replicated: dict[str, Tensor]
     mesh: Mesh
     q_shards: tuple[int, ...] | None
     kv_shards: tuple[int, ...] | None
@@ -60,12 +59,9 @@ class Shard:
         """The same, on views."""
         if self.call.options["layout"] == "NHD":
             return self
-
-        def turned(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-            return {name: x.transpose(1, 2) if x.dim() == 4 else x for name, x in tensors.items()}
-
-        call = self.call.replace(layout="NHD", **turned(self.call.given(*SHARDED, *SUMMARIES)))
-        return replace(self, call=call, replicated=turned(self.replicated))
+        like_k = self.call.given(*SHARDED, *REPLICATED, *SUMMARIES)
+        turned = {name: x.transpose(1, 2) for name, x in like_k.items() if x.dim() == 4}
+        return replace(self, call=self.call.replace(layout="NHD", **turned))
 
     def schedule(self) -> Schedule:
         """For a call in NHD. Unless all lengths are given, the ranks first compare their calls."""
@@ -94,7 +90,7 @@ class Shard:
         """All that the schedule depends on but the shards' lengths."""
         call = self.call
         shared: dict[str, object] = {"the device": call.q.device.type}
-        for name, x in (call.tensors | self.replicated).items():
+        for name, x in call.tensors.items():
             if name in SHARDED:
                 sizes = (len(x), *x.shape[2:], x.dtype)
                 shared[f"{name}'s (batch, heads, head size, dtype)"] = sizes
@@ -112,7 +108,7 @@ class Shard:
     def _check_shapes(self) -> None:
         """What could be wrong on this rank alone. The core checks the rest, on the whole call."""
         q, k, v = self.call.given("q", "k", "v").values()
-        for name, x in (self.call.tensors | self.replicated).items():
+        for name, x in self.call.tensors.items():
             if x.device != q.device:
                 raise ValueError(f"{name} is on {x.device} but q is on {q.device}; use one device")
         if v.shape[1] != k.shape[1]:
@@ -121,9 +117,10 @@ class Shard:
             )
         for name, gate in self.call.given(*GATES).items():
             check_like(name, gate, "q", q.shape, q.dtype)
-        if len(self.replicated) == 1:
+        replicated = self.call.given(*REPLICATED)
+        if len(replicated) == 1:
             raise ValueError("only one of replicated_k and replicated_v is given; give both")
-        for name, x in self.replicated.items():
+        for name, x in replicated.items():
             check_like(name, x, "k", (len(k), self._replicated_keys(), *k.shape[2:]), k.dtype)
         if self.q_shards is not None:
             self.mesh._check_own("q_shards", self.q_shards, "q", q.shape[1])
@@ -131,7 +128,7 @@ class Shard:
             self.mesh._check_own("kv_shards", self.kv_shards, "k", k.shape[1])
 
     def _replicated_keys(self) -> int:
-        return self.replicated["replicated_k"].shape[1] if self.replicated else 0
+        return sum(x.shape[1] for x in self.call.given("replicated_k").values())
 
     def _plan(self, q_shards: tuple[int, ...], kv_shards: tuple[int, ...]) -> Schedule:
         mesh, queries, keys = self.mesh, sum(q_shards), self._replicated_keys() + sum(kv_shards)
@@ -139,7 +136,8 @@ class Shard:
             name: stand_in(x, keys if name in ("k", "v") else queries)
             for name, x in self.call.given(*SHARDED).items()
         }
-        whole = plan_attention(self.call.replace(**stand_ins), self.return_lse)
+        call = self.call.replace(**stand_ins, replicated_k=None, replicated_v=None)
+        whole = plan_attention(call, self.return_lse)
         sharding = (q_shards, kv_shards, self._replicated_keys(), self.return_lse, self.scheme)
         core = _core.Schedule(whole, mesh._core, *sharding, mesh.sequence_rank)
         if core.fallback:

@@ -1,7 +1,13 @@
-// From what Python passes, DLPack tensors and names, to the types of the C++ API.
+// What the files of fovea._core share: the way from DLPack tensors and names to the C++ API.
 #pragma once
 
+#include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
 
 #include <array>
 #include <cstddef>
@@ -14,14 +20,26 @@
 
 namespace fovea::python {
 
+namespace nb = nanobind;
+
 /// What a DLPack capsule describes. It is read in place, which takes less of the host's time than
 /// an import as `nanobind::ndarray` does.
-using Array = nanobind::dlpack::dltensor;
+using Array = nb::dlpack::dltensor;
+using MaybeArray = std::optional<Array>;
 
 /// The views are valid while the tensor lives. `name` is the argument's, for messages.
 Tensor to_tensor(std::string_view name, const Array& array);
-std::optional<Tensor> to_tensor(std::string_view name, const std::optional<Array>& array);
-Buffer to_buffer(std::string_view name, const std::optional<Array>& array);
+std::optional<Tensor> to_tensor(std::string_view name, const MaybeArray& array);
+Buffer to_buffer(std::string_view name, const MaybeArray& array);
+
+/// A `Call` of python/fovea/_call.py, as the C++ API takes it.
+struct Call {
+  Inputs inputs{};
+  Options options{};
+};
+
+void bind_call(nb::module_& module);
+void bind_parallel(nb::module_& module);
 
 /// The Python spellings of an enumeration, in the order of its values.
 template <class Enum, std::size_t N>
