@@ -60,7 +60,7 @@ def check_storage(name: str, x: Tensor) -> None:
 
 def check_reach(name: str, x: Tensor) -> None:
     """`check_storage` for a tensor that is known to be real."""
-    needed = x.nbytes
+    needed: int | torch.SymInt = x.nbytes
     if not needed:
         return
     if not x.is_contiguous():

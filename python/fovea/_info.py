@@ -26,4 +26,5 @@ def build_info() -> BuildInfo:
     """Describes this build and the CPU kernels that it can run here."""
     info = _core.build_info()
     values: list[Any] = [getattr(info, field.name) for field in fields(BuildInfo)]
-    return BuildInfo(*[tuple(value) if isinstance(value, list) else value for value in values])
+    values = [tuple(value) if isinstance(value, list) else value for value in values]
+    return BuildInfo(*values)

@@ -1,7 +1,7 @@
 """What the rest of the package may ask of a sparse method."""
 
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -36,8 +36,9 @@ class Method(Record):
 
     def _count_blocks(self, tokens: int, grid: Sequence[int] | None) -> int:
         """For sizes that may be symbolic. Bad settings get some count, and are refused when run."""
-        size: int = torch.sym_max(self._block_size, 1)
-        return (tokens + size - 1) // size
+        size: Any = torch.sym_max(self._block_size, 1)
+        count: int = (tokens + size - 1) // size
+        return count
 
     def _fit(
         self, grid: Sequence[int] | None, sink: tuple[int, int] | None

@@ -39,9 +39,9 @@ class Vsa(Method):
         return True
 
     def _count_blocks(self, tokens: int, grid: Sequence[int] | None) -> int:
-        return math.prod(
-            (torch.sym_max(side, 0) + _TILE_SIDE - 1) // _TILE_SIDE for side in grid or ()
-        )
+        sides: list[Any] = [torch.sym_max(side, 0) for side in grid or ()]
+        count: int = math.prod((side + _TILE_SIDE - 1) // _TILE_SIDE for side in sides)
+        return count
 
     def _fit(self, grid: Sequence[int] | None, sink: tuple[int, int] | None) -> tuple[Method, str]:
         return self, f"sparsity {self.sparsity:g}"
