@@ -42,18 +42,15 @@ add_library(fovea STATIC
   src/core/call.cpp
   src/core/check/device.cpp
   src/core/check/memory.cpp
-  src/core/check/messages.cpp
   src/core/check/tensors.cpp
+  src/core/info.cpp
   src/core/parallel/schedule.cpp
   src/core/parallel/mesh.cpp
   src/core/parallel/scheme.cpp
-  src/core/plan/backends.cpp
   src/core/plan/blocks.cpp
   src/core/plan/format.cpp
   src/core/plan/gpu_table.cpp
   src/core/plan/modifiers.cpp
-  src/core/plan/options.cpp
-  src/core/plan/passes.cpp
   src/core/plan/plan.cpp
   src/core/plan/requests.cpp
   src/core/sparse/block_sparse.cpp
@@ -71,7 +68,7 @@ target_include_directories(fovea
          $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>
   PRIVATE src)
 target_link_libraries(fovea PRIVATE OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
-set_property(SOURCE src/core/plan/backends.cpp PROPERTY COMPILE_DEFINITIONS
+set_property(SOURCE src/core/info.cpp PROPERTY COMPILE_DEFINITIONS
   FOVEA_VERSION="${PROJECT_VERSION}"
   FOVEA_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
 

@@ -6,7 +6,7 @@
 #include <optional>
 #include <variant>
 
-#include "core/check/messages.hpp"
+#include "core/check/tensors.hpp"
 #include "core/engine.hpp"
 #include "fovea/attention.hpp"
 
@@ -37,6 +37,14 @@ struct Argument {
 inline const Pages* pages_of(const Inputs& inputs) {
   return inputs.requests && inputs.requests->pages ? &*inputs.requests->pages : nullptr;
 }
+
+/// A scale that lies on the device is 1 to the host.
+inline double number_of(const Scale& scale) {
+  const double* number = std::get_if<double>(&scale);
+  return number != nullptr ? *number : 1;
+}
+
+inline Place place_of(const Inputs& inputs) { return {inputs.q.device, {"q"}}; }
 
 // What refusals call the tensors that have more than one name.
 inline Name key_name(const Inputs& in) { return {pages_of(in) != nullptr ? "k_cache" : "k"}; }
@@ -92,6 +100,15 @@ void check_as_planned(const Call& given, const Call& planned);
 /// Checks every address, and that the call writes over nothing that it uses. It also writes
 /// `buffer`, which has that `name`, and reads `prepared` unless that is null.
 void check_memory(const Call& call, Name name, const Tensor& buffer, const Tensor* prepared);
+
+// The checks of FOVEA_CHECK=1, which wait for the device in order to look at its data. Without that
+// variable, or while a stream is being captured, they do nothing.
+
+/// Looks at the data that says where to read: lengths, offsets, page numbers and a pattern's rows.
+void check_device_data(const Engine& engine, const Problem& problem, const Inputs& inputs,
+                       Queue queue);
+void check_device_header(const Engine& engine, const KvFormat& format, const void* prepared,
+                         Queue queue);
 
 /// What an engine needs of a call that has passed its checks.
 Task task_of(const Call& call, const Problem& problem, const KernelChoice& kernel, void* prepared,

@@ -5,13 +5,11 @@
 #include <cstddef>
 #include <vector>
 
-#include "core/check/device.hpp"
 #include "core/check/memory.hpp"
 #include "core/check/tensors.hpp"
-#include "core/plan/backends.hpp"
+#include "core/plan/format.hpp"
 #include "core/plan/passes.hpp"
 #include "core/plan/plan.hpp"
-#include "core/plan/requests.hpp"
 #include "fovea/blocks.hpp"
 
 namespace fovea {
@@ -23,8 +21,10 @@ namespace {
 /// Checks an output, or a part to be merged, against `like`, the tensor that `place` names.
 Result check_result(const Outputs& result, int part, const Tensor& like, Layout layout,
                     const Place& place) {
-  const Shape shape = check_output({"out", part}, result.out, like, layout, place);
-  if (result.lse) check_lse({"lse", part}, *result.lse, shape, place);
+  const Shape shape = check_activation({"out", part}, result.out, layout, place);
+  check_same_shape({"out", part}, result.out, like, place);
+  check_array({"lse", part}, result.lse, DType::kFloat32, "[batch, heads, queries]",
+              {shape.batch, shape.heads, shape.tokens}, place);
   return {.out = view_of(result.out, layout), .lse = lse_view(result.lse)};
 }
 
@@ -38,7 +38,7 @@ void add_outputs(const Outputs& outputs, Call& call) {
   if (inputs.requests) {
     check_packed_result(outputs, inputs);
   } else {
-    check_result(outputs, -1, inputs.q, call.layout, {inputs.q.device, {"q"}});
+    check_result(outputs, -1, inputs.q, call.layout, place_of(inputs));
   }
   if (pages_of(inputs) == nullptr && outputs.out.dtype != inputs.q.dtype &&
       outputs.out.dtype != DType::kFloat32) {
@@ -109,16 +109,6 @@ void check_still_in_place(const PlanData& plan, const Inputs& inputs) {
   check(value_name(inputs), inputs.v, stored_keys(plan.problem));
 }
 
-/// Looks at the data that says where to read, under FOVEA_CHECK.
-void check_device_data(const PlanData& plan, const Inputs& inputs, Queue queue) {
-  const Engine& engine = *plan.engine;
-  if (inputs.requests) {
-    return check_device_requests(engine, plan.problem, *inputs.requests, inputs.kv_lengths, queue);
-  }
-  check_device_lengths(engine, plan.problem.kv, inputs.kv_lengths, queue);
-  if (inputs.pattern) check_device_pattern(engine, plan.problem, *inputs.pattern, queue);
-}
-
 /// Runs a call that starts from the caller's keys: all but `attend`.
 void run(const PlanData& plan, const Call& call, Buffer workspace, Stream stream) {
   const Tensor used = used_bytes({"workspace"}, workspace, plan.workspace_bytes);
@@ -126,7 +116,7 @@ void run(const PlanData& plan, const Call& call, Buffer workspace, Stream stream
   check_memory(call, {"workspace"}, used, nullptr);
   check_still_in_place(plan, call.inputs);
   const Queue queue{call.inputs.k.device, stream};
-  check_device_data(plan, call.inputs, queue);
+  check_device_data(*plan.engine, plan.problem, call.inputs, queue);
 
   const Engine& engine = *plan.engine;
   void* scratch = static_cast<std::byte*>(workspace.data) + plan.scratch_offset;
@@ -178,12 +168,9 @@ void pool(const Plan& plan, const PoolInputs& inputs, const Pooled& pooled, Buff
     fail<TypeError>("means has dtype ", pooled.means.dtype, "; expected float32 or that of x, ",
                     inputs.x.dtype);
   }
-  if (pooled.counts) {
-    const Shape shape = shape_in(pooled.means, call.layout);
-    check_typed({"counts"}, *pooled.counts, DType::kInt32, place);
-    check_shape({"counts"}, *pooled.counts, "[batch, blocks]",
-                std::array{shape.batch, shape.tokens});
-  }
+  const Shape shape = shape_in(pooled.means, call.layout);
+  check_array({"counts"}, pooled.counts, DType::kInt32, "[batch, blocks]",
+              {shape.batch, shape.tokens}, place);
   call.means = pooled.means;
   call.counts = pooled.counts;
   run(plan.data(), call, workspace, stream);
@@ -198,8 +185,9 @@ void prepare(const KvFormat& format, const Inputs& inputs, Layout layout, Buffer
   const Call call{
       .stage = Stage::kPrepare, .layout = layout, .inputs = inputs_of(Stage::kPrepare, inputs)};
   check_memory(call, {"prepared"}, used_bytes({"prepared"}, prepared, format.bytes), nullptr);
-  check_device_lengths(engine, format, inputs.kv_lengths, queue);
-  engine.prepare(task_of(call, {.kv = format, .q = {}}, {}, prepared.data, nullptr, queue));
+  const Problem problem{.kv = format, .q = {}};
+  check_device_data(engine, problem, call.inputs, queue);
+  engine.prepare(task_of(call, problem, {}, prepared.data, nullptr, queue));
 }
 
 void attend(const Plan& plan, const Inputs& inputs, Buffer prepared, const Outputs& outputs,
@@ -228,7 +216,7 @@ void finish(std::span<const Outputs> parts, const Outputs& outputs, Layout layou
   const Result merged = check_result(outputs, -1, first, layout, place);
   MemoryCheck memory;
   memory.writes({"out"}, outputs.out);
-  memory.writes({"lse"}, outputs.lse);
+  if (outputs.lse) memory.writes({"lse"}, *outputs.lse);
 
   std::vector<Result> results;
   results.reserve(parts.size());
@@ -237,7 +225,7 @@ void finish(std::span<const Outputs> parts, const Outputs& outputs, Layout layou
     if (!part.lse) fail(Name{"lse", index}, " is missing; every part needs its LSE");
     results.push_back(check_result(part, index, first, layout, place));
     memory.reads({"out", index}, part.out);
-    memory.reads({"lse", index}, part.lse);
+    memory.reads({"lse", index}, *part.lse);
   }
   const Engine& engine = engine_for(Backend::kAuto, place.device);
   if (has_rows(shape)) engine.finish(results, shape, merged, {place.device, stream});

@@ -2,14 +2,9 @@
 add_library(fovea_cpu OBJECT
   ../ops/norm_rope/cpu.cpp
   attend/attend.cpp
-  attend/block_mask.cpp
-  attend/hopper_sum.cpp
   attend/query_tile.cpp
-  attend/requests.cpp
-  columns.cpp
   engine.cpp
   finish/merge.cpp
-  kernels/dispatch.cpp
   kernels/portable.cpp
   prepare/pool.cpp
   prepare/prepare.cpp

@@ -3,6 +3,7 @@
 #include <omp.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <cstring>
 
 #include "core/plan/format.hpp"
@@ -21,10 +22,18 @@ std::string arithmetic_of(const KvFormat& format) {
   return std::string(detail::name_of(format.qk)) + "_pv_" + detail::name_of(format.pv);
 }
 
-int threads_of(const detail::Task& task) { return task.kernel.token / kKernelSlots; }
-
-const Kernel& kernel_of(const detail::Task& task) {
-  return *runnable_kernels()[task.kernel.token % kKernelSlots].kernel;
+/// The index of the kernel that `kKernelVariable` names, if it is set.
+std::optional<int> forced_kernel() {
+  const char* wanted = std::getenv(kKernelVariable);  // NOLINT(concurrency-mt-unsafe)
+  if (wanted == nullptr || *wanted == '\0') return std::nullopt;
+  std::string names;
+  for (int index = 0; const NamedKernel& kernel : runnable_kernels()) {
+    if (kernel.name == wanted) return index;
+    names += (index++ == 0 ? "" : ", ") + kernel.name;
+  }
+  throw ValueError(
+      std::string(kKernelVariable) + " is \"" + wanted +
+      "\", which is no kernel that this processor can run; unset it or use one of: " + names);
 }
 
 class CpuEngine final : public detail::Engine {
@@ -44,7 +53,8 @@ class CpuEngine final : public detail::Engine {
   }
 
   [[nodiscard]] detail::KernelChoice choose(const detail::Problem& problem) const override {
-    const auto [index, forced] = select_kernel();
+    const std::optional<int> forced = forced_kernel();
+    const int index = forced.value_or(0);
     const std::string& name = runnable_kernels()[index].name;
     const auto threads =
         static_cast<int>(std::clamp<std::int64_t>(tile_count(problem), 1, omp_get_max_threads()));
@@ -62,11 +72,12 @@ class CpuEngine final : public detail::Engine {
 
   /// Routes that the caller does not want are found tile by tile, in `attend`.
   void route(const detail::Task& task) const override {
-    if (task.problem.sparse.routes_only) run_tiles(task, kernel_of(task), threads_of(task));
+    if (task.problem.sparse.routes_only) attend(task);
   }
 
   void attend(const detail::Task& task) const override {
-    run_tiles(task, kernel_of(task), threads_of(task));
+    const int token = task.kernel.token;
+    run_tiles(task, *runnable_kernels()[token % kKernelSlots].kernel, token / kKernelSlots);
   }
 
   void finish(std::span<const detail::Result> parts, const detail::Shape& shape,
@@ -93,5 +104,13 @@ const detail::Engine& engine() {
   static const CpuEngine instance;
   return instance;
 }
+
+std::vector<std::string> available_kernels() {
+  std::vector<std::string> names;
+  for (const NamedKernel& kernel : runnable_kernels()) names.push_back(kernel.name);
+  return names;
+}
+
+std::string active_kernel() { return runnable_kernels()[forced_kernel().value_or(0)].name; }
 
 }  // namespace fovea::cpu

@@ -31,6 +31,14 @@ std::int64_t offset_of(const detail::View& view, Place place) {
 
 }  // namespace
 
+constexpr Fp8Table kFp8Table = [] {
+  Fp8Table table{};
+  for (int code = 0; code < 256; ++code) {
+    table.values[code] = Fp8::decode(static_cast<Fp8::Code>(code));
+  }
+  return table;
+}();
+
 void prefetch_row(const detail::View& view, Place place, int channels) {
   if (view.data == nullptr || view.channel_stride != 1) return;
   constexpr int kLine = 64;

@@ -1,13 +1,9 @@
-#include "core/check/device.hpp"
-
+// The checks of FOVEA_CHECK=1.
 #include <algorithm>
-#include <array>
 #include <cstdlib>
 #include <string_view>
-#include <vector>
 
-#include "core/check/tensors.hpp"
-#include "core/numerics.hpp"
+#include "core/call.hpp"
 
 namespace fovea::detail {
 namespace {
@@ -44,22 +40,16 @@ class HostCopy {
   std::vector<std::int32_t> values_;
 };
 
-struct BsrRow {
-  std::int64_t batch = 0, head = 0, block = 0;
-};
-
-std::ostream& operator<<(std::ostream& os, BsrRow row) {
-  return os << "query block " << row.block << " of batch entry " << row.batch << ", head "
-            << row.head;
-}
-
-void check_row(const PatternView& view, const HostCopy& indptr, const HostCopy& indices, BsrRow row,
-               int key_blocks) {
-  const std::int64_t offset = view.row_offset(row.batch, row.head, row.block);
+void check_row(const PatternView& view, const HostCopy& indptr, const HostCopy& indices,
+               std::int64_t batch, std::int64_t head, int block, int key_blocks) {
+  const auto row = [=] {
+    return concat("query block ", block, " of batch entry ", batch, ", head ", head);
+  };
+  const std::int64_t offset = view.row_offset(batch, head, block);
   const std::int64_t begin = indptr.at_offset(offset);
   const std::int64_t end = indptr.at_offset(offset + view.row_stride);
   if (begin < 0 || end < begin || end > view.index_count) {
-    fail("indptr has offsets ", begin, " and ", end, " for ", row,
+    fail("indptr has offsets ", begin, " and ", end, " for ", row().c_str(),
          "; they must not decrease, and must lie from 0 to the length of indices, ",
          view.index_count);
   }
@@ -67,11 +57,11 @@ void check_row(const PatternView& view, const HostCopy& indptr, const HostCopy& 
   for (std::int64_t i = begin; i < end; ++i) {
     const std::int64_t index = indices[i];
     if (index < 0 || index >= key_blocks) {
-      fail("indices[", i, "] is ", index, ", in ", row, "; it must be at least 0 and below the ",
-           "number of key blocks, ", key_blocks);
+      fail("indices[", i, "] is ", index, ", in ", row().c_str(),
+           "; it must be at least 0 and below the ", "number of key blocks, ", key_blocks);
     }
     if (index <= previous) {
-      fail("indices[", i, "] is ", index, " after ", previous, ", in ", row,
+      fail("indices[", i, "] is ", index, " after ", previous, ", in ", row().c_str(),
            "; a row's indices must be strictly increasing");
     }
     previous = index;
@@ -129,46 +119,21 @@ void check_pages(const Tensor& table, const HostCopy& entries, std::int64_t requ
   }
 }
 
-}  // namespace
-
-void check_device_lengths(const Engine& engine, const KvFormat& format,
-                          const std::optional<Tensor>& kv_lengths, Queue queue) {
-  HostCopy lengths;
-  if (!kv_lengths || !enabled() || !lengths.read(engine, *kv_lengths, queue)) return;
-  for (std::int64_t batch = 0; batch < format.batch; ++batch) {
-    if (lengths[batch] < 0 || lengths[batch] > format.tokens) {
-      fail("kv_lengths[", batch, "] is ", lengths[batch], "; expected 0 to ", format.tokens);
-    }
-  }
-}
-
-void check_device_header(const Engine& engine, const KvFormat& format, const void* prepared,
-                         Queue queue) {
-  std::array<std::byte, sizeof(KvFormat)> header{};
-  if (!enabled() || !engine.read(header.data(), prepared, header.size(), queue)) return;
-  if (read_kv_format(header) != format) {
-    fail("prepared holds another format than the plan was made for; plan with the format of ",
-         "this buffer");
-  }
-}
-
-void check_device_requests(const Engine& engine, const Problem& problem, const Requests& requests,
-                           const std::optional<Tensor>& kv_lengths, Queue queue) {
+void check_requests(const Engine& engine, const Problem& problem, const Requests& requests,
+                    const HostCopy* lengths, Queue queue) {
   HostCopy offsets;
-  if (!enabled() || !offsets.read(engine, requests.cu_seqlens_q, queue)) return;
+  if (!offsets.read(engine, requests.cu_seqlens_q, queue)) return;
   const std::int64_t batch = problem.q.batch;
   const Shape& pool = problem.sequences.pool;
   check_offsets({"cu_seqlens_q"}, offsets, batch, {"q"}, problem.sequences.query_tokens);
   check_spans({"cu_seqlens_q"}, offsets, batch, {"max_q_len"}, requests.max_q_len);
 
-  HostCopy lengths;
-  if (kv_lengths && !lengths.read(engine, *kv_lengths, queue)) return;
   if (HostCopy keys; requests.cu_seqlens_k && keys.read(engine, *requests.cu_seqlens_k, queue)) {
     check_offsets({"cu_seqlens_k"}, keys, batch, {"k"}, pool.tokens);
-    if (!kv_lengths)
+    if (lengths == nullptr)
       check_spans({"cu_seqlens_k"}, keys, batch, {"max_kv_len"}, requests.max_kv_len);
-    for (std::int64_t i = 0; kv_lengths && i < batch; ++i) {
-      check_length(i, lengths[i], requests.max_kv_len, "span in cu_seqlens_k",
+    for (std::int64_t i = 0; lengths != nullptr && i < batch; ++i) {
+      check_length(i, (*lengths)[i], requests.max_kv_len, "span in cu_seqlens_k",
                    keys[i + 1] - keys[i]);
     }
   }
@@ -177,15 +142,16 @@ void check_device_requests(const Engine& engine, const Problem& problem, const R
     const Tensor& table = requests.pages->block_table;
     const std::int64_t room = std::min(shape_of(table).back(), kMaxTokens) * pool.tokens;
     for (std::int64_t i = 0; i < batch; ++i) {
-      check_length(i, lengths[i], requests.max_kv_len, "row of block_table", room);
-      check_pages(table, entries, i, lengths[i], pool);
+      check_length(i, (*lengths)[i], requests.max_kv_len, "row of block_table", room);
+      check_pages(table, entries, i, (*lengths)[i], pool);
     }
   }
 }
 
-void check_device_pattern(const Engine& engine, const Problem& problem, const BlockPattern& pattern,
-                          Queue queue) {
-  if (!pattern.indices || !enabled()) return;
+/// Only a BSR pattern can be malformed.
+void check_pattern(const Engine& engine, const Problem& problem, const BlockPattern& pattern,
+                   Queue queue) {
+  if (!pattern.indices) return;
   HostCopy indptr;
   HostCopy indices;
   if (!indptr.read(engine, pattern.blocks, queue)) return;
@@ -196,9 +162,39 @@ void check_device_pattern(const Engine& engine, const Problem& problem, const Bl
   for (std::int64_t batch = 0; batch < problem.q.batch; ++batch) {
     for (std::int64_t head = 0; head < problem.q.heads; head += view.heads_per_pattern) {
       for (int block = 0; block < query_blocks; ++block) {
-        check_row(view, indptr, indices, {batch, head, block}, key_blocks);
+        check_row(view, indptr, indices, batch, head, block, key_blocks);
       }
     }
+  }
+}
+
+}  // namespace
+
+void check_device_data(const Engine& engine, const Problem& problem, const Inputs& inputs,
+                       Queue queue) {
+  const auto& kv_lengths = inputs.kv_lengths;
+  if (!(kv_lengths || inputs.requests || inputs.pattern) || !enabled()) return;
+  HostCopy lengths;
+  if (kv_lengths && !lengths.read(engine, *kv_lengths, queue)) return;
+  if (inputs.requests) {
+    return check_requests(engine, problem, *inputs.requests, kv_lengths ? &lengths : nullptr,
+                          queue);
+  }
+  for (std::int64_t batch = 0; kv_lengths && batch < problem.kv.batch; ++batch) {
+    if (lengths[batch] < 0 || lengths[batch] > problem.kv.tokens) {
+      fail("kv_lengths[", batch, "] is ", lengths[batch], "; expected 0 to ", problem.kv.tokens);
+    }
+  }
+  if (inputs.pattern) check_pattern(engine, problem, *inputs.pattern, queue);
+}
+
+void check_device_header(const Engine& engine, const KvFormat& format, const void* prepared,
+                         Queue queue) {
+  std::array<std::byte, sizeof(KvFormat)> header{};
+  if (!enabled() || !engine.read(header.data(), prepared, header.size(), queue)) return;
+  if (read_kv_format(header) != format) {
+    fail("prepared holds another format than the plan was made for; plan with the format of ",
+         "this buffer");
   }
 }
 

@@ -4,7 +4,6 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
-#include <optional>
 
 #include "core/check/messages.hpp"
 
@@ -29,13 +28,6 @@ class MemoryCheck {
  public:
   void writes(Name name, const Tensor& tensor);
   void reads(Name name, const Tensor& tensor) const;
-
-  void writes(Name name, const std::optional<Tensor>& tensor) {
-    if (tensor) writes(name, *tensor);
-  }
-  void reads(Name name, const std::optional<Tensor>& tensor) const {
-    if (tensor) reads(name, *tensor);
-  }
 
  private:
   void check_apart(const Footprint& other) const;

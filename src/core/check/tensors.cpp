@@ -63,12 +63,6 @@ void check_reach(Name name, const Tensor& tensor) {
   }
 }
 
-void check_rank(Name name, const Tensor& tensor) {
-  if (tensor.rank < 0 || tensor.rank > Tensor::kMaxRank) {
-    fail(name, " has ", tensor.rank, " dimensions; a tensor has 0 to ", Tensor::kMaxRank);
-  }
-}
-
 void check_mask_type(const Tensor& mask, const Place& place) {
   check_tensor({"mask"}, mask, place);
   if (mask.dtype != DType::kBool && !is_float(mask.dtype)) {
@@ -78,6 +72,12 @@ void check_mask_type(const Tensor& mask, const Place& place) {
 }
 
 }  // namespace
+
+void check_rank(Name name, const Tensor& tensor) {
+  if (tensor.rank < 0 || tensor.rank > Tensor::kMaxRank) {
+    fail(name, " has ", tensor.rank, " dimensions; a tensor has 0 to ", Tensor::kMaxRank);
+  }
+}
 
 void check_tensor(Name name, const Tensor& tensor, const Place& place) {
   check_rank(name, tensor);
@@ -104,6 +104,20 @@ void check_typed(Name name, const Tensor& tensor, DType dtype, const Place& plac
 void check_shape(Name name, const Tensor& tensor, const char* axes, Dims expected) {
   if (!std::ranges::equal(shape_of(tensor), expected)) {
     fail(name, " has shape ", shape_of(tensor), "; expected ", axes, " = ", expected);
+  }
+}
+
+void check_array(Name name, const std::optional<Tensor>& tensor, DType dtype, const char* axes,
+                 std::initializer_list<std::int64_t> shape, const Place& place) {
+  if (!tensor) return;
+  check_typed(name, *tensor, dtype, place);
+  check_shape(name, *tensor, axes, shape);
+}
+
+void check_same_shape(Name name, const Tensor& tensor, const Tensor& like, const Place& place) {
+  if (!std::ranges::equal(shape_of(tensor), shape_of(like))) {
+    fail(name, " has shape ", shape_of(tensor), "; it needs the shape of ", place.owner, ", ",
+         shape_of(like));
   }
 }
 
@@ -188,16 +202,6 @@ Shape check_input(Name name, const Tensor& tensor, Layout layout, const Place& p
   return shape;
 }
 
-Shape check_output(Name name, const Tensor& out, const Tensor& like, Layout layout,
-                   const Place& place) {
-  const Shape shape = check_activation(name, out, layout, place);
-  if (out.shape != like.shape) {
-    fail(name, " has shape ", shape_of(out), "; it needs the shape of ", place.owner, ", ",
-         shape_of(like));
-  }
-  return shape;
-}
-
 void check_mask(const Tensor& mask, const Shape& q, std::int64_t keys, const Place& place) {
   check_mask_type(mask, place);
   const std::array scores{q.batch, q.heads, q.tokens, keys};
@@ -217,118 +221,14 @@ void check_key_mask(const Tensor& mask, const Shape& k, const Place& place) {
   }
 }
 
-void check_lengths(const Tensor& lengths, std::int64_t batch, const Place& place) {
-  check_typed({"kv_lengths"}, lengths, DType::kInt32, place);
-  check_shape({"kv_lengths"}, lengths, "[batch]", std::array{batch});
-}
-
-void check_lse(Name name, const Tensor& lse, const Shape& q, const Place& place) {
-  check_typed(name, lse, DType::kFloat32, place);
-  check_shape(name, lse, "[batch, heads, queries]", std::array{q.batch, q.heads, q.tokens});
-}
-
-void check_presence(Name name, bool given, bool planned) {
-  if (given != planned) {
-    fail(name, given ? " is given" : " is missing", " but the plan was made ",
-         given ? "without" : "with", " it; make a plan for these tensors");
-  }
-}
-
-void check_as_planned(Name name, const Tensor& given, const Tensor& planned) {
-  const auto refuse = [name](const char* what, auto got, auto wanted) {
-    fail(name, " has ", what, " ", got, " but the plan was made for ", wanted,
-         "; make a plan for these tensors");
-  };
-  check_rank(name, given);
-  if (given.dtype != planned.dtype) {
-    fail<TypeError>(name, " has dtype ", given.dtype, " but the plan was made for ", planned.dtype,
-                    "; make a plan for these tensors");
-  }
-  if (given.device != planned.device) refuse("device", given.device, planned.device);
-  if (!std::ranges::equal(shape_of(given), shape_of(planned))) {
-    refuse("shape", shape_of(given), shape_of(planned));
-  }
-  for (int axis = 0; axis < given.rank; ++axis) {
-    if (stride_of(given, axis) != stride_of(planned, axis) && !is_empty(given)) {
-      refuse("strides", strides_of(given), strides_of(planned));
-    }
-  }
-}
-
-bool is_empty(const Tensor& tensor) {
-  return std::ranges::any_of(shape_of(tensor), [](std::int64_t size) { return size == 0; });
-}
-
-bool is_key_mask(const Tensor& mask) {
-  return stride_of(mask, mask.rank - 3) == 0 && stride_of(mask, mask.rank - 2) == 0;
+void check_lengths(const std::optional<Tensor>& lengths, std::int64_t batch, const Place& place) {
+  check_array({"kv_lengths"}, lengths, DType::kInt32, "[batch]", {batch}, place);
 }
 
 bool is_key_mask_of(const Tensor& mask, const Shape& k) {
   const bool has_rows = mask_size(mask, 1) > 0 && mask_size(mask, 2) > 0;
   return has_rows && is_key_mask(mask) && broadcasts(mask, 0, k.batch) &&
          broadcasts(mask, 3, k.tokens);
-}
-
-std::int64_t stride_of(const Tensor& tensor, int axis) {
-  return axis < 0 || tensor.shape[axis] <= 1 ? 0 : tensor.strides[axis];
-}
-
-Shape shape_in(const Tensor& tensor, Layout layout) {
-  const bool nhd = layout == Layout::kNHD;
-  return {.batch = tensor.shape[0],
-          .tokens = tensor.shape[nhd ? 1 : 2],
-          .heads = tensor.shape[nhd ? 2 : 1],
-          .head_dim = tensor.shape[3]};
-}
-
-std::array<std::int64_t, 4> dims_of(const Shape& shape, Layout layout) {
-  if (layout == Layout::kNHD) return {shape.batch, shape.tokens, shape.heads, shape.head_dim};
-  return {shape.batch, shape.heads, shape.tokens, shape.head_dim};
-}
-
-View view_of(const Tensor& tensor, Layout layout) {
-  const bool nhd = layout == Layout::kNHD || tensor.rank == 3;
-  const int last = tensor.rank - 1;
-  return {.data = tensor.data,
-          .dtype = tensor.dtype,
-          .batch_stride = stride_of(tensor, last - 3),
-          .token_stride = stride_of(tensor, last - (nhd ? 2 : 1)),
-          .head_stride = stride_of(tensor, last - (nhd ? 1 : 2)),
-          .channel_stride = tensor.shape[last] == 1 ? 1 : tensor.strides[last]};
-}
-
-MaskView mask_view(const std::optional<Tensor>& mask) {
-  if (!mask) return {};
-  return {.data = mask->data,
-          .dtype = mask->dtype,
-          .batch_stride = stride_of(*mask, mask->rank - 4),
-          .head_stride = stride_of(*mask, mask->rank - 3),
-          .query_stride = stride_of(*mask, mask->rank - 2),
-          .key_stride = stride_of(*mask, mask->rank - 1)};
-}
-
-LengthsView lengths_view(const std::optional<Tensor>& lengths) {
-  if (!lengths) return {};
-  return {.data = static_cast<const std::int32_t*>(lengths->data),
-          .stride = stride_of(*lengths, 0)};
-}
-
-SinksView sinks_view(const std::optional<Tensor>& sinks) {
-  if (!sinks) return {};
-  return {.data = static_cast<const float*>(sinks->data), .stride = stride_of(*sinks, 0)};
-}
-
-CountsView counts_view(const std::optional<Tensor>& counts) {
-  if (!counts) return {};
-  return {static_cast<std::int32_t*>(counts->data), stride_of(*counts, 0), stride_of(*counts, 1)};
-}
-
-LseView lse_view(const std::optional<Tensor>& lse) {
-  if (!lse) return {};
-  return {.data = static_cast<float*>(lse->data),
-          .batch_stride = stride_of(*lse, lse->rank - 3),
-          .head_stride = stride_of(*lse, lse->rank - 2),
-          .token_stride = stride_of(*lse, lse->rank - 1)};
 }
 
 }  // namespace detail

@@ -2,6 +2,7 @@
 // at its address (see memory.hpp); a view takes a tensor that has passed its check.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <optional>
 
@@ -20,6 +21,7 @@ struct Place {
   Name owner;
 };
 
+void check_rank(Name name, const Tensor& tensor);
 /// Checks what holds for every tensor: its rank, device, sizes and span.
 void check_tensor(Name name, const Tensor& tensor, const Place& place);
 
@@ -27,6 +29,11 @@ void check_tensor(Name name, const Tensor& tensor, const Place& place);
 void check_typed(Name name, const Tensor& tensor, DType dtype, const Place& place);
 /// `axes` is what a refusal calls the `expected` shape. The rank must have been checked.
 void check_shape(Name name, const Tensor& tensor, const char* axes, Dims expected);
+/// Both of those, if the tensor is given.
+void check_array(Name name, const std::optional<Tensor>& tensor, DType dtype, const char* axes,
+                 std::initializer_list<std::int64_t> shape, const Place& place);
+/// `like` is the tensor that `place` names.
+void check_same_shape(Name name, const Tensor& tensor, const Tensor& like, const Place& place);
 void check_float(Name name, const Tensor& tensor);
 /// Checks that the tensor's device computes in its type.
 void check_input_type(Name name, const Tensor& tensor);
@@ -42,40 +49,60 @@ void check_limits(Name name, const Shape& shape);
 Shape check_activation(Name name, const Tensor& tensor, Layout layout, const Place& place);
 /// As `check_activation`, for one that the device must compute in.
 Shape check_input(Name name, const Tensor& tensor, Layout layout, const Place& place);
-/// Checks an output against `like`, the tensor that `place` names.
-Shape check_output(Name name, const Tensor& out, const Tensor& like, Layout layout,
-                   const Place& place);
 
 /// Checks that `mask` broadcasts to [B,H,Sq,Sk].
 void check_mask(const Tensor& mask, const Shape& q, std::int64_t keys, const Place& place);
 /// Checks that `mask` is a key mask for `k`.
 void check_key_mask(const Tensor& mask, const Shape& k, const Place& place);
-void check_lengths(const Tensor& lengths, std::int64_t batch, const Place& place);
-void check_lse(Name name, const Tensor& lse, const Shape& q, const Place& place);
+void check_lengths(const std::optional<Tensor>& lengths, std::int64_t batch, const Place& place);
 
-/// Checks that an argument is given exactly if the plan was made with it.
-void check_presence(Name name, bool given, bool planned);
-/// Checks that two tensors differ in nothing but their addresses.
-void check_as_planned(Name name, const Tensor& given, const Tensor& planned);
+inline bool is_empty(const Tensor& tensor) { return std::ranges::count(shape_of(tensor), 0) > 0; }
 
-bool is_empty(const Tensor& tensor);
+/// Zero for an axis of size 1, and for a negative one, which stands for a missing leading axis.
+inline std::int64_t stride_of(const Tensor& tensor, int axis) {
+  return axis < 0 || tensor.shape[axis] <= 1 ? 0 : tensor.strides[axis];
+}
+
 /// Whether a mask is the same for every head and query.
-bool is_key_mask(const Tensor& mask);
+inline bool is_key_mask(const Tensor& mask) {
+  return stride_of(mask, mask.rank - 3) == 0 && stride_of(mask, mask.rank - 2) == 0;
+}
+
 /// Whether it also broadcasts to the batch entries and tokens of `k`.
 bool is_key_mask_of(const Tensor& mask, const Shape& k);
 
-/// Zero for an axis of size 1, and for a negative one, which stands for a missing leading axis.
-std::int64_t stride_of(const Tensor& tensor, int axis);
-
 /// Of a tensor of four dimensions.
-Shape shape_in(const Tensor& tensor, Layout layout);
-std::array<std::int64_t, 4> dims_of(const Shape& shape, Layout layout);
+inline Shape shape_in(const Tensor& tensor, Layout layout) {
+  const bool nhd = layout == Layout::kNHD;
+  return {.batch = tensor.shape[0],
+          .tokens = tensor.shape[nhd ? 1 : 2],
+          .heads = tensor.shape[nhd ? 2 : 1],
+          .head_dim = tensor.shape[3]};
+}
+
+inline std::array<std::int64_t, 4> dims_of(const Shape& shape, Layout layout) {
+  if (layout == Layout::kNHD) return {shape.batch, shape.tokens, shape.heads, shape.head_dim};
+  return {shape.batch, shape.heads, shape.tokens, shape.head_dim};
+}
+
 /// A packed tensor, of three dimensions, has no layout and a batch stride of 0. So has its LSE.
-View view_of(const Tensor& tensor, Layout layout);
-MaskView mask_view(const std::optional<Tensor>& mask);
-LengthsView lengths_view(const std::optional<Tensor>& lengths);
-SinksView sinks_view(const std::optional<Tensor>& sinks);
-CountsView counts_view(const std::optional<Tensor>& counts);
-LseView lse_view(const std::optional<Tensor>& lse);
+inline View view_of(const Tensor& tensor, Layout layout) {
+  const bool nhd = layout == Layout::kNHD || tensor.rank == 3;
+  const int last = tensor.rank - 1;
+  return {.data = tensor.data,
+          .dtype = tensor.dtype,
+          .batch_stride = stride_of(tensor, last - 3),
+          .token_stride = stride_of(tensor, last - (nhd ? 2 : 1)),
+          .head_stride = stride_of(tensor, last - (nhd ? 1 : 2)),
+          .channel_stride = tensor.shape[last] == 1 ? 1 : tensor.strides[last]};
+}
+
+inline LseView lse_view(const std::optional<Tensor>& lse) {
+  if (!lse) return {};
+  return {.data = static_cast<float*>(lse->data),
+          .batch_stride = stride_of(*lse, lse->rank - 3),
+          .head_stride = stride_of(*lse, lse->rank - 2),
+          .token_stride = stride_of(*lse, lse->rank - 1)};
+}
 
 }  // namespace fovea::detail

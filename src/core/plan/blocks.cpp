@@ -3,8 +3,7 @@
 
 #include <utility>
 
-#include "core/plan/backends.hpp"
-#include "core/plan/modifiers.hpp"
+#include "core/plan/format.hpp"
 #include "core/plan/plan.hpp"
 #include "core/sparse/methods.hpp"
 
@@ -50,7 +49,7 @@ Plan plan_pool(const PoolInputs& inputs, const Options& options) {
   const Place place{inputs.x.device, {"x"}};
   const Shape x = check_input(place.owner, inputs.x, options.layout, place);
   Problem problem{.kv = format_of(x, inputs.x.dtype), .q = x};
-  if (inputs.kv_lengths) check_lengths(*inputs.kv_lengths, x.batch, place);
+  check_lengths(inputs.kv_lengths, x.batch, place);
   problem.kv.has_lengths = inputs.kv_lengths.has_value();
   if (inputs.mask) {
     check_typed({"mask"}, *inputs.mask, DType::kBool, place);

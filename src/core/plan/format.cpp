@@ -6,11 +6,33 @@
 
 #include "core/check/messages.hpp"
 #include "core/check/tensors.hpp"
-#include "core/plan/backends.hpp"
 
 namespace fovea {
 namespace detail {
 namespace {
+
+struct KeyFormat {
+  const char* name;
+  /// The default too.
+  int largest_k_block;
+  const char* k_blocks;
+};
+
+KeyFormat key_format(QkFormat qk) {
+  switch (qk) {
+    case QkFormat::kInt8:
+      return {"int8", 16, "1, 4 or 16"};
+    case QkFormat::kFp8:
+      return {"fp8", 4, "1 or 4"};
+  }
+  fail("qk is ", static_cast<int>(qk), "; expected int8 or fp8");
+}
+
+/// Whether some recipe shares a scale among `k_block` keys of this number format.
+bool has_k_block(QkFormat qk, int k_block) {
+  return (k_block == 1 || k_block == 4 || k_block == 16) &&
+         k_block <= key_format(qk).largest_k_block;
+}
 
 template <class Value>
 void require(bool valid, const char* field, Value value) {
@@ -87,7 +109,36 @@ void check_format(const KvFormat& format) {
   check_recipe(format);
 }
 
+/// Whether `backend` is meant for this kind of device.
+constexpr bool runs_on(Backend backend, Device device) {
+  return backend == Backend::kAuto ||
+         (backend == Backend::kCpu) == (device.type == DeviceType::kCpu);
+}
+
 }  // namespace
+
+const char* name_of(QkFormat qk) { return key_format(qk).name; }
+
+const char* name_of(PvFormat pv) {
+  switch (pv) {
+    case PvFormat::kAuto:
+      return "auto";
+    case PvFormat::kFp8:
+      return "fp8";
+    case PvFormat::k16Bit:
+      return "16bit";
+  }
+  fail("pv is ", static_cast<int>(pv), "; expected auto, fp8 or 16bit");
+}
+
+const Engine& engine_for(Backend backend, Device device) {
+  if (backend > Backend::kSm80) fail("backend is ", backend, "; expected auto, cpu, sm90 or sm80");
+  if (!runs_on(backend, device)) {
+    fail("backend is ", backend, " but the tensors are on ", device,
+         "; use backend auto, or move the tensors");
+  }
+  return device.type == DeviceType::kCpu ? cpu::engine() : cuda::engine(device, backend);
+}
 
 const Engine& engine_for(const KvFormat& format, Device device) {
   check_format(format);
@@ -106,6 +157,21 @@ const Engine& engine_for(const KvFormat& format, Device device) {
 }
 
 }  // namespace detail
+
+Sage resolve(const Sage& recipe) {
+  using namespace detail;
+  const KeyFormat keys = key_format(recipe.qk);
+  name_of(recipe.pv);  // Refuses a value that has none.
+  if (recipe.q_block != 1) fail("q_block is ", recipe.q_block, "; every recipe has q_block 1");
+  if (recipe.v_block != 1) fail("v_block is ", recipe.v_block, "; every recipe has v_block 1");
+  const int k_block = recipe.k_block.value_or(keys.largest_k_block);
+  if (!has_k_block(recipe.qk, k_block)) {
+    fail("k_block is ", k_block, "; with qk ", keys.name, " it is ", keys.k_blocks);
+  }
+  Sage resolved = recipe;
+  resolved.k_block = k_block;
+  return resolved;
+}
 
 KvFormat read_kv_format(std::span<const std::byte> header) {
   if (header.size() < sizeof(KvFormat)) {

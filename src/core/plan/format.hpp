@@ -10,9 +10,6 @@ namespace fovea::detail {
 const char* name_of(QkFormat qk);
 const char* name_of(PvFormat pv);
 
-/// Whether some recipe shares a scale among `k_block` keys of this number format.
-bool has_k_block(QkFormat qk, int k_block);
-
 /// The start of a format.
 constexpr KvFormat format_of(const Shape& k, DType dtype) {
   return {.batch = k.batch,
@@ -22,6 +19,7 @@ constexpr KvFormat format_of(const Shape& k, DType dtype) {
           .dtype = dtype};
 }
 
+const Engine& engine_for(Backend backend, Device device);
 /// The engine on `device` that reads and writes `format`, which may be any bytes at all.
 const Engine& engine_for(const KvFormat& format, Device device);
 

@@ -1,10 +1,5 @@
-#include "core/plan/modifiers.hpp"
-
-#include <array>
-#include <cmath>
-
-#include "core/check/messages.hpp"
-#include "core/check/tensors.hpp"
+// The options that change scores or hide keys: the scale, causality, a window, a softcap and sinks.
+#include "core/plan/plan.hpp"
 
 namespace fovea::detail {
 namespace {
@@ -34,11 +29,6 @@ void resolve_window(Problem& problem, const Options& options) {
   problem.window = window;
 }
 
-void check_sinks(const Tensor& sinks, std::int64_t heads, const Place& place) {
-  check_typed({"sinks"}, sinks, DType::kFloat32, place);
-  check_shape({"sinks"}, sinks, "[query heads]", std::array{heads});
-}
-
 }  // namespace
 
 void plan_modifiers(Problem& problem, const Inputs& inputs, const Options& options) {
@@ -46,7 +36,8 @@ void plan_modifiers(Problem& problem, const Inputs& inputs, const Options& optio
   problem.scale = finite_float({"scale"}, options.scale ? *options.scale : 1 / std::sqrt(head_dim));
   problem.softcap = resolve_softcap(options.softcap);
   resolve_window(problem, options);
-  if (inputs.sinks) check_sinks(*inputs.sinks, problem.q.heads, {inputs.q.device, {"q"}});
+  check_array({"sinks"}, inputs.sinks, DType::kFloat32, "[query heads]", {problem.q.heads},
+              place_of(inputs));
 }
 
 }  // namespace fovea::detail

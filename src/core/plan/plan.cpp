@@ -5,11 +5,8 @@
 
 #include "core/check/messages.hpp"
 #include "core/check/tensors.hpp"
-#include "core/plan/backends.hpp"
 #include "core/plan/format.hpp"
-#include "core/plan/modifiers.hpp"
 #include "core/plan/passes.hpp"
-#include "core/plan/requests.hpp"
 #include "core/sparse/methods.hpp"
 
 namespace fovea {
@@ -21,7 +18,7 @@ KvFormat check_keys(const Inputs& inputs, Layout layout, const Place& place) {
   const Shape k = check_input({"k"}, inputs.k, layout, place);
   check_input({"v"}, inputs.v, layout, place);
   check_like_keys({"v"}, inputs.v, {"k"}, inputs.k);
-  if (inputs.kv_lengths) check_lengths(*inputs.kv_lengths, k.batch, place);
+  check_lengths(inputs.kv_lengths, k.batch, place);
   KvFormat format = format_of(k, inputs.k.dtype);
   format.has_lengths = inputs.kv_lengths.has_value();
   return format;
@@ -98,7 +95,7 @@ Plan plan_whole(Stage stage, const Inputs& given, const Options& options) {
   const Layout layout = options.layout;
   const Call call{.stage = stage, .layout = layout, .inputs = inputs_of(stage, given)};
   const Inputs& inputs = call.inputs;
-  const Place place{inputs.q.device, {"q"}};
+  const Place place = place_of(inputs);
   Problem problem = inputs.requests ? check_requests(inputs, *inputs.requests, options)
                                     : check_batch(inputs, layout, place);
   const Shape& q = problem.q;
@@ -267,7 +264,7 @@ KvFormat plan_prepare(const Inputs& inputs, const Options& options) {
 
 Plan plan_attend(const KvFormat& format, const Inputs& inputs, const Options& options) {
   check_stage_is_dense("attend", inputs, options);
-  const Place place{inputs.q.device, {"q"}};
+  const Place place = place_of(inputs);
   const Shape q = check_input({"q"}, inputs.q, options.layout, place);
   const Engine& engine = engine_for(format, place.device);
   if (options.backend != Backend::kAuto && options.backend != format.backend) {

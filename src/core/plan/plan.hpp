@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "core/call.hpp"
+#include "core/check/tensors.hpp"
 #include "core/plan/format.hpp"
 #include "fovea/blocks.hpp"
 
@@ -45,5 +46,20 @@ void check_query(const Shape& q, DType dtype, Name keys, const KvFormat& kv, Lay
 
 /// Checks K, V, a key mask and lengths, and returns the fields of a format that follow from them.
 KvFormat check_prepare_inputs(const Inputs& inputs, Layout layout);
+
+/// Checks the options that change scores or hide keys against `problem`, and records them there.
+void plan_modifiers(Problem& problem, const Inputs& inputs, const Options& options);
+
+/// Whether a query's position decides which keys it sees.
+constexpr bool hides_by_position(const Problem& problem) {
+  return problem.causal || problem.window != Window{};
+}
+
+/// Checks each tensor of a packed call, and starts its problem. It leaves `check_query` to do.
+Problem check_requests(const Inputs& inputs, const Requests& requests, const Options& options);
+/// Takes the scales that the host holds into `problem`, whose own scale has been set.
+void fold_scales(const Pages& pages, Problem& problem);
+/// Checks the output and the LSE of a packed call.
+void check_packed_result(const Outputs& outputs, const Inputs& inputs);
 
 }  // namespace fovea::detail

@@ -1,17 +1,15 @@
-#include "core/plan/requests.hpp"
-
+// Plans packed requests, whose keys are packed likewise or lie in pages.
 #include <algorithm>
-#include <array>
 #include <bit>
-#include <variant>
 
-#include "core/plan/format.hpp"
+#include "core/plan/plan.hpp"
 #include "core/sparse/methods.hpp"
 
 namespace fovea::detail {
 namespace {
 
 constexpr DType kFp8 = DType::kFloat8E4M3;
+constexpr std::int64_t kLeastPageSize = 16, kLargestPageSize = 1024;
 
 /// Checks [tokens, heads, head size], and returns it as a batch of one.
 Shape check_packed(Name name, const Tensor& tensor, const Place& place) {
@@ -51,10 +49,6 @@ std::int64_t check_offsets(Name name, const Tensor& offsets, const Place& place)
   return offsets.shape[0] - 1;
 }
 
-void check_longest(Name name, std::int64_t length) {
-  if (length < 0) fail(name, " is ", length, "; it must be at least 0");
-}
-
 /// Returns the number of columns.
 std::int64_t check_table(const Tensor& table, std::int64_t batch, const Place& place) {
   check_typed({"block_table"}, table, DType::kInt32, place);
@@ -77,7 +71,7 @@ void check_scale(Name name, const Scale& scale, const Place& place) {
 /// Checks packed K and V, and returns the most keys that a request can have.
 std::int64_t check_packed_keys(const Inputs& inputs, const Tensor& offsets, Layout layout,
                                Problem& problem) {
-  const Place place{inputs.q.device, {"q"}};
+  const Place place = place_of(inputs);
   if (layout != Layout::kNHD) {
     fail("layout is ", layout, " but packed K and V are [tokens, heads, head size]; use NHD");
   }
@@ -96,7 +90,7 @@ std::int64_t check_packed_keys(const Inputs& inputs, const Tensor& offsets, Layo
 /// Checks the caches and their table, and returns the most keys that a request can have.
 std::int64_t check_paged_keys(const Inputs& inputs, const Pages& pages, Layout layout,
                               Problem& problem) {
-  const Place place{inputs.q.device, {"q"}};
+  const Place place = place_of(inputs);
   const Shape pool = check_cache({"k_cache"}, inputs.k, layout, place);
   check_cache({"v_cache"}, inputs.v, layout, place);
   if (inputs.q.dtype != kFp8) check_input_type({"q"}, inputs.q);
@@ -136,37 +130,17 @@ void check_options(const Inputs& inputs, const Options& options) {
   }
 }
 
-template <class Value>
-void check_same(Name name, Value given, Value planned) {
-  if (given != planned) {
-    fail(name, " is ", given, " but the plan was made for ", planned,
-         "; make a plan for this call");
-  }
-}
-
-double number_of(const Scale& scale) {
-  const double* number = std::get_if<double>(&scale);
-  return number != nullptr ? *number : 1;
-}
-
-const float* factor_of(const Scale& scale) {
-  const Tensor* tensor = std::get_if<Tensor>(&scale);
-  return tensor != nullptr ? static_cast<const float*>(tensor->data) : nullptr;
-}
-
-OffsetsView offsets_view(const Tensor& offsets) {
-  return {static_cast<const std::int32_t*>(offsets.data), stride_of(offsets, 0)};
-}
-
 }  // namespace
 
 Problem check_requests(const Inputs& inputs, const Requests& requests, const Options& options) {
   check_layout(options.layout);
   check_options(inputs, options);
-  const Place place{inputs.q.device, {"q"}};
+  const Place place = place_of(inputs);
   Problem problem{.kv = {}, .q = check_packed({"q"}, inputs.q, place)};
-  check_longest({"max_q_len"}, requests.max_q_len);
-  check_longest({"max_kv_len"}, requests.max_kv_len);
+  if (requests.max_q_len < 0) fail("max_q_len is ", requests.max_q_len, "; it must be at least 0");
+  if (requests.max_kv_len < 0) {
+    fail("max_kv_len is ", requests.max_kv_len, "; it must be at least 0");
+  }
   problem.sequences.query_tokens = problem.q.tokens;
   problem.q.batch = check_offsets({"cu_seqlens_q"}, requests.cu_seqlens_q, place);
   problem.q.tokens = std::min(problem.q.tokens, requests.max_q_len);
@@ -181,7 +155,7 @@ Problem check_requests(const Inputs& inputs, const Requests& requests, const Opt
          " pages; set one of the two");
   }
   check_like_keys(value_name(inputs), inputs.v, key_name(inputs), inputs.k);
-  if (inputs.kv_lengths) check_lengths(*inputs.kv_lengths, problem.q.batch, place);
+  check_lengths(inputs.kv_lengths, problem.q.batch, place);
 
   const Shape& pool = problem.sequences.pool;
   const Shape keys{problem.q.batch, std::min(room, requests.max_kv_len), pool.heads, pool.head_dim};
@@ -198,29 +172,10 @@ void fold_scales(const Pages& pages, Problem& problem) {
   problem.out_scale = finite_float({"v_scale"}, number_of(pages.v_scale));
 }
 
-void check_as_planned(const std::optional<Requests>& given,
-                      const std::optional<Requests>& planned) {
-  check_presence({"requests"}, given.has_value(), planned.has_value());
-  if (!given || !planned) return;
-  check_same({"max_q_len"}, given->max_q_len, planned->max_q_len);
-  check_same({"max_kv_len"}, given->max_kv_len, planned->max_kv_len);
-  check_presence({"pages"}, given->pages.has_value(), planned->pages.has_value());
-  if (!given->pages || !planned->pages) return;
-  const auto check_number = [](Name name, const Scale& scale, const Scale& expected) {
-    if (scale.index() == expected.index()) check_same(name, number_of(scale), number_of(expected));
-  };
-  check_number({"k_scale"}, given->pages->k_scale, planned->pages->k_scale);
-  check_number({"v_scale"}, given->pages->v_scale, planned->pages->v_scale);
-  check_same({"fp8_output"}, given->pages->fp8_output, planned->pages->fp8_output);
-}
-
 void check_packed_result(const Outputs& outputs, const Inputs& inputs) {
-  const Place place{inputs.q.device, {"q"}};
+  const Place place = place_of(inputs);
   const Shape shape = check_packed({"out"}, outputs.out, place);
-  if (!std::ranges::equal(shape_of(outputs.out), shape_of(inputs.q))) {
-    fail("out has shape ", shape_of(outputs.out), "; it needs the shape of q, ",
-         shape_of(inputs.q));
-  }
+  check_same_shape({"out"}, outputs.out, inputs.q, place);
   if (const Pages* pages = pages_of(inputs)) {
     if (pages->fp8_output ? outputs.out.dtype != kFp8 : !is_float(outputs.out.dtype)) {
       fail<TypeError>("out has dtype ", outputs.out.dtype, "; expected ",
@@ -228,28 +183,8 @@ void check_packed_result(const Outputs& outputs, const Inputs& inputs) {
                                         : "bfloat16, float16 or float32 unless fp8_output is set");
     }
   }
-  if (outputs.lse) {
-    check_typed({"lse"}, *outputs.lse, DType::kFloat32, place);
-    check_shape({"lse"}, *outputs.lse, "[heads, tokens]", std::array{shape.heads, shape.tokens});
-  }
-}
-
-void add_requests(const Requests& requests, PrepareArgs& keys, AttendArgs& args) {
-  args.q_offsets = offsets_view(requests.cu_seqlens_q);
-  if (requests.cu_seqlens_k) keys.v_map = keys.k_map = {offsets_view(*requests.cu_seqlens_k)};
-  if (const auto& pages = requests.pages) {
-    const Tensor& table = pages->block_table;
-    keys.v_map = keys.k_map = {
-        .table = static_cast<const std::int32_t*>(table.data),
-        .request_stride = stride_of(table, 0),
-        .column_stride = stride_of(table, table.rank - 1),
-        .page_shift = std::countr_zero(static_cast<std::uint64_t>(keys.sequences.pool.tokens))};
-    if (table.rank == 3 && !is_empty(table)) keys.v_map.table += table.strides[1];
-    args.score_factor = factor_of(pages->k_scale);
-    args.out_factor = factor_of(pages->v_scale);
-  }
-  args.k_map = keys.k_map;
-  args.v_map = keys.v_map;
+  check_array({"lse"}, outputs.lse, DType::kFloat32, "[heads, tokens]", {shape.heads, shape.tokens},
+              place);
 }
 
 }  // namespace fovea::detail

@@ -121,10 +121,11 @@ Sparsity declare(const BlockSparse& mode) {
 void fit(const BlockSparse& mode, const Planner& planner, Sparsity& needs) {
   const Problem& problem = planner.problem;
   const auto& pattern = planner.call.inputs.pattern;
+  const Place place = place_of(planner.call.inputs);
   planner.check_no_modifiers();
   if (!pattern) fail("pattern is missing; BlockSparse needs the blocks to visit");
-  check_pattern(*pattern, problem, mode.block_size, planner.place());
-  check_summaries(*pattern, problem.kv, mode.block_size, planner.call.layout, planner.place());
+  check_pattern(*pattern, problem, mode.block_size, place);
+  check_summaries(*pattern, problem.kv, mode.block_size, planner.call.layout, place);
   if (pattern->k_summary && planner.options.causal) {
     fail("causal is true but a block's summary mixes visible and hidden keys; turn causal off, ",
          "or leave out k_summary and v_summary");

@@ -32,8 +32,6 @@ struct Planner {
   void check_no_rounded_padding(const char* mode) const;
   /// The order of a grid that holds every token outside `fixed`. `user` is what needs the grid.
   [[nodiscard]] Ordering ordering(Ordering::Kind kind, const char* user, TokenRange fixed) const;
-
-  [[nodiscard]] Place place() const { return {call.inputs.q.device, {"q"}}; }
 };
 
 /// Checks a method's settings, and says what it needs whatever the call.

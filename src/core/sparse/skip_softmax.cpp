@@ -3,7 +3,7 @@
 #include <cmath>
 #include <limits>
 
-#include "core/plan/modifiers.hpp"
+#include "core/plan/plan.hpp"
 #include "core/sparse/methods.hpp"
 
 namespace fovea::detail {

@@ -7,16 +7,13 @@
 namespace fovea::detail {
 namespace {
 
-void check_gate(Name name, const std::optional<Tensor>& gate, const Planner& planner) {
+void check_gate(Name name, const std::optional<Tensor>& gate, const Tensor& q, const Place& place) {
   if (!gate) return;
-  const Tensor& q = planner.call.inputs.q;
-  check_tensor(name, *gate, planner.place());
+  check_tensor(name, *gate, place);
   if (gate->dtype != q.dtype) {
     fail<TypeError>(name, " has dtype ", gate->dtype, "; it needs that of q, ", q.dtype);
   }
-  if (!std::ranges::equal(shape_of(*gate), shape_of(q))) {
-    fail(name, " has shape ", shape_of(*gate), "; it needs the shape of q, ", shape_of(q));
-  }
+  check_same_shape(name, *gate, q, place);
 }
 
 }  // namespace
@@ -52,8 +49,8 @@ void fit(const Vsa& vsa, const Planner& planner, Sparsity& needs) {
          " tiles of 4x4x4; the limit is ", kMaxSparseBlocks);
   }
   check_limits({"q, padded to whole tiles,"}, padded);
-  check_gate({"gate"}, inputs.gate, planner);
-  check_gate({"fine_gate"}, inputs.fine_gate, planner);
+  check_gate({"gate"}, inputs.gate, inputs.q, place_of(inputs));
+  check_gate({"fine_gate"}, inputs.fine_gate, inputs.q, place_of(inputs));
   // No epsilon: checkpoints were trained with 217 of 1440 tiles at sparsity 0.85, not 216.
   const double kept = std::ceil((1 - vsa.sparsity) * static_cast<double>(tiles));
   needs.router = VsaRouter{.kept_tiles = std::max(static_cast<int>(kept), 1)};

@@ -70,7 +70,12 @@ class Worker {
   void attend(const TileJob& job) {
     const bool foreign = job.args.check_header &&
                          std::memcmp(job.args.prepared, &job.problem.kv, sizeof(KvFormat)) != 0;
-    if (foreign || !job.has_valid_length() || !find_route(job)) return reject_tile(job);
+    if (foreign || !job.has_valid_length() || !find_route(job)) {
+      for (int i = 0; i < job.count; ++i) {
+        fill_result(job.args.result, job.query(i), job.head_dim(), kNaN, kNaN);
+      }
+      return;
+    }
     walk(job);
     Gates gates{.gate = routing_.args.gate, .fine_gate = routing_.args.fine_gate};
     if (!job.problem.sparse.coarse) return loop_.close(job, gates);

@@ -147,10 +147,4 @@ void close_tile(const TileJob& job, const LseOffsets& offsets, const Tile& tile,
   }
 }
 
-void reject_tile(const TileJob& job) {
-  for (int i = 0; i < job.count; ++i) {
-    fill_result(job.args.result, job.query(i), job.head_dim(), kNaN, kNaN);
-  }
-}
-
 }  // namespace fovea::cpu

@@ -76,7 +76,5 @@ LseOffsets open_tile(const TileJob& job, const Kernel& kernel, Tile& tile);
 /// Normalises, and writes the output and the LSE.
 void close_tile(const TileJob& job, const LseOffsets& offsets, const Tile& tile,
                 const Gates& gates);
-/// Writes NaN in place of the results.
-void reject_tile(const TileJob& job);
 
 }  // namespace fovea::cpu

@@ -2,7 +2,7 @@
 
 #include "core/check/memory.hpp"
 #include "core/check/tensors.hpp"
-#include "core/plan/backends.hpp"
+#include "core/plan/format.hpp"
 
 namespace fovea {
 
@@ -52,7 +52,8 @@ void norm_rope(const Tensor& x, const NormRope& how, const Tensor& out, Layout l
                Stream stream) {
   const Place place{x.device, {"x"}};
   const Shape shape = check_activation(place.owner, x, layout, place);
-  check_output({"out"}, out, x, layout, place);
+  check_activation({"out"}, out, layout, place);
+  check_same_shape({"out"}, out, x, place);
   if (shape.head_dim % 2 != 0) fail("x has head size ", shape.head_dim, "; it must be even");
   if (how.eps < 0) fail("eps is ", how.eps, "; it must be at least 0");
   if (how.cos.has_value() != how.sin.has_value()) {
@@ -75,9 +76,9 @@ void norm_rope(const Tensor& x, const NormRope& how, const Tensor& out, Layout l
   MemoryCheck memory;
   memory.writes({"out"}, out);
   memory.reads({"x"}, x);
-  memory.reads({"weight"}, how.weight);
-  memory.reads({"cos"}, how.cos);
-  memory.reads({"sin"}, how.sin);
+  if (how.weight) memory.reads({"weight"}, *how.weight);
+  if (how.cos) memory.reads({"cos"}, *how.cos);
+  if (how.sin) memory.reads({"sin"}, *how.sin);
   const Engine& engine = engine_for(Backend::kAuto, place.device);
   if (!is_empty(x)) engine.norm_rope(args, {place.device, stream});
 }
