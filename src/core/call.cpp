@@ -1,12 +1,8 @@
 #include "core/call.hpp"
 
-#include <algorithm>
-#include <array>
 #include <bit>
-#include <cstddef>
 
 #include "core/check/memory.hpp"
-#include "core/check/tensors.hpp"
 
 namespace fovea::detail {
 namespace {

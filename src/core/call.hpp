@@ -2,10 +2,6 @@
 // `for_each_tensor`.
 #pragma once
 
-#include <cstdint>
-#include <optional>
-#include <variant>
-
 #include "core/check/tensors.hpp"
 #include "core/engine.hpp"
 #include "fovea/attention.hpp"

@@ -1,16 +1,8 @@
 // The functions that queue work. Each checks what its plan could not know, and then has an engine
 // run its part of the one pipeline: prepare, route, attend.
-#include <algorithm>
-#include <array>
-#include <cstddef>
-#include <vector>
-
 #include "core/check/memory.hpp"
-#include "core/check/tensors.hpp"
-#include "core/plan/format.hpp"
 #include "core/plan/passes.hpp"
 #include "core/plan/plan.hpp"
-#include "fovea/blocks.hpp"
 
 namespace fovea {
 

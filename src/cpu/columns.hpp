@@ -2,12 +2,6 @@
 // packing all work on whole vectors of tokens.
 #pragma once
 
-#include <array>
-#include <cstddef>
-#include <cstdint>
-#include <cstring>
-#include <type_traits>
-
 #include "cpu/rows.hpp"
 
 namespace fovea::cpu {

@@ -1,10 +1,5 @@
-#include "core/engine.hpp"
 
 #include <omp.h>
-
-#include <algorithm>
-#include <cstdlib>
-#include <cstring>
 
 #include "core/plan/format.hpp"
 #include "cpu/kernels/dispatch.hpp"

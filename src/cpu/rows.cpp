@@ -1,7 +1,5 @@
 #include "cpu/rows.hpp"
 
-#include <algorithm>
-
 namespace fovea::cpu {
 namespace {
 

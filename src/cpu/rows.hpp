@@ -1,13 +1,8 @@
 // Moves tokens and masks between the caller's strided tensors and arrays of floats.
 #pragma once
 
-#include <algorithm>
-#include <array>
-#include <cstddef>
-#include <cstdint>
 #include <cstring>
 
-#include "core/views.hpp"
 #include "cpu/codecs.hpp"
 
 namespace fovea::cpu {

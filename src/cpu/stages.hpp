@@ -1,11 +1,6 @@
 // The stages of the CPU engine.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
-#include <span>
-
-#include "core/engine.hpp"
 #include "cpu/kernels/kernel.hpp"
 
 namespace fovea::cpu {

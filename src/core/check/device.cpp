@@ -1,7 +1,5 @@
 // The checks of FOVEA_CHECK=1.
-#include <algorithm>
 #include <cstdlib>
-#include <string_view>
 
 #include "core/call.hpp"
 

@@ -1,6 +1,5 @@
 #include "core/check/memory.hpp"
 
-#include <algorithm>
 #include <cstdlib>
 
 #include "core/check/tensors.hpp"

@@ -1,10 +1,6 @@
 // Checks on addresses: that they are there, aligned, and that a call writes over nothing it uses.
 #pragma once
 
-#include <array>
-#include <cstddef>
-#include <cstdint>
-
 #include "core/check/messages.hpp"
 
 namespace fovea::detail {

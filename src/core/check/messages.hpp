@@ -2,15 +2,12 @@
 #pragma once
 
 #include <charconv>
-#include <cstdint>
 #include <ostream>
 #include <span>
 #include <sstream>
-#include <string>
 
 #include "fovea/errors.hpp"
 #include "fovea/options.hpp"
-#include "fovea/tensor.hpp"
 
 namespace fovea::detail {
 

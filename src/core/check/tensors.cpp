@@ -1,13 +1,9 @@
 #include "core/check/tensors.hpp"
 
-#include <algorithm>
-#include <array>
-#include <cmath>
 #include <cstdlib>
 #include <limits>
 
 #include "core/engine.hpp"
-#include "core/numerics.hpp"
 
 namespace fovea {
 

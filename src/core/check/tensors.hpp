@@ -3,8 +3,6 @@
 #pragma once
 
 #include <algorithm>
-#include <array>
-#include <optional>
 
 #include "core/check/messages.hpp"
 #include "core/views.hpp"

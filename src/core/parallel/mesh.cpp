@@ -1,6 +1,5 @@
 // Ranks on a mesh, and even shares of tokens and heads.
 #include <algorithm>
-#include <array>
 #include <utility>
 
 #include "core/check/messages.hpp"

@@ -1,8 +1,6 @@
 #include "core/parallel/schedule.hpp"
 
-#include <algorithm>
 #include <numeric>
-#include <span>
 
 namespace fovea::parallel {
 namespace {

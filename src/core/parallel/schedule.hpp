@@ -1,8 +1,6 @@
 // One rank's part in a given scheme, and the bytes that it moves.
 #pragma once
 
-#include <cstdint>
-
 #include "core/plan/plan.hpp"
 #include "fovea/parallel.hpp"
 

@@ -1,9 +1,5 @@
 // The one choice of scheme. The heads that a rank computes and the data that it exchanges both
 // follow from it.
-#include <algorithm>
-#include <array>
-
-#include "core/check/messages.hpp"
 #include "core/parallel/schedule.hpp"
 
 namespace fovea::parallel {

@@ -3,7 +3,6 @@
 
 #include <utility>
 
-#include "core/plan/format.hpp"
 #include "core/plan/plan.hpp"
 #include "core/sparse/methods.hpp"
 

@@ -1,10 +1,8 @@
 #include "core/plan/format.hpp"
 
-#include <cstddef>
 #include <cstring>
 #include <limits>
 
-#include "core/check/messages.hpp"
 #include "core/check/tensors.hpp"
 
 namespace fovea {

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "core/engine.hpp"
-#include "fovea/kv_format.hpp"
 
 namespace fovea::detail {
 

@@ -1,9 +1,7 @@
 // Which kernels serve which GPU: a pure function of its compute capability and of the build.
 #pragma once
 
-#include <optional>
 #include <span>
-#include <string>
 #include <vector>
 
 #include "fovea/options.hpp"

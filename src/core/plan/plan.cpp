@@ -1,11 +1,7 @@
 #include "core/plan/plan.hpp"
 
-#include <memory>
 #include <utility>
 
-#include "core/check/messages.hpp"
-#include "core/check/tensors.hpp"
-#include "core/plan/format.hpp"
 #include "core/plan/passes.hpp"
 #include "core/sparse/methods.hpp"
 

@@ -1,11 +1,7 @@
 // What a plan holds, and the steps that the planning functions share.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
-
 #include "core/call.hpp"
-#include "core/check/tensors.hpp"
 #include "core/plan/format.hpp"
 #include "fovea/blocks.hpp"
 

@@ -1,5 +1,4 @@
 // Plans packed requests, whose keys are packed likewise or lie in pages.
-#include <algorithm>
 #include <bit>
 
 #include "core/plan/plan.hpp"

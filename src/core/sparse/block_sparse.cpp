@@ -1,7 +1,4 @@
 // The caller's own pattern, with or without summaries.
-
-#include <algorithm>
-
 #include "core/plan/format.hpp"
 #include "core/sparse/methods.hpp"
 

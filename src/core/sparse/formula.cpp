@@ -1,14 +1,8 @@
 // Calibration formulas: arithmetic with Python's precedence, evaluated by recursive descent.
 #include <algorithm>
-#include <charconv>
 #include <cmath>
-#include <cstddef>
-#include <map>
-#include <string>
-#include <string_view>
 
 #include "core/check/messages.hpp"
-#include "fovea/sparse.hpp"
 
 namespace fovea {
 

@@ -1,7 +1,5 @@
 #include "core/sparse/methods.hpp"
 
-#include <variant>
-
 namespace fovea {
 namespace detail {
 

@@ -3,7 +3,6 @@
 #pragma once
 
 #include "core/call.hpp"
-#include "core/check/tensors.hpp"
 
 namespace fovea::detail {
 

@@ -1,6 +1,4 @@
 // Skip-softmax has no router: the loop's rows vote on each tile once they have its scores.
-#include <algorithm>
-#include <cmath>
 #include <limits>
 
 #include "core/plan/plan.hpp"

@@ -1,7 +1,4 @@
 // Video Sparse Attention: tiles of the grid, a fixed number of them kept, and a gated coarse term.
-#include <algorithm>
-#include <cmath>
-
 #include "core/sparse/methods.hpp"
 
 namespace fovea::detail {

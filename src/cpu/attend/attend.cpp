@@ -2,11 +2,7 @@
 // so routes are never stored and the workspace is linear in the length.
 #include <omp.h>
 
-#include <algorithm>
-#include <cmath>
-#include <cstring>
 #include <new>
-#include <variant>
 
 #include "cpu/attend/loop.hpp"
 #include "cpu/prepare/prepared.hpp"

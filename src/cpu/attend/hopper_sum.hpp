@@ -3,8 +3,6 @@
 // error.
 #pragma once
 
-#include <algorithm>
-#include <array>
 #include <numeric>
 
 #include "core/fp8_values.hpp"

@@ -1,10 +1,7 @@
 // Which key blocks a tile of queries visits.
 #pragma once
 
-#include <algorithm>
 #include <concepts>
-#include <cstdint>
-#include <span>
 
 #include "cpu/attend/query_tile.hpp"
 

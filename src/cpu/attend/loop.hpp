@@ -2,11 +2,6 @@
 // do not depend on the number of threads.
 #pragma once
 
-#include <algorithm>
-#include <array>
-#include <cstdint>
-#include <span>
-
 #include "cpu/attend/block_mask.hpp"
 #include "cpu/attend/hopper_sum.hpp"
 #include "cpu/attend/key_walk.hpp"

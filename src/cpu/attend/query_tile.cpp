@@ -1,8 +1,5 @@
 #include "cpu/attend/query_tile.hpp"
 
-#include <algorithm>
-#include <cmath>
-
 #include "cpu/columns.hpp"
 
 namespace fovea::cpu {

@@ -1,8 +1,6 @@
 // Which rows of Q each batch entry owns, and what becomes of the others.
 #pragma once
 
-#include <cstdint>
-
 #include "cpu/rows.hpp"
 
 namespace fovea::cpu {

@@ -1,7 +1,4 @@
 // Merges results over disjoint key sets, each weighted by its share of the denominator.
-#include <algorithm>
-#include <cmath>
-
 #include "cpu/rows.hpp"
 #include "cpu/stages.hpp"
 

@@ -1,8 +1,5 @@
 #include "cpu/prepare/pool.hpp"
 
-#include <algorithm>
-#include <array>
-
 #include "cpu/prepare/prepared.hpp"
 #include "cpu/stages.hpp"
 

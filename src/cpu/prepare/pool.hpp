@@ -1,9 +1,6 @@
 // The block means that routers score, and that proxies and a coarse term are made of.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
-
 #include "cpu/attend/query_tile.hpp"
 #include "cpu/prepare/prepare.hpp"
 

@@ -1,9 +1,5 @@
 #include "cpu/prepare/prepare.hpp"
 
-#include <algorithm>
-#include <cmath>
-#include <cstring>
-
 #include "core/fp8_values.hpp"
 #include "cpu/columns.hpp"
 #include "cpu/prepare/prepared.hpp"

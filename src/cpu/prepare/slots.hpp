@@ -1,9 +1,6 @@
 // Which token lies in each slot of a sparse mode's order.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
-
 #include "core/sparse/token_order.hpp"
 
 namespace fovea::cpu {

@@ -1,8 +1,5 @@
 #include "cpu/prepare/storage.hpp"
 
-#include <bit>
-#include <cstdlib>
-
 namespace fovea::cpu {
 namespace {
 

@@ -1,12 +1,7 @@
 // Where things lie in a prepared buffer. It is the same for all kernels.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
-
-#include "core/sparse/sparsity.hpp"
 #include "cpu/rows.hpp"
-#include "fovea/kv_format.hpp"
 
 namespace fovea::cpu {
 

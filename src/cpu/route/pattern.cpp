@@ -1,6 +1,4 @@
 // Reads a tile's row of the caller's pattern.
-#include <algorithm>
-
 #include "cpu/route/route.hpp"
 
 namespace fovea::cpu {

@@ -1,9 +1,5 @@
 #include "cpu/route/route.hpp"
 
-#include <algorithm>
-#include <array>
-#include <cmath>
-
 namespace fovea::cpu {
 
 void score_blocks(const TileJob& job, const Routing& routing, const Row& query, float factor) {

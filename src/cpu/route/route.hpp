@@ -1,9 +1,6 @@
 // The routers, a file each. One finds a tile's route: a flag for each key block that is exact.
 #pragma once
 
-#include <cstdint>
-#include <span>
-
 #include "cpu/prepare/pool.hpp"
 
 namespace fovea::cpu {

@@ -1,7 +1,4 @@
 // SOL's router (arXiv 2607.24027).
-#include <algorithm>
-#include <cmath>
-
 #include "cpu/route/route.hpp"
 
 namespace fovea::cpu {

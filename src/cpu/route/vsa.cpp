@@ -1,6 +1,4 @@
 // VSA's router (arXiv 2505.13389).
-#include <algorithm>
-#include <cmath>
 #include <functional>
 
 #include "cpu/route/route.hpp"

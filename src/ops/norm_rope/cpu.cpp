@@ -1,6 +1,4 @@
 // QK-norm and RoPE, a token to a thread.
-#include <cmath>
-
 #include "cpu/rows.hpp"
 #include "cpu/stages.hpp"
 
