@@ -9,7 +9,6 @@ add_library(fovea_cpu OBJECT
   prepare/pool.cpp
   prepare/prepare.cpp
   prepare/slots.cpp
-  prepare/storage.cpp
   route/pattern.cpp
   route/route.cpp
   route/sol.cpp

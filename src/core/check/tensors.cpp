@@ -36,8 +36,7 @@ constexpr std::int64_t kMaxReach = std::int64_t{1} << 58;
 
 /// The size of a mask along an axis of [B,H,Sq,Sk]. Missing leading axes have size 1.
 std::int64_t mask_size(const Tensor& mask, int axis) {
-  const int own_axis = axis + mask.rank - Tensor::kMaxRank;
-  return own_axis < 0 ? 1 : mask.shape[own_axis];
+  return size_along(mask, axis + mask.rank - Tensor::kMaxRank);
 }
 
 bool broadcasts(const Tensor& mask, int axis, std::int64_t size) {

@@ -56,9 +56,14 @@ void check_lengths(const std::optional<Tensor>& lengths, std::int64_t batch, con
 
 inline bool is_empty(const Tensor& tensor) { return std::ranges::count(shape_of(tensor), 0) > 0; }
 
-/// Zero for an axis of size 1, and for a negative one, which stands for a missing leading axis.
+/// A negative axis stands for a missing leading one, which has size 1.
+inline std::int64_t size_along(const Tensor& tensor, int axis) {
+  return axis < 0 ? 1 : tensor.shape[axis];
+}
+
+/// Zero for an axis of size 1.
 inline std::int64_t stride_of(const Tensor& tensor, int axis) {
-  return axis < 0 || tensor.shape[axis] <= 1 ? 0 : tensor.strides[axis];
+  return size_along(tensor, axis) <= 1 ? 0 : tensor.strides[axis];
 }
 
 /// Whether a mask is the same for every head and query.

@@ -12,10 +12,6 @@ int batch_axis(const BlockPattern& pattern) {
   return pattern.blocks.rank - (pattern.format == PatternFormat::kBsr ? 3 : 4);
 }
 
-std::int64_t size_along(const Tensor& tensor, int axis) {
-  return axis < 0 ? 1 : tensor.shape[axis];
-}
-
 void check_indices(const BlockPattern& pattern, const Place& place) {
   if (pattern.indices.has_value() != (pattern.format == PatternFormat::kBsr)) {
     fail("indices is ", pattern.indices ? "given" : "missing",

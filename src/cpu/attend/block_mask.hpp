@@ -9,11 +9,10 @@ class BlockMask {
  public:
   /// Looks at the masks of one block. `key_biases` must last until `apply`.
   void read(const TileJob& job, std::int64_t block, const Biases& key_biases) {
-    const std::int64_t first_key = block * kBlock;
     key_biases_ = &key_biases;
-    first_key_ = first_key;
-    const auto within_block = [first_key](std::int64_t key) {
-      return static_cast<int>(std::clamp<std::int64_t>(key - first_key, -kTileQueries, kBlock));
+    first_key_ = block * kBlock;
+    const auto within_block = [this](std::int64_t key) {
+      return static_cast<int>(std::clamp<std::int64_t>(key - first_key_, -kTileQueries, kBlock));
     };
     horizon_ = within_block(job.horizon());
     diagonal_ = within_block(job.diagonal());
@@ -21,7 +20,7 @@ class BlockMask {
     int count = live_keys(*key_biases_, std::clamp(diagonal_ + job.count, 0, kBlock));
     if (horizon_ >= count) count = 0;
     has_dense_biases_ = false;
-    if (job.problem.dense_mask && count > 0) count = read_dense(job, first_key, count);
+    if (job.problem.dense_mask && count > 0) count = read_dense(job, count);
     keys_ = detail::round_up(count, kPanel);
     has_key_biases_ = any_bias(*key_biases_, keys_);
   }
@@ -83,10 +82,10 @@ class BlockMask {
     return float_of(select(bias == -kInfinity, bits_of(bias), bits_of(score + bias)));
   }
 
-  int read_dense(const TileJob& job, std::int64_t first_key, int count) {
+  int read_dense(const TileJob& job, int count) {
     int live = 0;
     for (int i = 0; i < job.count; ++i) {
-      load_biases(job.args.dense_mask, job.query(i), first_key, count, by_query_[i]);
+      load_biases(job.args.dense_mask, job.query(i), first_key_, count, by_query_[i]);
       live = std::max(live, live_keys(by_query_[i], count));
       has_dense_biases_ = has_dense_biases_ || any_bias(by_query_[i], count);
     }

@@ -22,8 +22,6 @@ class FlushToZero {
   unsigned saved_ = _mm_getcsr();
 };
 
-// NOLINTBEGIN(bugprone-crtp-constructor-accessibility): these have static members only.
-
 template <class Isa>
 struct Avx512Base {
   using Floats = float __attribute__((vector_size(64)));
@@ -63,7 +61,5 @@ struct Avx512VnniBase : Avx512Base<Isa> {
         Ints, _mm512_dpbusd_epi32(Base::raw(sums), Base::raw(keys), Base::raw(queries)));
   }
 };
-
-// NOLINTEND(bugprone-crtp-constructor-accessibility)
 
 }  // namespace fovea::cpu

@@ -21,12 +21,82 @@ struct HeadStats {
   PerChannel value_lean, value_scale, value_offset, value_min, value_max;
 };
 
+inline Coding coding_of(DType dtype) {
+  switch (dtype) {
+    case DType::kBFloat16:
+      return Coding::kBFloat16;
+    case DType::kFloat16:
+      return Coding::kFloat16;
+    case DType::kFloat32:
+      return Coding::kFloat32;
+    case DType::kFloat8E4M3:
+    case DType::kBool:
+    case DType::kInt32:
+      break;
+  }
+  std::abort();  // No format has such a type.
+}
+
+inline Coding coding_of(QkFormat qk) {
+  switch (qk) {
+    case QkFormat::kInt8:
+      return Coding::kInt8;
+    case QkFormat::kFp8:
+      return Coding::kFp8;
+  }
+  std::abort();
+}
+
+inline Coding coding_of(PvFormat pv, DType dtype) {
+  switch (pv) {
+    case PvFormat::kFp8:
+      return Coding::kFp8;
+    case PvFormat::kAuto:
+    case PvFormat::k16Bit:
+      break;
+  }
+  return coding_of(dtype);
+}
+
+inline std::size_t bytes_of_block(Coding coding, int channels) {
+  std::size_t element = 0;
+  with_codec(coding, [&]<class Codec>(Codec) { element = sizeof(typename Codec::Code); });
+  return element * kBlock * channels;
+}
+
 /// After the header come a `Sequence` per batch entry, `Biases` per batch entry and block,
 /// `HeadStats` per head (8-bit only), and then each head's blocks: panels of keys, key scales
 /// (8-bit only) and panels of values. Dropped keys and padding hold zeros.
 /// In a sparse call the keys lie in the mode's order, and the proxies follow as further blocks.
 struct KvStorage {
-  explicit KvStorage(const KvFormat& format, const detail::Sparsity& sparse = {});
+  explicit KvStorage(const KvFormat& format, const detail::Sparsity& sparse = {})
+      : key_coding(coding_of(format.dtype)),
+        value_coding(key_coding),
+        depth(detail::round_up(static_cast<int>(format.head_dim), 4)),
+        channels(detail::round_up(static_cast<int>(format.head_dim), kPanel)),
+        heads(format.heads),
+        key_blocks(detail::ceil_div<std::int64_t>(sparse.order.slots(format.tokens), kBlock)),
+        proxies(sparse.routes_only ? 0 : sparse.proxy_count(format.tokens)),
+        blocks(key_blocks + detail::ceil_div<std::int64_t>(proxies, kBlock)) {
+    if (format.quantized) {
+      key_coding = coding_of(format.qk);
+      value_coding = coding_of(format.pv, format.dtype);
+      if (format.rotate) depth = static_cast<int>(std::bit_ceil(static_cast<unsigned>(depth)));
+    }
+    if (sparse.routes_only) {
+      channels = 0;
+      if (sparse.walk == detail::Sparsity::Walk::kRouted) depth = 0;
+    }
+    key_scales = bytes_of_block(key_coding, depth);
+    values = key_scales + (format.quantized ? kBlock * sizeof(float) : 0);
+    block_bytes = values + bytes_of_block(value_coding, channels);
+
+    detail::Arena arena(sequence_at(format.batch));
+    biases = arena.take(format.batch * blocks * sizeof(Biases));
+    stats = arena.take(format.quantized ? format.batch * heads * sizeof(HeadStats) : 0);
+    data = arena.take(format.batch * heads * blocks * block_bytes);
+    bytes = arena.size();
+  }
 
   [[nodiscard]] static std::size_t sequence_at(std::int64_t batch) {
     return sizeof(KvFormat) + batch * sizeof(Sequence);
