@@ -44,9 +44,6 @@ class Selection:
         return sorted({number for span in self.spans for number in span})
 
 
-ALL = Selection(None)
-
-
 def take_heads(
     problem: Problem, heads: Selection, numbers: Sequence[int] | None = None
 ) -> tuple[Problem, list[int]]:

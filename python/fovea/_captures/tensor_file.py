@@ -14,10 +14,8 @@ from fovea import _files
 from fovea._captures import tokens
 from fovea._captures.selection import Selection, take_heads
 from fovea._checks import FLOATS
-from fovea._files import replacing
 from fovea._measure.problem import Problem
 from fovea.config import _values
-from fovea.config._values import spell_layers
 
 CAPTURE_FORMAT = "fovea-capture"
 OUTPUT_FORMAT = "fovea-output"
@@ -26,10 +24,6 @@ VERSION = "1"
 _TENSORS = ("q", "k", "v", "mask")
 #: Metadata that says where the tensors came from, and changes no result.
 _ABOUT = ("format", "version", "model", "inputs", "size", "heads", "prompt", "step")
-
-
-def _prefix(layer: int) -> str:
-    return f"layers.{layer}."
 
 
 def _is_kept(name: str, ignored: Collection[str]) -> bool:
@@ -59,19 +53,20 @@ class TensorFile:
         found = {int(match[1]) for match in matches if match} if self.is_capture else set()
         self.layers = sorted(found) or [0]
         for layer in self.layers:
-            self._check_present(layer)
+            required = [self.name(layer, part) for part in "qkv"]
+            if missing := [name for name in required if name not in self._names]:
+                raise ValueError(
+                    f"{path} has no tensor {', '.join(missing)} (it holds "
+                    f"{_some(self._names) or 'nothing'}); give a file of q, k and v, or a capture"
+                )
         self._check_known("a tensor", self._names, _TENSORS)
         self._check_known("metadata", self.metadata.keys() - _ABOUT, tokens.PARSERS)
-
-    @property
-    def about(self) -> dict[str, str]:
-        """A capture's metadata, without that of its layers."""
-        described = self.metadata if self.is_capture else {}
-        return {key: text for key, text in described.items() if not key.startswith("layers.")}
+        #: A capture's metadata, without that of its layers.
+        self.about = {k: v for k, v in self.metadata.items() if self.is_capture and k in _ABOUT}
 
     def name(self, layer: int, part: str) -> str:
         """What this file calls a layer's tensor or setting."""
-        return _prefix(layer) + part if self.is_capture else part
+        return f"layers.{layer}.{part}" if self.is_capture else part
 
     def load(self, layer: int) -> Problem:
         with safe_open(self.path, "pt") as file:
@@ -109,7 +104,7 @@ class TensorFile:
         self, path: Path, outputs: Mapping[int, Tensor], mode: str, heads: Selection
     ) -> None:
         tensors = {self.name(layer, "out"): out for layer, out in outputs.items()}
-        some = spell_layers(heads.numbers()) or self.about.get("heads")
+        some = _values.spell_layers(heads.numbers()) or self.about.get("heads")
         about = {"heads": some} if some else {}
         _save(path, tensors, {"format": OUTPUT_FORMAT, "mode": mode, **about})
 
@@ -121,14 +116,6 @@ class TensorFile:
                 f"{self.path} has {kind} that fovea does not read: {_some(unknown)}. It reads the "
                 f"tensors {', '.join(_TENSORS)} and the metadata {', '.join(tokens.PARSERS)}; "
                 "rename the entry, or pass over it with 'run --ignore NAME'"
-            )
-
-    def _check_present(self, layer: int) -> None:
-        missing = [name for part in "qkv" if (name := self.name(layer, part)) not in self._names]
-        if missing:
-            raise ValueError(
-                f"{self.path} has no tensor {', '.join(missing)} (it holds "
-                f"{_some(self._names) or 'nothing'}); give a file of q, k and v, or a capture"
             )
 
 
@@ -161,21 +148,21 @@ def save_capture(path: Path, layers: Mapping[int, Problem], about: Mapping[str, 
     tensors: dict[str, Tensor] = {}
     metadata = {**about, "format": CAPTURE_FORMAT}
     for layer, problem in layers.items():
-        prefix = _prefix(layer)
+        prefix = f"layers.{layer}."
         tensors |= {prefix + part: tensor for part, tensor in problem.tensors.items()}
-        metadata[prefix + "scale"] = repr(problem.describe()["scale"])
+        metadata[prefix + "scale"] = repr(problem.score_scale())
         metadata[prefix + "causal"] = str(problem.causal).lower()
         if problem.grid:
             metadata[prefix + "grid"] = tokens.spell_grid(problem.grid)
         if problem.sink:
-            metadata[prefix + "sink"] = tokens.spell_sink(problem.sink)
+            metadata[prefix + "sink"] = ":".join(map(str, problem.sink))
     _save(path, tensors, metadata)
 
 
 def _save(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> None:
     dense = {name: tensor.contiguous() for name, tensor in tensors.items()}
     try:
-        with replacing(path) as draft:
+        with _files.replacing(path) as draft:
             save_file(dense, draft, {**metadata, "version": VERSION})
     except SafetensorError as error:
         raise OSError(f"cannot write {path}: {error}") from error

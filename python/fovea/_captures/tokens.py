@@ -3,14 +3,13 @@
 import math
 import re
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from fovea._measure.problem import Grid, Problem, Span
+from fovea.config._values import Number, parse
 
 
 def parse_grid(text: str, where: str) -> Grid:
@@ -24,7 +23,7 @@ def parse_grid(text: str, where: str) -> Grid:
     return frames, rows, columns
 
 
-def parse_sink(text: str, where: str) -> Span | None:
+def _parse_sink(text: str, where: str) -> Span | None:
     """None for an empty range."""
     match = re.fullmatch(r"\s*([0-9]{1,9})\s*:\s*([0-9]{1,9})\s*", text)
     if not match or int(match[1]) > int(match[2]):
@@ -35,13 +34,6 @@ def parse_sink(text: str, where: str) -> Span | None:
     return (start, stop) if start < stop else None
 
 
-def _parse_scale(text: str, where: str) -> float:
-    with suppress(ValueError):
-        if math.isfinite(scale := float(text)):
-            return scale
-    raise ValueError(f"{where} is {text!r:.40}; use a finite number")
-
-
 def _parse_causal(text: str, where: str) -> bool:
     if text.lower() not in ("true", "false"):
         raise ValueError(f"{where} is {text!r:.40}; use true or false")
@@ -50,19 +42,15 @@ def _parse_causal(text: str, where: str) -> bool:
 
 #: For each setting of a `Problem`, from its text and the name of its option or entry.
 PARSERS: Mapping[str, Callable[[str, str], Any]] = {
-    "scale": _parse_scale,
+    "scale": lambda text, where: parse(Number, where, text),
     "causal": _parse_causal,
     "grid": parse_grid,
-    "sink": parse_sink,
+    "sink": _parse_sink,
 }
 
 
 def spell_grid(grid: Grid) -> str:
     return "x".join(map(str, grid))
-
-
-def spell_sink(sink: Span) -> str:
-    return f"{sink[0]}:{sink[1]}"
 
 
 def check(problem: Problem) -> None:
@@ -88,7 +76,7 @@ def without_sink(problem: Problem) -> Problem:
     kept = torch.arange(tokens - (stop - start), device=problem.q.device)
     kept[start:] += stop - start
     q, k, v = (tensor[:, kept] for tensor in (problem.q, problem.k, problem.v))
-    mask: Tensor | None = problem.mask
+    mask = problem.mask
     for axis in (-2, -1):
         if mask is not None and mask.dim() >= -axis and mask.shape[axis] > 1:
             mask = mask.index_select(axis, kept)

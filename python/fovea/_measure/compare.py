@@ -94,10 +94,15 @@ class Comparison:
 
     def _measure(self, name: str, call: Callable[[], Tensor], reference: Tensor) -> Result:
         device = self.problem.q.device
-        start = time.perf_counter()
-        out, extra_bytes = _with_extra_bytes(call, device)
-        # A GPU's first call is mostly loading kernels, which warms nothing up.
-        warmed = time.perf_counter() - start if device.type == "cpu" else 0.0
+        if device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(device)
+            before = torch.cuda.memory_allocated(device)
+            out, warmed = call(), 0.0  # This is mostly loading kernels, which warms nothing up.
+            extra_bytes = torch.cuda.max_memory_allocated(device) - before - out.nbytes
+        else:
+            start = time.perf_counter()
+            out, extra_bytes = call(), None
+            warmed = time.perf_counter() - start
         errors = self._errors(out[:, self.rows], reference) if out.isfinite().all() else {}
         del out
         seconds, calls = timing.median_time(call, device, self.budget, warmed_seconds=warmed)
@@ -111,29 +116,11 @@ class Comparison:
         by_row = _relative(missed, wanted)
         batch, row, head = map(int, torch.unravel_index(by_row.argmax(), by_row.shape))
         place = {"batch": batch, "row": int(self.rows[row]), "head": self.heads[head]}
-        return {
-            "error": error,
-            "cosine": cosine,
-            "worst_head": {
-                "head": self.heads[int(by_head.argmax())],
-                "error": float(by_head.max()),
-            },
-            "worst_row": {**place, "error": by_row.max().item()},
-        }
+        worst_row = {**place, "error": by_row.max().item()}
+        worst_head = {"head": self.heads[int(by_head.argmax())], "error": by_head.max().item()}
+        return {"error": error, "cosine": cosine, "worst_head": worst_head, "worst_row": worst_row}
 
 
 def _relative(missed: Tensor, wanted: Tensor) -> Tensor:
     """From sums of squares. Against zeros the error is 0 or 1, as a whole output's is."""
     return torch.where(wanted > 0, missed.sqrt() / wanted.sqrt(), missed.sign())
-
-
-def _with_extra_bytes(
-    call: Callable[[], Tensor], device: torch.device
-) -> tuple[Tensor, int | None]:
-    """A call's result and, on a GPU, the most memory that it held besides."""
-    if device.type != "cuda":
-        return call(), None
-    torch.cuda.reset_peak_memory_stats(device)
-    before = torch.cuda.memory_allocated(device)
-    out = call()
-    return out, torch.cuda.max_memory_allocated(device) - before - out.nbytes

@@ -21,9 +21,11 @@ def find(inputs: Sequence[Path], limit: int) -> list[Path]:
     """The files that `inputs` name, with at most `limit` pictures from each folder."""
     files = []
     for path in inputs:
-        files += _in_folder(path, limit) if path.is_dir() else [path]
-    for path in files:
-        _files.check_readable(path)
+        if not (found := pictures_in(path) if path.is_dir() else [path]):
+            raise ValueError(
+                f"{path} holds no pictures; name pictures, a folder of them or a video"
+            )
+        files += [found[index] for index in _spread(len(found), limit, f"pictures in {path}")]
     return files
 
 
@@ -32,13 +34,14 @@ def clips(inputs: Sequence[Path], limit: int) -> list[list[Path]]:
     whole = [path for path in inputs if path.is_dir() or path.suffix.lower() in _VIDEO_SUFFIXES]
     found = [find([path], limit) for path in whole]
     if loose := [path for path in inputs if path not in whole]:
-        found.append(find([loose[i] for i in _spread(len(loose), limit, "pictures")], limit))
+        found.append([loose[index] for index in _spread(len(loose), limit, "pictures")])
     return found
 
 
 def read(files: Sequence[Path], limit: int) -> Iterator[Image.Image]:
     """Each picture, and at most `limit` frames of each video."""
     for path in files:
+        _files.check_readable(path)
         if path.suffix.lower() in _VIDEO_SUFFIXES:
             yield from _frames(path, limit)
         else:
@@ -58,12 +61,6 @@ def pictures_in(folder: Path) -> list[Path]:
         for path in sorted(folder.iterdir(), key=_natural)
         if path.suffix.lower() in readable - _VIDEO_SUFFIXES and not path.name.startswith(".")
     ]
-
-
-def _in_folder(folder: Path, limit: int) -> list[Path]:
-    if not (found := pictures_in(folder)):
-        raise ValueError(f"{folder} holds no pictures; name pictures, a folder of them or a video")
-    return [found[index] for index in _spread(len(found), limit, f"pictures in {folder}")]
 
 
 def _natural(path: Path) -> str:

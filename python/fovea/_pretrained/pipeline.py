@@ -12,13 +12,14 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
-from fovea import _display, _files
+from fovea import _display
 from fovea._pretrained import check_name, needing_extra
 
-#: The pipeline's argument, and the command's option, for each field of `Request`.
+#: The pipeline's argument, and the command's option, for a field of `Request`.
 _ARGUMENTS = {
     "prompt": ("prompt", "--prompt"),
     "negative_prompt": ("negative_prompt", "--negative-prompt"),
@@ -32,31 +33,21 @@ _ARGUMENTS = {
 
 @dataclass(frozen=True)
 class Request:
-    """What to generate. None leaves the pipeline's own default."""
+    """What to load, and what to generate. None leaves the pipeline's own default."""
 
+    model: str
+    device: torch.device
+    dtype: torch.dtype
+    offload: bool
     prompt: str | None
+    image: Path | None
+    size: tuple[int, int] | None
+    frames: int | None
+    steps: int | None
+    seed: int
+    label: int | None
     negative_prompt: str | None = None
-    image: Path | None = None
-    size: tuple[int, int] | None = None
-    frames: int | None = None
-    steps: int | None = None
     guidance: float | None = None
-    seed: int = 0
-    label: int | None = None
-
-
-class _Notes(logging.Handler):
-    """Shows each message once, though a comparison runs the pipeline four times."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._shown: set[str] = set()
-
-    def emit(self, record: logging.LogRecord) -> None:
-        text = " ".join(record.getMessage().split())
-        if text not in self._shown and not _is_about_gates(text):
-            self._shown.add(text)
-            _display.note(f"diffusers: {text}")
 
 
 def _is_about_gates(warning: str) -> bool:
@@ -75,43 +66,39 @@ def libraries(command: str) -> Iterator[None]:
     if not sys.stderr.isatty():
         for library in (diffusers, transformers):
             library.utils.logging.disable_progress_bar()
+    note_once = functools.cache(_display.note)  # A comparison runs the pipeline four times.
+
+    class Notes(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            if not _is_about_gates(text := " ".join(record.getMessage().split())):
+                note_once(f"diffusers: {text}")
+
     logger = diffusers.utils.logging.get_logger("diffusers")
-    handlers, logger.handlers = logger.handlers, [_Notes()]
-    try:
-        with warnings.catch_warnings():
-            for kind in (FutureWarning, DeprecationWarning):
-                warnings.simplefilter("ignore", kind)
-            yield
-    finally:
-        logger.handlers = handlers
+    with patch.object(logger, "handlers", [Notes()]), warnings.catch_warnings():
+        for kind in (FutureWarning, DeprecationWarning):
+            warnings.simplefilter("ignore", kind)
+        yield
 
 
 class Pipeline:
-    def __init__(
-        self,
-        name: str,
-        request: Request,
-        device: torch.device,
-        dtype: torch.dtype,
-        *,
-        offload: bool,
-        fallbacks: Mapping[str, object] | None = None,
-    ) -> None:
+    def __init__(self, request: Request, fallbacks: Mapping[str, object] | None = None) -> None:
         """`fallbacks` fill the fields that `request` leaves out, where the pipeline takes them."""
-        self.name, self.request, self.device = name, request, device
+        from fovea._pretrained import media  # It imports Pillow.
+
+        self.name, self.request, self.device = request.model, request, request.device
         self.steps_done = 0
-        if offload and device.type == "cpu":
+        if request.offload and self.device.type == "cpu":
             raise ValueError("--offload keeps a GPU's idle parts on the CPU; leave it out here")
-        picture = _picture(request.image)
-        self.pipe = _load(name, dtype)
+        picture = next(media.read([request.image], 1)) if request.image else None
+        self.pipe = _load(self.name, request.dtype)
         self.parameters = inspect.signature(self.pipe.__call__).parameters
         self.makes_video = "num_frames" in self.parameters
         self._arguments = self._bind({**vars(request), "image": picture}, fallbacks or {})
         self.pipe.set_progress_bar_config(disable=True)
-        if offload:
-            self.pipe.enable_model_cpu_offload(device=device)
+        if request.offload:
+            self.pipe.enable_model_cpu_offload(device=self.device)
         else:
-            self.pipe.to(device)
+            self.pipe.to(self.device)
 
     @property
     def steps(self) -> int:
@@ -185,11 +172,8 @@ class Pipeline:
             action()
             return step(*args, **kwargs)
 
-        scheduler.step = counted
-        try:
+        with patch.object(scheduler, "step", counted):
             yield {}
-        finally:
-            del scheduler.step
 
 
 def is_pipeline(name: str) -> bool:
@@ -198,15 +182,6 @@ def is_pipeline(name: str) -> bool:
 
         return bool(has_file(name, "model_index.json"))
     return False
-
-
-def _picture(path: Path | None) -> Any:
-    if path is None:
-        return None
-    from fovea._pretrained import media  # It imports Pillow.
-
-    _files.check_readable(path)
-    return next(media.read([path], 1))
 
 
 def _load(name: str, dtype: torch.dtype) -> Any:

@@ -4,6 +4,7 @@ import importlib.util
 import io
 import math
 from contextlib import redirect_stderr, redirect_stdout
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -33,26 +34,34 @@ def check_writer(path: Path, *, is_video: bool) -> None:
         raise RuntimeError("writing a video needs PyAV; install fovea-attention[diffusers]")
 
 
-def write(path: Path, frames: Tensor, fps: int, sound: tuple[Tensor, int] | None) -> None:
-    """`sound` is [channels, samples] and its rate."""
-    from diffusers.utils.export_utils import encode_video
-    from PIL import Image
+@dataclass(frozen=True)
+class Made:
+    frames: Tensor
+    fps: int
+    #: [channels, samples], and its rate.
+    sound: tuple[Tensor, int] | None
+    #: How long it took to make.
+    seconds: float
 
-    levels = (frames * 255).round().clamp(0, 255).to(torch.uint8)
-    with replacing(path) as draft:
-        if path.suffix.lower() in PICTURES:
-            Image.fromarray(levels[0].numpy()).save(draft, quality=95)
-            return
-        with redirect_stderr(io.StringIO()):  # It draws a progress bar of its own.
-            encode_video(levels, fps, str(draft), *(sound or ()))
+    def write(self, path: Path) -> None:
+        from diffusers.utils.export_utils import encode_video
+        from PIL import Image
+
+        levels = (self.frames * 255).round().clamp(0, 255).to(torch.uint8)
+        with replacing(path) as draft:
+            if path.suffix.lower() in PICTURES:
+                Image.fromarray(levels[0].numpy()).save(draft, quality=95)
+                return
+            with redirect_stderr(io.StringIO()):  # It draws a progress bar of its own.
+                encode_video(levels, self.fps, str(draft), *(self.sound or ()))
 
 
-def psnr(frames: Tensor, reference: Tensor) -> float:
-    """In decibels, over all frames together."""
+def psnr(frames: Tensor, reference: Tensor) -> float | None:
+    """In decibels, over all frames together. None if they are identical."""
     squared = sum(
         (a - b).double().square().mean().item() for a, b in zip(frames, reference, strict=True)
     )
-    return -10 * math.log10(squared / len(frames)) if squared else math.inf
+    return -10 * math.log10(squared / len(frames)) if squared else None
 
 
 def lpips(frames: Tensor, reference: Tensor, device: torch.device) -> float | None:

@@ -3,13 +3,49 @@
 import os
 import warnings
 from collections.abc import Sequence
+from typing import Annotated
 
 import torch
+import typer
 
-from fovea import _display
-from fovea.cli.app import app
+from fovea import _display, build_info
+from fovea.cli import bench, capture, generate, info, options, run, tune
+from fovea.cli.help import Command
 
-__all__ = ["main"]
+app = typer.Typer(
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    # Plain help wraps in a narrow terminal, where rich's tables cut the options' names.
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+@app.callback(invoke_without_command=True)
+def _root(
+    context: typer.Context,
+    *,
+    version: Annotated[bool, typer.Option("--version", help="Show the version and exit.")] = False,
+) -> None:
+    """Exact, 8-bit and sparse attention for video and image diffusion. Start with 'fovea demo'."""
+    if version or context.invoked_subcommand is None:
+        print(f"fovea {build_info().version}" if version else context.get_help())
+        raise typer.Exit
+
+
+for command in (
+    run.demo,
+    generate.generate,
+    run.run,
+    capture.capture,
+    bench.bench,
+    tune.tune,
+    info.info,
+):
+    description = options.declare(command)
+    # The whole first sentence, which would otherwise be cut to one line.
+    summary = description.removesuffix(".").partition(". ")[0]
+    app.command(cls=Command, help=description, short_help=f"{summary}.")(command)
 
 
 def main(args: Sequence[str] | None = None) -> int:

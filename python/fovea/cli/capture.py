@@ -1,10 +1,11 @@
 """`fovea capture`."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 from fovea import _display, _files
-from fovea._captures import from_pipeline
+from fovea._captures import recorder
 from fovea._captures.selection import Selection
 from fovea._captures.tensor_file import TensorFile, save_capture
 from fovea._measure import devices
@@ -60,26 +61,33 @@ def capture(
         if not path.is_dir():
             _files.check_readable(path)
     about = {"model": _display.printable(model)}
+    is_capture = Path(model).is_file()
     with needing_extra("capture", "capture"):
-        if is_capture := Path(model).is_file():
-            Outputs([Path(model)]).claim(output)
-        else:
-            _claim(output, model, inputs)
+        from fovea._pretrained.media import pictures_in
+
+        # All of a folder's pictures, not only those that are taken.
+        pictures = [each for path in inputs if path.is_dir() for each in pictures_in(path)]
+        Outputs([Path(model), *inputs, *pictures], None if is_capture else model).claim(output)
     if is_capture:
         if any((inputs, size, tokens, frames, prompt, steps, seed, offload)) or step is not None:
             raise ValueError(
                 f"MODEL is {model}, which is no folder; give a model's folder or hub name, "
                 "or a capture with only --layers and --heads"
             )
-        recorded, about = _excerpt(TensorFile(Path(model)), selection, kept)
+        source = TensorFile(Path(model))
+        selection.check(set(source.layers))
+        recorded = {n: source.load_heads(n, kept)[0] for n in source.layers if n in selection}
+        about = source.about
     elif prompt is not None or is_pipeline(model):
         if tokens or len(inputs) > 1:
             raise ValueError("for a pipeline, give at most one picture, and --size for --tokens")
         picture = next(iter(inputs), None)
-        request = Request(prompt, None, picture, wanted, frames, steps, None, seed, label)
+        request = Request(
+            model, target, stored, offload, prompt, picture, wanted, frames, steps, seed, label
+        )
         with libraries("capture"):
-            pipeline = Pipeline(model, request, target, stored, offload=offload)
-            recorded, step = from_pipeline.record(pipeline, selection, kept, step, stored)
+            pipeline = Pipeline(request)
+            recorded, step = recorder.record_step(pipeline, selection, kept, step, stored)
         about["step"] = f"{step} of {pipeline.steps}"
         if prompt is not None:
             about["prompt"] = _display.printable(prompt)
@@ -89,12 +97,19 @@ def capture(
             f"and none was found at {model}"
         )
     elif inputs:
-        with needing_extra("capture", "capture"):
-            from fovea._captures.from_encoder import load, record
+        with needing_extra("capture", "capture"), _display.progress(1) as begin:
+            from fovea._pretrained.encoders import load, place
 
+            begin(f"loading {model}")
             encoder = load(model, target)
             batch, files = encoder.read(inputs, wanted, tokens, frames)
-        recorded = record(encoder, batch, selection, kept, stored)
+        runs = []
+        with _display.progress(len(batch)) as begin:
+            for pixels in batch:
+                begin("recording")
+                calls = recorder.record(partial(encoder, pixels), selection, kept, stored)
+                runs.append({layer: place(call, encoder, pixels) for layer, call in calls.items()})
+        recorded = recorder.concatenate(runs)
         about["inputs"] = json.dumps([path.name for path in files])
         about["size"] = f"{batch[0].shape[-1]}x{batch[0].shape[-2]}"
     else:
@@ -106,25 +121,6 @@ def capture(
         about["heads"] = spell_layers(kept.numbers())
     save_capture(output, recorded, about)
     _print(output, recorded, about)
-
-
-def _claim(output: Path, model: str, inputs: list[Path]) -> None:
-    from fovea._pretrained import media
-
-    # All of a folder's pictures, not only those that are taken.
-    pictures = [each for path in inputs if path.is_dir() for each in media.pictures_in(path)]
-    Outputs([*inputs, *pictures], model).claim(output)
-
-
-def _excerpt(
-    source: TensorFile, layers: Selection, heads: Selection
-) -> tuple[dict[int, Problem], dict[str, str]]:
-    """Some layers and heads of an earlier capture, and its metadata."""
-    layers.check(set(source.layers))
-    recorded = {
-        layer: source.load_heads(layer, heads)[0] for layer in source.layers if layer in layers
-    }
-    return recorded, source.about
 
 
 def _print(output: Path, recorded: dict[int, Problem], about: dict[str, str]) -> None:

@@ -4,13 +4,12 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from fovea import Config, Sage, _display, accelerate
 from fovea._display import Json
@@ -19,7 +18,6 @@ from fovea._pretrained import pixels
 from fovea._pretrained.pipeline import Pipeline, Request, libraries
 from fovea.cli import options
 from fovea.cli.outputs import Outputs
-from fovea.integrations._report import Row
 
 _DEFAULT_FPS = 16
 # The width of Wan 1.3B, to which TensorRT-LLM gives a finer recipe.
@@ -69,7 +67,7 @@ def generate(
         replace(settings, quant=Sage())  # Refuses a config that cannot be 8-bit, before loading.
     if guidance is not None and not math.isfinite(guidance):
         raise ValueError(f"--guidance is {guidance}; use a finite number")
-    request = Request(prompt, negative_prompt, image, wanted, frames, steps, guidance, seed, label)
+    asked = (prompt, image, wanted, frames, steps, seed, label, negative_prompt, guidance)
     with (
         libraries("generate"),
         _ranks(settings, device) as (target, is_first),
@@ -77,7 +75,7 @@ def generate(
     ):
         # Before the slow loading, unless the name waits for the kind of pipeline.
         written = _claim(files, output, compare=compare) if output else []
-        pipeline = Pipeline(model, request, target, dtype.as_torch(), offload=offload)
+        pipeline = Pipeline(Request(model, target, dtype.as_torch(), offload, *asked))
         output = output or Path("output.mp4" if pipeline.makes_video else "output.png")
         pixels.check_writer(output, is_video=pipeline.makes_video)
         written = written or _claim(files, output, compare=compare)
@@ -86,6 +84,8 @@ def generate(
         with accelerate(pipeline.pipe, settings) as handle:
             made = _make(pipeline, "fovea", fps, warm=compare)
         calls, (count, height, width, _) = handle.report(), made.frames.shape
+        # fovea's kernels are named with their backend, as in "exact on sm90".
+        ran_fovea = any(row.calls > 0 and " on " in row.kernel for row in calls)
         report: Json = {
             **reports.header("fovea-generate", target),
             "model": model,
@@ -95,7 +95,7 @@ def generate(
             "size": f"{width}x{height}",
             "seconds": made.seconds,
             "attention": [asdict(row) for row in calls],
-            "accelerated": settings.parallel.ranks > 1 or any(map(_is_foveas, calls)),
+            "accelerated": settings.parallel.ranks > 1 or ran_fovea,
             "stock": None,
         }
         if not is_first:
@@ -106,7 +106,12 @@ def generate(
         if compare:
             stock = _make(pipeline, "stock", fps, warm=True)
             stock.write(files.lasting_draft(written[1]))
-            report["stock"] = {"output": str(written[1]), **_compare(made, stock, target)}
+            report["stock"] = {
+                "output": str(written[1]),
+                "seconds": stock.seconds,
+                "psnr": pixels.psnr(made.frames, stock.frames),
+                "lpips": pixels.lpips(made.frames, stock.frames, target),
+            }
     lines = [*str(calls).splitlines(), "", *_summary(report)]
     _display.show(report, lambda _: _display.say(*lines), as_json=as_json)
 
@@ -116,11 +121,6 @@ def _claim(files: Outputs, output: Path, *, compare: bool) -> list[Path]:
     for path in written:
         files.claim(path)
     return written
-
-
-def _is_foveas(row: Row) -> bool:
-    """fovea's kernels are named with their backend, as in "exact on sm90"."""
-    return row.calls > 0 and " on " in row.kernel
 
 
 @contextmanager
@@ -144,24 +144,13 @@ def _ranks(config: Config, device: str) -> Iterator[tuple[torch.device, bool]]:
 
 
 def _tensorrt_llm_recipe(pipe: Any) -> Sage:
-    model = getattr(pipe, "transformer", None)
-    is_wan = model is not None and type(model).__name__.startswith("Wan")
-    is_small = is_wan and model and model.config.num_attention_heads == _SMALL_WAN_HEADS
+    model: Any = getattr(pipe, "transformer", None)
+    is_wan = type(model).__name__.startswith("Wan")
+    is_small = is_wan and model.config.num_attention_heads == _SMALL_WAN_HEADS
     return Sage(k_block=4 if is_small else 16)
 
 
-@dataclass(frozen=True)
-class _Made:
-    frames: Tensor
-    fps: int
-    sound: tuple[Tensor, int] | None
-    seconds: float
-
-    def write(self, path: Path) -> None:
-        pixels.write(path, self.frames, self.fps, self.sound)
-
-
-def _make(pipeline: Pipeline, label: str, fps: int | None, *, warm: bool) -> _Made:
+def _make(pipeline: Pipeline, label: str, fps: int | None, *, warm: bool) -> pixels.Made:
     rate = next((name for name in ("frame_rate", "fps") if name in pipeline.parameters), None)
     fps = fps or round((rate and pipeline.parameters[rate].default) or _DEFAULT_FPS)
     changes: Json = {rate: fps} if rate else {}
@@ -171,16 +160,7 @@ def _make(pipeline: Pipeline, label: str, fps: int | None, *, warm: bool) -> _Ma
     sound = None
     if getattr(result, "audio", None) is not None and hasattr(pipeline.pipe, "vocoder"):
         sound = (result.audio[0].float().cpu(), pipeline.pipe.vocoder.config.output_sampling_rate)
-    return _Made(pixels.of(result), fps, sound, seconds)
-
-
-def _compare(made: _Made, stock: _Made, device: torch.device) -> Json:
-    decibels = pixels.psnr(made.frames, stock.frames)
-    return {
-        "seconds": stock.seconds,
-        "psnr": decibels if math.isfinite(decibels) else None,
-        "lpips": pixels.lpips(made.frames, stock.frames, device),
-    }
+    return pixels.Made(pixels.of(result), fps, sound, seconds)
 
 
 def _extent(report: Json) -> str:

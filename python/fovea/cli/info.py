@@ -20,16 +20,12 @@ def info(*, check: bool = False, device: str = "auto", as_json: bool = False) ->
     elif device != "auto":
         raise ValueError(f"--device is {device}, but only --check takes a device; add --check")
     else:
-        _list(as_json=as_json)
-
-
-def _list(*, as_json: bool) -> None:
-    found = []
-    for device in (devices.CPU, *devices.gpus()):
-        backend, reason = devices.backend(device)
-        found.append({**devices.describe(device), "backend": backend, "reason": reason})
-    report = {"format": "fovea-info", "version": 1, "software": devices.software()}
-    _display.show({**report, "devices": found}, _print_devices, as_json=as_json)
+        found = []
+        for each in (devices.CPU, *devices.gpus()):
+            backend, reason = devices.backend(each)
+            found.append({**devices.describe(each), "backend": backend, "reason": reason})
+        report = {"format": "fovea-info", "version": 1, "software": devices.software()}
+        _display.show({**report, "devices": found}, _print_devices, as_json=as_json)
 
 
 def _check(name: str, *, as_json: bool) -> None:
@@ -89,13 +85,8 @@ def _print_devices(report: Json) -> None:
 
 
 def _cells(kernel: Json) -> list[str]:
-    return [
-        kernel["kernel"],
-        str(kernel["cases"]),
-        figure(kernel["error"], ".4f"),
-        figure(kernel["bound"], ".4f"),
-        "ok" if kernel["passed"] else "FAILED",
-    ]
+    errors = [figure(kernel[key], ".4f") for key in ("error", "bound")]
+    return [kernel["kernel"], str(kernel["cases"]), *errors, "ok" if kernel["passed"] else "FAILED"]
 
 
 def _print_check(report: Json) -> None:

@@ -1,6 +1,7 @@
 """The report of `fovea run` and `fovea demo`, as JSON and as tables."""
 
 import statistics
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from functools import partial
 
@@ -22,11 +23,7 @@ r the query, b the batch item and L the layer."""
 
 
 def build(
-    about: Json,
-    device: torch.device,
-    budget: timing.Budget,
-    settings: Settings,
-    layers: list[Json],
+    about: Json, device: torch.device, budget: timing.Budget, settings: Settings, layers: list[Json]
 ) -> Json:
     names = dict.fromkeys(result["mode"] for layer in layers for result in layer["results"])
     return {
@@ -47,6 +44,11 @@ def _summarise(layers: list[Json], mode: str) -> Json:
     ms = sum(result["ms"] for result in results.values())
     baseline = sum(layer["results"][0]["ms"] for layer in layers if layer["layer"] in results)
     router = results[worst]["router"]
+
+    def worst_of(key: str) -> Json:
+        places = ({"layer": layer, **result[key]} for layer, result in results.items())
+        return max(places, key=lambda place: place["error"])
+
     return {
         "mode": mode,
         "router": router,
@@ -58,14 +60,9 @@ def _summarise(layers: list[Json], mode: str) -> Json:
         "cosine": None if broken else min(result["cosine"] for result in results.values()),
         "worst_layer": worst,
         "mean_error": None if broken else statistics.fmean(r["error"] for r in results.values()),
-        "worst_head": None if broken else _worst(results, "worst_head"),
-        "worst_row": None if broken else _worst(results, "worst_row"),
+        "worst_head": None if broken else worst_of("worst_head"),
+        "worst_row": None if broken else worst_of("worst_row"),
     }
-
-
-def _worst(results: dict[int, Json], key: str) -> Json:
-    layer = max(results, key=lambda layer: results[layer][key]["error"])
-    return {"layer": layer, **results[layer][key]}
 
 
 def check(report: Json, *, as_json: bool) -> None:
@@ -105,11 +102,7 @@ def as_text(report: Json) -> None:
     _display.say(f"Input   {about['name']}")
     if about["model"]:
         _display.say(f"Model   {about['model']:.200}")
-    shapes: dict[str, set[int]] = {}
-    for layer in layers:
-        shapes.setdefault(shape_label(layer), set()).add(layer["layer"])
-    for shape, numbers in shapes.items():
-        _display.say(f"Shape   {shape}" + f" (layers {spell_layers(numbers)})" * (len(shapes) > 1))
+    _display.say(*_each_once(layers, lambda layer: [f"Shape   {shape_label(layer)}"]))
     _display.say(f"Device  {devices.label(report['device'])}")
     if sparse := settings_label(report["settings"], report["summary"]):
         _display.say(f"Sparse  {sparse}")
@@ -131,19 +124,19 @@ def as_text(report: Json) -> None:
             for result in report["summary"]
         ]
         _display.table([*header, "worst layer", "mean error"], rows)
-    _print_skipped(layers)
+    if skipped := list(_each_once(layers, lambda layer: skipped_lines(layer["skipped"]))):
+        _display.say("", *skipped)
     _print_notes(report)
 
 
-def _print_skipped(layers: list[Json]) -> None:
+def _each_once(layers: list[Json], lines_of: Callable[[Json], list[str]]) -> Iterator[str]:
+    """The layers' lines. One that does not hold for all of them names its layers."""
     lines: dict[str, set[int]] = {}
     for layer in layers:
-        for line in skipped_lines(layer["skipped"]):
+        for line in lines_of(layer):
             lines.setdefault(line, set()).add(layer["layer"])
-    if lines:
-        _display.say("")
     for line, numbers in lines.items():
-        _display.say(line + f" (layers {spell_layers(numbers)})" * (len(numbers) < len(layers)))
+        yield line + f" (layers {spell_layers(numbers)})" * (len(numbers) < len(layers))
 
 
 def _print_notes(report: Json) -> None:

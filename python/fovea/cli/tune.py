@@ -1,10 +1,8 @@
 """`fovea tune`."""
 
 import re
-from collections.abc import Sequence
 from dataclasses import asdict, replace
 from enum import Enum
-from functools import partial
 from pathlib import Path
 
 from fovea import Sage, _display, tuning
@@ -13,12 +11,11 @@ from fovea._measure import devices, modes, reports, timing, workloads
 from fovea._measure.layer_search import Goal
 from fovea._measure.problem import shape_label
 from fovea._measure.workloads import Workload
-from fovea._pretrained.pipeline import Pipeline, Request, libraries
-from fovea.cli import options, tune_model
-from fovea.cli.outputs import Outputs
+from fovea._pretrained.pipeline import Request, libraries
+from fovea.cli import options
+from fovea.cli.tune_model import tune_model
 from fovea.config._policy import SOL_CUTOFF
-from fovea.tuning import Shape
-from fovea.tuning._shape import describe
+from fovea.tuning._shape import Shape, describe
 
 _METHODS: dict[str, str | Sage] = {
     "sdpa": "sdpa",
@@ -82,17 +79,11 @@ def tune(
     if max_error is not None:
         if len(names) != 1 or any((shape, keys, kv_heads, causal, mask, allow, quick)):
             raise ValueError("--max-error takes one MODEL, and none of the options for shapes")
-        goal, wanted_size = Goal(max_error, cutoff, rows), options.parse_size(size)
-        request = Request(
-            prompt or None, None, image, wanted_size, frames, steps, None, seed, label
-        )
-        where = (devices.choose(device), dtype.as_torch())
-        name, output = names[0], output or Path("fovea.yaml")
+        goal = Goal(max_error, cutoff, rows)
+        asked = (prompt or None, image, options.parse_size(size), frames, steps, seed, label)
+        request = Request(names[0], devices.choose(device), dtype.as_torch(), offload, *asked)
         with libraries("tune"):
-            load = partial(
-                Pipeline, name, request, *where, offload=offload, fallbacks=tune_model.FALLBACKS
-            )
-            tune_model.tune_model(load, goal, output, Outputs([image], name), as_json=as_json)
+            tune_model(request, goal, output or Path("fovea.yaml"), as_json=as_json)
         return
     is_model = any("/" in name or Path(name, "model_index.json").is_file() for name in names)
     for_a_model = (output, prompt, image, size, frames, steps, seed, offload, label is not None)
@@ -119,9 +110,17 @@ def tune(
         with _display.progress(1) as begin:
             begin(f"{name} ({position} of {len(shapes)})")
             result = tuning.tune(wanted, target, [_METHODS[each] for each in allowed], quick=quick)
-        report["shapes"].append(_entry(name, wanted, result))
+        entry = {
+            "name": name,
+            **describe(wanted),
+            "winner": result.winner and result.winner.name,
+            "exact_winner": result.exact_winner and result.exact_winner.name,
+            "cache_error": result.cache_error,
+            "trials": [trial.describe() for trial in result.trials],
+        }
+        report["shapes"].append(entry)
         if not as_json:
-            _print(report["shapes"][-1])
+            _print(entry)
     if as_json:
         print(_display.to_json(report))
     _check(report["shapes"])
@@ -144,31 +143,15 @@ def _shape_of(workload: Workload, kv_heads: int | None = None) -> Shape:
     return Shape(**shared, kv_heads=kv_heads or workload.heads)
 
 
-def _entry(name: str, shape: Shape, result: tuning.Result) -> Json:
-    return {
-        "name": name,
-        **describe(shape),
-        "winner": result.winner.name if result.winner else None,
-        "exact_winner": result.exact_winner.name if result.exact_winner else None,
-        "cache_error": result.cache_error,
-        "trials": [trial.describe() for trial in result.trials],
-    }
-
-
 def _print(entry: Json) -> None:
     label = shape_label({**entry, "masked": entry["mask"], "grid": None, "sink": None})
     _display.say("", f"{entry['name']}: {label}")
     timed = [trial for trial in entry["trials"] if trial["status"] == "ok"]
     sdpa = next((trial["ms"] for trial in timed if trial["candidate"] == "sdpa"), None)
-    rows = [
-        [
-            trial["candidate"],
-            three_digits(trial["ms"]),
-            figure(sdpa and sdpa / trial["ms"], ".2f", "x"),
-            figure(trial["error"], ".4f"),
-        ]
-        for trial in timed
-    ]
+    rows = []
+    for trial in timed:
+        ms, speedup = three_digits(trial["ms"]), figure(sdpa and sdpa / trial["ms"], ".2f", "x")
+        rows.append([trial["candidate"], ms, speedup, figure(trial["error"], ".4f")])
     if rows:
         _display.table(["candidate", "ms", "speed-up", "error"], rows)
     for trial in entry["trials"]:
@@ -179,7 +162,7 @@ def _print(entry: Json) -> None:
         _display.say(f"Choice without 8 bits: {entry['exact_winner']}")
 
 
-def _check(entries: Sequence[Json]) -> None:
+def _check(entries: list[Json]) -> None:
     """Fails for the first shape with a wrong result or without a saved choice."""
     for entry in entries:
         if wrong := [each["candidate"] for each in entry["trials"] if each["status"] == "wrong"]:

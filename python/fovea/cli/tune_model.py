@@ -2,7 +2,6 @@
 
 import math
 import statistics
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,7 +9,7 @@ from fovea import _display
 from fovea._display import Json, three_digits
 from fovea._measure import devices, layer_search, reports
 from fovea._measure.layer_search import EXACT, Cell, Goal, Table
-from fovea._pretrained.pipeline import Pipeline
+from fovea._pretrained.pipeline import Pipeline, Request
 from fovea._words import prefixing
 from fovea.cli.outputs import Outputs
 from fovea.config._sections import PHASES
@@ -19,22 +18,20 @@ from fovea.integrations._accelerate import denoisers
 from fovea.integrations._registry import adapter_for
 
 #: For a pipeline that takes them, unless the user gives others.
-FALLBACKS = {
+_FALLBACKS = {
     "prompt": "A red fox trots along a forest path at sunrise, and leaves drift past the camera",
     "steps": 8,
 }
 
 
-def tune_model(
-    load: Callable[[], Pipeline], goal: Goal, output: Path, files: Outputs, *, as_json: bool
-) -> None:
+def tune_model(request: Request, goal: Goal, output: Path, *, as_json: bool) -> None:
     if output.suffix.lower() not in (".yaml", ".yml"):
         raise ValueError(f"--output is {output}; end the config's name in .yaml")
-    chart = output.with_suffix(".png")
+    chart, files = output.with_suffix(".png"), Outputs([request.image], request.model)
     files.claim(output)
     with prefixing("the heat map is named after --output, and ", OSError):
         files.claim(chart)
-    pipeline = load()
+    pipeline = Pipeline(request, _FALLBACKS)
     models = denoisers(pipeline.pipe).items()
     if any(adapter_for(model, name).is_trained_sparse() for name, model in models):
         raise NotImplementedError(

@@ -163,21 +163,15 @@ def _read(settings: Mapping[str, object]) -> tuple[dict[str, object], list[str]]
         for key, value in found.items()
         if key in known[1:] and not (key in _INHERITED and read.says(value, "inherit"))
     }
-
-    def adopt(key: str, found: Mapping[str, object]) -> None:
+    for key in [key for key in ("parallel", *foreign) if key in values]:
+        if key.startswith("parallel"):
+            parallel, lacking = _trtllm.read_parallel(key, values.pop(key))
+            found, unused = {"parallel": parallel}, unused + lacking
+        else:
+            found = _trtllm.read_attention(key, values.pop(key))
         if twice := [name for name in found if name in values]:
             raise ValueError(f"{key} sets {twice[0]}, which is set elsewhere too; keep one")
-        values.update(found)
-
-    for key in ("parallel", *foreign):
-        if key in values:
-            value = values.pop(key)
-            if key.startswith("parallel"):
-                parallel, lacking = _trtllm.read_parallel(key, value)
-                adopt(key, {"parallel": parallel})
-                unused += lacking
-            else:
-                adopt(key, _trtllm.read_attention(key, value))
+        values |= found
     preset = values.pop("preset", None)
     start = {} if read.is_nothing(preset) else PRESETS[read.word("preset", preset, PRESETS)]
     return read.given({**start, **values}), unused

@@ -17,9 +17,9 @@ from fovea._checks import check_type
 from fovea._files import replacing
 from fovea._info import build_info
 from fovea._measure import devices
-from fovea.tuning._candidates import EXACT_METHODS, Allowed, Candidate, candidates, to_device
+from fovea.tuning import _candidates
+from fovea.tuning._candidates import EXACT_METHODS, Allowed, Candidate, Trial
 from fovea.tuning._shape import Shape, describe, shape_class
-from fovea.tuning._trial import Trial, fastest
 
 _FORMAT = "fovea-tuning"
 _VERSION = 1
@@ -39,8 +39,8 @@ def lookup(
 ) -> Candidate | None:
     """The winner that `tune` saved for this class of shapes, or None. It runs no kernel."""
     check_type("shape", shape, Shape)
-    device = to_device(device)
-    allowed = candidates(allow, device)
+    device = _candidates.to_device(device)
+    allowed = _candidates.candidates(allow, device)
     key = _key(shape, device, allowed)
     try:
         entry = _read(_path(key))
@@ -54,7 +54,7 @@ def lookup(
 
 def save(shape: Shape, device: torch.device, trials: Sequence[Trial]) -> str | None:
     """Records the fastest of `trials`. Returns what prevented that, or None."""
-    winner = fastest(trials)
+    winner = _candidates.fastest(trials)
     key = _key(shape, device, [trial.candidate for trial in trials])
     path = _path(key)
     entry = {

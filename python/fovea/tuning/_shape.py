@@ -7,15 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fovea._checks import (
-    FLOATS,
-    MASKS,
-    check_dtype,
-    check_layout,
-    check_tensor,
-    check_type,
-    to_int,
-)
+from fovea import _checks
 from fovea._measure.problem import Problem
 
 _SIZES = ("batch", "queries", "keys", "heads", "kv_heads", "head_dim")
@@ -43,14 +35,14 @@ class Shape:
 
     def __post_init__(self) -> None:
         for name in _SIZES:
-            size = to_int(name, getattr(self, name))
+            size = _checks.to_int(name, getattr(self, name))
             if size < 1:
                 raise ValueError(f"{name} is {size}; it must be at least 1")
             object.__setattr__(self, name, size)  # JSON takes no NumPy integer.
         if self.heads % self.kv_heads:
             raise ValueError(f"kv_heads is {self.kv_heads}; it must divide heads, {self.heads}")
-        check_dtype("dtype", self.dtype, FLOATS)
-        check_type("causal", self.causal, bool)
+        _checks.check_dtype("dtype", self.dtype, _checks.FLOATS)
+        _checks.check_type("causal", self.causal, bool)
         if self.mask not in _MASKS:
             raise ValueError(f"mask is {self.mask!r:.40}; use {' or '.join(map(repr, _MASKS))}")
 
@@ -66,11 +58,14 @@ class Shape:
         mask: Tensor | None = None,
     ) -> "Shape":
         """The shape of `fovea.attention` with these arguments. It reads no tensor's data."""
-        check_tensor("q", q)
-        check_tensor("k", k)
-        check_tensor("v", v)
+        _checks.check_tensor("q", q)
+        _checks.check_tensor("k", k)
+        _checks.check_tensor("v", v)
+        kind = None
         if mask is not None:
-            check_tensor("mask", mask, MASKS)
+            _checks.check_tensor("mask", mask, _checks.MASKS)
+            kind = "boolean" if mask.dtype == torch.bool else "additive"
+            kind = kind if is_key_mask(mask) else f"{kind} matrix"
         if q.dim() != 4 or k.dim() != 4 or k.shape != v.shape or q.shape[::3] != k.shape[::3]:
             raise ValueError(
                 f"q, k and v are {list(q.shape)}, {list(k.shape)} and {list(v.shape)}; "
@@ -87,13 +82,13 @@ class Shape:
             head_dim=head_dim,
             dtype=q.dtype,
             causal=causal,
-            mask=None if mask is None else _mask_kind(mask),
+            mask=kind,
         )
 
 
 def as_nhd(tensor: Tensor, layout: str) -> Tensor:
     """A view in the NHD layout. Applied to that view, it gives `layout` back."""
-    check_layout("layout", layout)
+    _checks.check_layout("layout", layout)
     return tensor if layout == "NHD" else tensor.transpose(1, 2)
 
 
@@ -101,11 +96,6 @@ def is_key_mask(mask: Tensor) -> bool:
     """By its shape and strides alone."""
     heads_and_queries = zip(mask.shape[-3:-1], mask.stride()[-3:-1], strict=True)
     return not any(size > 1 and stride != 0 for size, stride in heads_and_queries)
-
-
-def _mask_kind(mask: Tensor) -> str:
-    kind = "boolean" if mask.dtype == torch.bool else "additive"
-    return kind if is_key_mask(mask) else f"{kind} matrix"
 
 
 def describe(shape: Shape) -> dict[str, Any]:

@@ -9,10 +9,9 @@ import torch
 from fovea import _torch
 from fovea._checks import check_type
 from fovea._measure import timing
-from fovea.tuning import _cache
-from fovea.tuning._candidates import EXACT_METHODS, Allowed, Candidate, candidates, to_device
+from fovea.tuning import _cache, _candidates
+from fovea.tuning._candidates import EXACT_METHODS, Allowed, Candidate, Trial, fastest, run_trial
 from fovea.tuning._shape import Shape, make_problem
-from fovea.tuning._trial import Trial, fastest, run_trial
 
 _CHECKED_ROWS = 256
 
@@ -57,8 +56,8 @@ def tune(
     """
     _check_can_tune()
     check_type("shape", shape, Shape)
-    device = to_device(device)
-    allowed = candidates(allow, device)
+    device = _candidates.to_device(device)
+    allowed = _candidates.candidates(allow, device)
     budget = timing.BRIEF if quick else timing.SUSTAINED
     # Events are recorded on the current device. Autocast would change PyTorch's arithmetic alone.
     current = torch.cuda.device(device) if device.type == "cuda" else nullcontext()

@@ -360,7 +360,7 @@ def prefer_fixture(monkeypatch, kernels):
 
     def prefer(*words):
         def trial(candidate, problem, *_):
-            if reason := tuning._trial._refusal(candidate, problem):
+            if reason := tuning._candidates._refusal(candidate, problem):
                 return tuning.Trial(candidate, "unavailable", reason=reason)
             ranks = (rank for rank, word in enumerate(words) if candidate.name.startswith(word))
             return tuning.Trial(candidate, "ok", ms=1 + next(ranks, 9))

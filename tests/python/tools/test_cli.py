@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 
 import fovea
 from fovea._measure import devices
-from fovea.cli.app import app
+from fovea.cli import app
 
 
 def test_module_runs_without_importing_slow_packages():

@@ -192,7 +192,8 @@ def test_masks_and_flags_survive(tmp_path, keys, settings):
         q, (k, v) = torch.randn(2, 4, 6, 8), torch.randn(2, 2, 2, keys, 8)
         outputs.append(scaled_dot_product_attention(q, k, v, enable_gqa=True, **settings()))
 
-    runs = [recorder.record(forward, Selection(None), torch.float32) for _ in range(2)]
+    every = Selection(None)
+    runs = [recorder.record(forward, every, every, torch.float32) for _ in range(2)]
     save_capture(tmp_path / "c", recorder.concatenate(runs), {})
     layer = TensorFile(tmp_path / "c").load(0)
     replayed = layer.reference(layer.sample_rows(0)).float()
@@ -255,7 +256,7 @@ def test_damaged_weights(cli, vit):
 
 
 def test_missing_extra(cli, vit, monkeypatch):
-    monkeypatch.setitem(sys.modules, "fovea._captures.from_encoder", None)
+    monkeypatch.setitem(sys.modules, "fovea._pretrained.encoders", None)
     cli.refuses("capture", vit, picture(), saying="fovea-attention[capture]")
 
 

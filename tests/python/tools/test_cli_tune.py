@@ -6,7 +6,7 @@ import torch
 import fovea
 from fovea import Sage, tuning
 from fovea._measure import devices, workloads
-from fovea.tuning import Shape, _candidates, _trial
+from fovea.tuning import Shape, _candidates
 
 from ..support.modes import why_no_fp8
 
@@ -60,7 +60,7 @@ def test_device_without_a_kernel(cli, device, monkeypatch):
     def refuse(*_, **__):
         raise NotImplementedError("no kernel for 7.5")
 
-    monkeypatch.setattr(_trial, "explain", refuse)
+    monkeypatch.setattr(_candidates, "explain", refuse)
     monkeypatch.setattr(devices, "backend", lambda _: (None, "no kernel for 7.5"))
     out = cli.ok("tune", *SMALL, "--device", device).out
     assert "is unavailable: no kernel for 7.5" in out

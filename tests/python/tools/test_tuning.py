@@ -14,7 +14,7 @@ import torch
 import fovea
 from fovea import Sage, tuning
 from fovea._measure import devices, problem, timing
-from fovea.tuning import Candidate, Shape, _cache, _candidates, _trial
+from fovea.tuning import Candidate, Shape, _cache, _candidates
 
 SHAPE = Shape(batch=1, queries=200, keys=200, heads=2, kv_heads=2, head_dim=64)
 ALL = ("sdpa", "exact", Sage())
@@ -130,7 +130,7 @@ def test_pytorch_is_checked_too(clock, monkeypatch):
     assert (result.trials[0].status, result.winner) == ("wrong", Candidate("cpu"))
 
 
-@pytest.mark.parametrize(("module", "name"), [(_trial, "explain"), (_candidates, "attention")])
+@pytest.mark.parametrize(("module", "name"), [(_candidates, "explain"), (_candidates, "attention")])
 def test_device_without_a_kernel(device, monkeypatch, module, name):
     monkeypatch.setattr(module, name, raising(NotImplementedError("no kernel for 7.5")))
     result = tuning.tune(SHAPE, device, ALL)

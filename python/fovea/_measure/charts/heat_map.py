@@ -13,15 +13,9 @@ from fovea._display import Json
 from fovea._measure.charts import FAINT, INK, save
 from fovea._measure.layer_search import SETTINGS
 
-#: Oranges up to the bound, and purples above it.
-_ERRORS = ListedColormap(
-    np.vstack(
-        [
-            colormaps["Oranges"](np.linspace(0, 0.85, 128)),
-            colormaps["Purples"](np.linspace(0.3, 1, 128)),
-        ]
-    )
-).with_extremes(over="black", bad="white")
+_UP_TO_BOUND = colormaps["Oranges"](np.linspace(0, 0.85, 128))
+_ABOVE_BOUND = colormaps["Purples"](np.linspace(0.3, 1, 128))
+_ERRORS = ListedColormap([*_UP_TO_BOUND, *_ABOVE_BOUND]).with_extremes(over="black", bad="white")
 _DENSITIES = colormaps["Blues"].with_extremes(bad="white")
 
 
@@ -60,18 +54,14 @@ def draw(report: Json, path: Path) -> None:
 def _error_scale(bound: float, top: float) -> Normalize:
     """Linear in the first half, up to `bound`, and logarithmic in the second, up to `top`."""
     span = math.log(top / bound)
-    return FuncNorm(
-        (
-            lambda x: np.minimum(x, bound) / bound + np.log(np.maximum(x, bound) / bound) / span,
-            lambda y: bound * np.minimum(y, 1) * np.exp(np.maximum(y - 1, 0) * span),
-        ),
-        0,
-        top,
+    there_and_back = (
+        lambda x: np.minimum(x, bound) / bound + np.log(np.maximum(x, bound) / bound) / span,
+        lambda y: bound * np.minimum(y, 1) * np.exp(np.maximum(y - 1, 0) * span),
     )
+    return FuncNorm(there_and_back, 0, top)
 
 
 def _value(cell: Json, name: str, measure: str) -> float:
-    if name not in cell["trials"]:
-        return math.nan
-    value: float | None = cell["trials"][name][measure]
+    """NaN for a setting that was not tried, and beyond the scale for an output that held NaN."""
+    value: float | None = cell["trials"].get(name, {}).get(measure, math.nan)
     return 1e9 if value is None else value

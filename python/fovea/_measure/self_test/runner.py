@@ -74,7 +74,12 @@ def _trials(
     if isinstance(case, NormRopeCase):
         trial = _Trial(case, EXACT, device.type, kernel=f"norm_rope_{case.pairs}")
         with _recording(trial):
-            _attempt_norm_rope(trial, case, device)
+            arguments = case.arguments(device)
+            x = arguments["x"]
+            # A GPU's backends share this kernel, so it is listed under the device's own.
+            trial.backend = fovea.explain(x, x, x).backend
+            out = fovea.norm_rope(**arguments, out=torch.full_like(x, math.nan))
+            _judge(trial, out.cpu(), case.answer())
         yield trial
         return
     sample = case.make()
@@ -105,15 +110,6 @@ def _attempt(trial: _Trial, sample: Sample, device: torch.device) -> None:
     out = torch.full_like(arguments["q"], math.nan)
     sample.attend(out, **arguments)
     _judge(trial, out.cpu(), sample.answer(device))
-
-
-def _attempt_norm_rope(trial: _Trial, case: NormRopeCase, device: torch.device) -> None:
-    arguments = case.arguments(device)
-    x = arguments["x"]
-    # A GPU's backends share this kernel, so it is listed under the one that serves the device.
-    trial.backend = fovea.explain(x, x, x).backend
-    out = fovea.norm_rope(**arguments, out=torch.full_like(x, math.nan))
-    _judge(trial, out.cpu(), case.answer())
 
 
 def _judge(trial: _Trial, out: Tensor, answer: Tensor) -> None:
