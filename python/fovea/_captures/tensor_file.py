@@ -153,7 +153,7 @@ def save_capture(path: Path, layers: Mapping[int, Problem], about: Mapping[str, 
         metadata[prefix + "scale"] = repr(problem.score_scale())
         metadata[prefix + "causal"] = str(problem.causal).lower()
         if problem.grid:
-            metadata[prefix + "grid"] = tokens.spell_grid(problem.grid)
+            metadata[prefix + "grid"] = "x".join(map(str, problem.grid))
         if problem.sink:
             metadata[prefix + "sink"] = ":".join(map(str, problem.sink))
     _save(path, tensors, metadata)

@@ -49,19 +49,15 @@ PARSERS: Mapping[str, Callable[[str, str], Any]] = {
 }
 
 
-def spell_grid(grid: Grid) -> str:
-    return "x".join(map(str, grid))
-
-
 def check(problem: Problem) -> None:
     """Refuses a grid and a sink that do not account for the queries."""
     tokens = problem.q.shape[1]
     start, stop = problem.sink or (0, 0)
     if stop > tokens:
         raise ValueError(f"the sink is {start}:{stop}, but q has {tokens:,} tokens")
-    if problem.grid and math.prod(problem.grid) + stop - start != tokens:
+    if (grid := problem.grid) and math.prod(grid) + stop - start != tokens:
         raise ValueError(
-            f"the grid {spell_grid(problem.grid)} has {math.prod(problem.grid):,} tokens and the "
+            f"the grid {'x'.join(map(str, grid))} has {math.prod(grid):,} tokens and the "
             f"sink {stop - start:,}, but q has {tokens:,}; correct them with --grid and --sink"
         )
 

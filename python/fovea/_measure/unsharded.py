@@ -54,15 +54,9 @@ def measure(
 def _add(entry: Json, result: Result, mode: Mode, *, mask_cost: float | None = None) -> Json:
     """Checks a result and appends it to `entry`, which is returned."""
     results, extra = entry["results"], result.extra_bytes
-    results.append(
-        {
-            **asdict(result),
-            "extra_share": None if extra is None else extra / entry["input_bytes"],
-            "masked": mask_cost is not None,
-            "mask_cost": mask_cost,
-            **mode.judge(result.error),
-        }
-    )
+    share = None if extra is None else extra / entry["input_bytes"]
+    costs = {"extra_share": share, "masked": mask_cost is not None, "mask_cost": mask_cost}
+    results.append(asdict(result) | costs | mode.judge(result.error))
     exact = next((each["ms"] for each in results if each["mode"] == modes.EXACT.name), None)
     for each in results:
         each["over_exact"] = exact / each["ms"] if exact and each["router"] else None

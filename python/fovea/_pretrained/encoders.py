@@ -185,7 +185,8 @@ class ClipModel:
                 f"{self.name} has positions only for {self.frames} frames of "
                 f"{self.size[0]}x{self.size[1]}; leave out --frames, --size and --tokens"
             )
-        if (count := math.prod(self._grid(frames, *(size or self.size)[::-1]))) > _MAX_CLIP_TOKENS:
+        count = frames * math.prod(size or self.size) // math.prod(self.tubelet)
+        if count > _MAX_CLIP_TOKENS:
             raise ValueError(
                 f"a clip would have {count:,} tokens, and the limit is {_MAX_CLIP_TOKENS:,}; "
                 "lower --frames or the size"
@@ -210,9 +211,6 @@ class ClipModel:
 
     def grid(self, pixels: Tensor) -> Grid:
         _, frames, _, height, width = pixels.shape
-        return self._grid(frames, height, width)
-
-    def _grid(self, frames: int, height: int, width: int) -> Grid:
         return frames // self.tubelet[0], height // self.tubelet[1], width // self.tubelet[2]
 
     def _side(self, size: Size | None, tokens: int | None, frames: int) -> Size | None:

@@ -1,6 +1,5 @@
 """Loading a diffusers pipeline and running it, for `generate`, `tune` and `capture`."""
 
-import functools
 import inspect
 import logging
 import re
@@ -8,8 +7,9 @@ import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache, partial, wraps
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -66,7 +66,7 @@ def libraries(command: str) -> Iterator[None]:
     if not sys.stderr.isatty():
         for library in (diffusers, transformers):
             library.utils.logging.disable_progress_bar()
-    note_once = functools.cache(_display.note)  # A comparison runs the pipeline four times.
+    note_once = cache(_display.note)  # A comparison runs the pipeline four times.
 
     class Notes(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
@@ -108,28 +108,28 @@ class Pipeline:
         return steps
 
     def _bind(self, values: dict[str, Any], fallbacks: Mapping[str, object]) -> dict[str, Any]:
-        kind, arguments = type(self.pipe).__name__, {}
+        it, arguments = f"{self.name} is a {type(self.pipe).__name__}, which", {}
         for field, (argument, option) in _ARGUMENTS.items():
             parameter = self.parameters.get(argument)
             value = fallbacks.get(field) if values[field] is None else values[field]
             if parameter is None:
                 if values[field] is not None:
-                    raise ValueError(f"{self.name} is a {kind}, which does not take {option}")
+                    raise ValueError(f"{it} does not take {option}")
             elif value is not None:
                 arguments[argument] = [value] if field == "label" else value
             # A prompt's default is None only because its embedding could be given instead.
             elif parameter.default is parameter.empty or field == "prompt":
-                raise ValueError(f"{self.name} is a {kind}, which needs {option}")
+                raise ValueError(f"{it} needs {option}")
         for name, parameter in self.parameters.items():
             is_named = parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
             if is_named and parameter.default is parameter.empty and name not in arguments:
                 raise NotImplementedError(
-                    f"{self.name} is a {kind}, which needs {name}; no option gives that, "
+                    f"{it} needs {name}; no option gives that, "
                     "so call it from Python under fovea.accelerate"
                 )
         if self.request.size:
             if not {"width", "height"} <= self.parameters.keys():
-                raise ValueError(f"{self.name} is a {kind}, which does not take --size")
+                raise ValueError(f"{it} does not take --size")
             arguments["width"], arguments["height"] = self.request.size
         return arguments
 
@@ -139,41 +139,27 @@ class Pipeline:
         generator = torch.Generator().manual_seed(self.request.seed + seed_offset)
         arguments = {**self._arguments, "generator": generator, "output_type": "np", **changes}
         steps, self.steps_done = arguments.get("num_inference_steps") or self.steps, 0
-        with _display.progress(steps + 1) as begin:
 
-            def step_done() -> None:
-                self.steps_done += 1
-                with suppress(StopIteration):  # Some schedulers take two turns for a step.
-                    begin(label if self.steps_done < steps else "decoding")
+        def counted(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            self.steps_done += 1
+            with suppress(StopIteration):  # Some schedulers take two turns for a step.
+                begin(label if self.steps_done < steps else "decoding")
+            return function(*args, **kwargs)
 
+        with _display.progress(steps + 1) as begin, ExitStack() as patches:
+            if "callback_on_step_end" in self.parameters:
+                callback = partial(counted, lambda pipe, step, timestep, tensors: tensors)
+                arguments["callback_on_step_end"] = callback
+            else:  # Older pipelines only call their scheduler, whose signature they read.
+                scheduler = self.pipe.scheduler
+                step = wraps(scheduler.step)(partial(counted, scheduler.step))
+                patches.enter_context(patch.object(scheduler, "step", step))
             begin(label)
             began = time.perf_counter()
-            with self._after_each_step(step_done) as callback:
-                output = self.pipe(**arguments, **callback)
+            output = self.pipe(**arguments)
             if self.device.type == "cuda":
                 torch.cuda.synchronize(self.device)
             return output, time.perf_counter() - began
-
-    @contextmanager
-    def _after_each_step(self, action: Callable[[], None]) -> Iterator[dict[str, Any]]:
-        """Yields the arguments that arrange it. Older pipelines have none, but call a scheduler."""
-
-        def callback(_: object, step: int, timestep: object, tensors: Any) -> Any:
-            action()
-            return tensors
-
-        if "callback_on_step_end" in self.parameters:
-            yield {"callback_on_step_end": callback}
-            return
-        scheduler, step = self.pipe.scheduler, self.pipe.scheduler.step
-
-        @functools.wraps(step)  # Pipelines read its signature.
-        def counted(*args: Any, **kwargs: Any) -> Any:
-            action()
-            return step(*args, **kwargs)
-
-        with patch.object(scheduler, "step", counted):
-            yield {}
 
 
 def is_pipeline(name: str) -> bool:

@@ -1,16 +1,54 @@
 """The `fovea` command."""
 
 import os
+import re
 import warnings
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 import typer
+from typer.core import TyperCommand
 
 from fovea import _display, build_info
 from fovea.cli import bench, capture, generate, info, options, run, tune
-from fovea.cli.help import Command
+
+_WORDS = {
+    r"([0-9]+)<=x<=([0-9]{1,9})\b": r"\1 to \2",
+    r"([0-9]+)<=x<=[0-9]+": r"\1 or more",
+    r"x>=([0-9]+)": r"\1 or more",
+    r"<(?:list\[)?([a-z0-9]+\|[a-z0-9|]+)\]?>": r"\1",
+}
+
+
+class _Command(TyperCommand):
+    """Its `--help` is in the user's words. typer would show Python's types and inequalities."""
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        arguments = [each for each in self.params if each.param_type_name == "argument"]
+        return [
+            "[OPTIONS]",
+            *(str(each.metavar) if each.required else f"[{each.metavar}]" for each in arguments),
+        ]
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        sections: dict[str, list[tuple[str, str]]] = {}
+        for parameter in self.get_params(ctx):
+            if record := parameter.get_help_record(ctx):
+                is_argument = parameter.param_type_name == "argument"
+                name = str(parameter.metavar) if is_argument else _plain(record[0])
+                rows = sections.setdefault("Arguments" if is_argument else "Options", [])
+                rows.append((name, _plain(record[1])))
+        for title, rows in sections.items():
+            with formatter.section(title):
+                formatter.write_dl(rows)
+
+
+def _plain(text: str) -> str:
+    for pattern, words in _WORDS.items():
+        text = re.sub(pattern, words, text)
+    return text
+
 
 app = typer.Typer(
     add_completion=False,
@@ -45,7 +83,7 @@ for command in (
     description = options.declare(command)
     # The whole first sentence, which would otherwise be cut to one line.
     summary = description.removesuffix(".").partition(". ")[0]
-    app.command(cls=Command, help=description, short_help=f"{summary}.")(command)
+    app.command(cls=_Command, help=description, short_help=f"{summary}.")(command)
 
 
 def main(args: Sequence[str] | None = None) -> int:

@@ -29,10 +29,8 @@ class Outputs(ExitStack):
             from huggingface_hub.constants import HF_HUB_CACHE
 
             self._caches["the hub's cache"] = Path(HF_HUB_CACHE)
-            self._folders += [
-                Path(model),
-                Path(HF_HUB_CACHE, f"models--{model.replace('/', '--')}"),
-            ]
+            downloaded = Path(HF_HUB_CACHE, f"models--{model.replace('/', '--')}")
+            self._folders += [Path(model), downloaded]
 
     def claim(self, path: Path, *, picture: bool = False) -> None:
         """Refuses an output that is an input, is another output, or could not be written."""

@@ -76,13 +76,8 @@ def _series(result: Json) -> str:
 
 def _bar(axes: Axes, row: float, result: Json, factor: float) -> Patch:
     value = result["tops"] * factor
-    bar = axes.barh(
-        row,
-        value,
-        height=0.86,
-        color=result.get("colour") or _COLOURS.get(result["mode"], _GREY),
-        alpha=0.55 if result["masked"] else 1,
-    )
+    colour = result.get("colour") or _COLOURS.get(result["mode"], _GREY)
+    bar = axes.barh(row, value, height=0.86, color=colour, alpha=0.55 if result["masked"] else 1)
     text = three_digits(value)
     if not result["passed"]:
         text += "  wrong result"
