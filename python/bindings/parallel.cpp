@@ -1,16 +1,8 @@
-#include "parallel.hpp"
-
-#include <nanobind/stl/array.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/string_view.h>
-#include <nanobind/stl/vector.h>
-
-#include "convert.hpp"
+#include "bindings.hpp"
 
 namespace fovea::python {
 namespace {
 
-namespace nb = nanobind;
 using namespace parallel;
 
 constexpr Names<Axis, 7> kAxes{"axis",
@@ -18,12 +10,13 @@ constexpr Names<Axis, 7> kAxes{"axis",
 constexpr Names<Request, 3> kRequests{"scheme", {"auto", "mesh", "all_gather"}};
 constexpr Names<Context, 4> kContexts{"context", {"none", "ring", "attn2d", "all_gather"}};
 
-template <class T>
-nb::bytes to_bytes(const std::vector<T>& values) {
-  return nb::bytes(values.data(), values.size() * sizeof(T));
+nb::bytes to_bytes(const Lengths& values) {
+  return nb::bytes(values.data(), values.size() * sizeof(Lengths::value_type));
 }
 
-void bind_mesh(nb::module_& module) {
+}  // namespace
+
+void bind_parallel(nb::module_& module) {
   nb::class_<Mesh>(module, "Mesh")
       .def("__init__",
            [](Mesh* self, const std::array<int, 6>& sizes, int ranks) {
@@ -47,9 +40,7 @@ void bind_mesh(nb::module_& module) {
     }
     return runs;
   });
-}
 
-void bind_schedule(nb::module_& module) {
   using S = const Schedule&;
   nb::class_<Schedule>(module, "Schedule")
       .def("__init__",
@@ -86,15 +77,7 @@ void bind_schedule(nb::module_& module) {
       .def_prop_ro("places", [](S s) { return to_bytes(s.reshard.places); })
       .def_prop_ro("slot_tokens", [](S s) { return to_bytes(s.blocks.tokens); })
       .def_prop_ro("token_blocks", [](S s) { return to_bytes(s.blocks.of_tokens); })
-      .def_prop_ro("always_exact", [](S s) { return to_bytes(s.blocks.always_exact); })
       .def_ro("nbytes", &Schedule::bytes);
-}
-
-}  // namespace
-
-void bind_parallel(nb::module_& module) {
-  bind_mesh(module);
-  bind_schedule(module);
 }
 
 }  // namespace fovea::python

@@ -2,14 +2,9 @@
 add_library(fovea_cpu OBJECT
   ../ops/norm_rope/cpu.cpp
   attend/attend.cpp
-  attend/block_mask.cpp
-  attend/hopper_sum.cpp
   attend/query_tile.cpp
-  attend/requests.cpp
-  columns.cpp
   engine.cpp
   finish/merge.cpp
-  kernels/dispatch.cpp
   kernels/portable.cpp
   order/basis.cpp
   order/clusters.cpp
@@ -17,7 +12,6 @@ add_library(fovea_cpu OBJECT
   order/tilt.cpp
   order/tree.cpp
   order/write.cpp
-  prepare/layout.cpp
   prepare/pool.cpp
   prepare/prepare.cpp
   prepare/slots.cpp

@@ -1,6 +1,5 @@
 """Loading a diffusers pipeline and running it, for `generate`, `tune` and `capture`."""
 
-import functools
 import inspect
 import logging
 import re
@@ -8,17 +7,19 @@ import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache, partial, wraps
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
-from fovea import _display, _files
+from fovea import _display
 from fovea._pretrained import check_name, needing_extra
 
-#: The pipeline's argument, and the command's option, for each field of `Request`.
+#: The pipeline's argument, and the command's option, for a field of `Request`.
 _ARGUMENTS = {
     "prompt": ("prompt", "--prompt"),
     "negative_prompt": ("negative_prompt", "--negative-prompt"),
@@ -32,31 +33,21 @@ _ARGUMENTS = {
 
 @dataclass(frozen=True)
 class Request:
-    """What to generate. None leaves the pipeline's own default."""
+    """What to load, and what to generate. None leaves the pipeline's own default."""
 
+    model: str
+    device: torch.device
+    dtype: torch.dtype
+    offload: bool
     prompt: str | None
+    image: Path | None
+    size: tuple[int, int] | None
+    frames: int | None
+    steps: int | None
+    seed: int
+    label: int | None
     negative_prompt: str | None = None
-    image: Path | None = None
-    size: tuple[int, int] | None = None
-    frames: int | None = None
-    steps: int | None = None
     guidance: float | None = None
-    seed: int = 0
-    label: int | None = None
-
-
-class _Notes(logging.Handler):
-    """Shows each message once, though a comparison runs the pipeline four times."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._shown: set[str] = set()
-
-    def emit(self, record: logging.LogRecord) -> None:
-        text = " ".join(record.getMessage().split())
-        if text not in self._shown and not _is_about_gates(text):
-            self._shown.add(text)
-            _display.note(f"diffusers: {text}")
 
 
 def _is_about_gates(warning: str) -> bool:
@@ -75,43 +66,39 @@ def libraries(command: str) -> Iterator[None]:
     if not sys.stderr.isatty():
         for library in (diffusers, transformers):
             library.utils.logging.disable_progress_bar()
+    note_once = cache(_display.note)  # A comparison runs the pipeline four times.
+
+    class Notes(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            if not _is_about_gates(text := " ".join(record.getMessage().split())):
+                note_once(f"diffusers: {text}")
+
     logger = diffusers.utils.logging.get_logger("diffusers")
-    handlers, logger.handlers = logger.handlers, [_Notes()]
-    try:
-        with warnings.catch_warnings():
-            for kind in (FutureWarning, DeprecationWarning):
-                warnings.simplefilter("ignore", kind)
-            yield
-    finally:
-        logger.handlers = handlers
+    with patch.object(logger, "handlers", [Notes()]), warnings.catch_warnings():
+        for kind in (FutureWarning, DeprecationWarning):
+            warnings.simplefilter("ignore", kind)
+        yield
 
 
 class Pipeline:
-    def __init__(
-        self,
-        name: str,
-        request: Request,
-        device: torch.device,
-        dtype: torch.dtype,
-        *,
-        offload: bool,
-        fallbacks: Mapping[str, object] | None = None,
-    ) -> None:
+    def __init__(self, request: Request, fallbacks: Mapping[str, object] | None = None) -> None:
         """`fallbacks` fill the fields that `request` leaves out, where the pipeline takes them."""
-        self.name, self.request, self.device = name, request, device
+        from fovea._pretrained import media  # It imports Pillow.
+
+        self.name, self.request, self.device = request.model, request, request.device
         self.steps_done = 0
-        if offload and device.type == "cpu":
+        if request.offload and self.device.type == "cpu":
             raise ValueError("--offload keeps a GPU's idle parts on the CPU; leave it out here")
-        picture = _picture(request.image)
-        self.pipe = _load(name, dtype)
+        picture = next(media.read([request.image], 1)) if request.image else None
+        self.pipe = _load(self.name, request.dtype)
         self.parameters = inspect.signature(self.pipe.__call__).parameters
         self.makes_video = "num_frames" in self.parameters
         self._arguments = self._bind({**vars(request), "image": picture}, fallbacks or {})
         self.pipe.set_progress_bar_config(disable=True)
-        if offload:
-            self.pipe.enable_model_cpu_offload(device=device)
+        if request.offload:
+            self.pipe.enable_model_cpu_offload(device=self.device)
         else:
-            self.pipe.to(device)
+            self.pipe.to(self.device)
 
     @property
     def steps(self) -> int:
@@ -121,28 +108,28 @@ class Pipeline:
         return steps
 
     def _bind(self, values: dict[str, Any], fallbacks: Mapping[str, object]) -> dict[str, Any]:
-        kind, arguments = type(self.pipe).__name__, {}
+        it, arguments = f"{self.name} is a {type(self.pipe).__name__}, which", {}
         for field, (argument, option) in _ARGUMENTS.items():
             parameter = self.parameters.get(argument)
             value = fallbacks.get(field) if values[field] is None else values[field]
             if parameter is None:
                 if values[field] is not None:
-                    raise ValueError(f"{self.name} is a {kind}, which does not take {option}")
+                    raise ValueError(f"{it} does not take {option}")
             elif value is not None:
                 arguments[argument] = [value] if field == "label" else value
             # A prompt's default is None only because its embedding could be given instead.
             elif parameter.default is parameter.empty or field == "prompt":
-                raise ValueError(f"{self.name} is a {kind}, which needs {option}")
+                raise ValueError(f"{it} needs {option}")
         for name, parameter in self.parameters.items():
             is_named = parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
             if is_named and parameter.default is parameter.empty and name not in arguments:
                 raise NotImplementedError(
-                    f"{self.name} is a {kind}, which needs {name}; no option gives that, "
+                    f"{it} needs {name}; no option gives that, "
                     "so call it from Python under fovea.accelerate"
                 )
         if self.request.size:
             if not {"width", "height"} <= self.parameters.keys():
-                raise ValueError(f"{self.name} is a {kind}, which does not take --size")
+                raise ValueError(f"{it} does not take --size")
             arguments["width"], arguments["height"] = self.request.size
         return arguments
 
@@ -152,44 +139,27 @@ class Pipeline:
         generator = torch.Generator().manual_seed(self.request.seed + seed_offset)
         arguments = {**self._arguments, "generator": generator, "output_type": "np", **changes}
         steps, self.steps_done = arguments.get("num_inference_steps") or self.steps, 0
-        with _display.progress(steps + 1) as begin:
 
-            def step_done() -> None:
-                self.steps_done += 1
-                with suppress(StopIteration):  # Some schedulers take two turns for a step.
-                    begin(label if self.steps_done < steps else "decoding")
+        def counted(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            self.steps_done += 1
+            with suppress(StopIteration):  # Some schedulers take two turns for a step.
+                begin(label if self.steps_done < steps else "decoding")
+            return function(*args, **kwargs)
 
+        with _display.progress(steps + 1) as begin, ExitStack() as patches:
+            if "callback_on_step_end" in self.parameters:
+                callback = partial(counted, lambda pipe, step, timestep, tensors: tensors)
+                arguments["callback_on_step_end"] = callback
+            else:  # Older pipelines only call their scheduler, whose signature they read.
+                scheduler = self.pipe.scheduler
+                step = wraps(scheduler.step)(partial(counted, scheduler.step))
+                patches.enter_context(patch.object(scheduler, "step", step))
             begin(label)
             began = time.perf_counter()
-            with self._after_each_step(step_done) as callback:
-                output = self.pipe(**arguments, **callback)
+            output = self.pipe(**arguments)
             if self.device.type == "cuda":
                 torch.cuda.synchronize(self.device)
             return output, time.perf_counter() - began
-
-    @contextmanager
-    def _after_each_step(self, action: Callable[[], None]) -> Iterator[dict[str, Any]]:
-        """Yields the arguments that arrange it. Older pipelines have none, but call a scheduler."""
-
-        def callback(_: object, step: int, timestep: object, tensors: Any) -> Any:
-            action()
-            return tensors
-
-        if "callback_on_step_end" in self.parameters:
-            yield {"callback_on_step_end": callback}
-            return
-        scheduler, step = self.pipe.scheduler, self.pipe.scheduler.step
-
-        @functools.wraps(step)  # Pipelines read its signature.
-        def counted(*args: Any, **kwargs: Any) -> Any:
-            action()
-            return step(*args, **kwargs)
-
-        scheduler.step = counted
-        try:
-            yield {}
-        finally:
-            del scheduler.step
 
 
 def is_pipeline(name: str) -> bool:
@@ -198,15 +168,6 @@ def is_pipeline(name: str) -> bool:
 
         return bool(has_file(name, "model_index.json"))
     return False
-
-
-def _picture(path: Path | None) -> Any:
-    if path is None:
-        return None
-    from fovea._pretrained import media  # It imports Pillow.
-
-    _files.check_readable(path)
-    return next(media.read([path], 1))
 
 
 def _load(name: str, dtype: torch.dtype) -> Any:

@@ -1,7 +1,7 @@
 """What the rest of the package may ask of a sparse method."""
 
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -21,8 +21,8 @@ class Method(Record):
     _takes_sink: ClassVar[bool] = False
     #: The weights were trained with it. So it takes gates, and dense attention cannot stand in.
     _is_trained: ClassVar[bool] = False
-    #: The names that `_tensors` may give.
-    _tensor_names: ClassVar[tuple[str, ...]] = ()
+    #: A block that is not visited stands in as one key: its mean.
+    _has_proxies: ClassVar[bool] = False
     #: Tokens to a block.
     _block_size = 64
 
@@ -36,8 +36,9 @@ class Method(Record):
 
     def _count_blocks(self, tokens: int, grid: Sequence[int] | None) -> int:
         """For sizes that may be symbolic. Bad settings get some count, and are refused when run."""
-        size: int = torch.sym_max(self._block_size, 1)
-        return (tokens + size - 1) // size
+        size: Any = torch.sym_max(self._block_size, 1)
+        count: int = (tokens + size - 1) // size
+        return count
 
     def _count_slots(self, tokens: int, grid: Sequence[int] | None) -> int:
         """Likewise, the length of its order."""

@@ -39,9 +39,9 @@ class Vsa(Method):
         return True
 
     def _count_blocks(self, tokens: int, grid: Sequence[int] | None) -> int:
-        return math.prod(
-            (torch.sym_max(side, 0) + _TILE_SIDE - 1) // _TILE_SIDE for side in grid or ()
-        )
+        sides: list[Any] = [torch.sym_max(side, 0) for side in grid or ()]
+        count: int = math.prod((side + _TILE_SIDE - 1) // _TILE_SIDE for side in sides)
+        return count
 
     def _count_slots(self, tokens: int, grid: Sequence[int] | None) -> int:
         return self._count_blocks(tokens, grid) * self._block_size

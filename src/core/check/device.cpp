@@ -1,14 +1,7 @@
-#include "core/check/device.hpp"
-
-#include <algorithm>
-#include <array>
+// The checks of FOVEA_CHECK=1.
 #include <cstdlib>
-#include <string_view>
-#include <vector>
 
-#include "core/check/tensors.hpp"
-#include "core/numerics.hpp"
-#include "core/sparse/block_sparse.hpp"
+#include "core/call.hpp"
 
 namespace fovea::detail {
 namespace {
@@ -23,6 +16,7 @@ class HostCopy {
  public:
   bool read(const Engine& engine, const Tensor& tensor, Queue queue) {
     if (is_empty(tensor)) return true;
+    stride_ = stride_of(tensor, tensor.rank - 1);
     std::int64_t last = 0;
     for (int axis = 0; axis < tensor.rank; ++axis) {
       const std::int64_t reach = stride_of(tensor, axis) * (tensor.shape[axis] - 1);
@@ -33,63 +27,46 @@ class HostCopy {
                        values_.size() * sizeof(std::int32_t), queue);
   }
 
-  std::int32_t operator[](std::int64_t offset) const { return values_[offset - first_]; }
+  [[nodiscard]] std::int32_t at_offset(std::int64_t offset) const {
+    return values_[offset - first_];
+  }
+  /// Along the last axis.
+  std::int64_t operator[](std::int64_t index) const { return at_offset(index * stride_); }
 
  private:
-  std::int64_t first_ = 0;
+  std::int64_t first_ = 0, stride_ = 0;
   std::vector<std::int32_t> values_;
 };
 
-struct BsrRow {
-  std::int64_t batch = 0, head = 0, block = 0;
-};
-
-std::ostream& operator<<(std::ostream& os, BsrRow row) {
-  return os << "query block " << row.block << " of batch entry " << row.batch << ", head "
-            << row.head;
-}
-
-void check_row(const PatternView& view, const HostCopy& indptr, const HostCopy& indices, BsrRow row,
-               int key_blocks) {
-  const std::int64_t offset = view.row_offset(row.batch, row.head, row.block);
-  const std::int64_t begin = indptr[offset];
-  const std::int64_t end = indptr[offset + view.row_stride];
+void check_row(const PatternView& view, const HostCopy& indptr, const HostCopy& indices,
+               std::int64_t batch, std::int64_t head, int block, int key_blocks) {
+  const auto row = [=] {
+    return concat("query block ", block, " of batch entry ", batch, ", head ", head);
+  };
+  const std::int64_t offset = view.row_offset(batch, head, block);
+  const std::int64_t begin = indptr.at_offset(offset);
+  const std::int64_t end = indptr.at_offset(offset + view.row_stride);
   if (begin < 0 || end < begin || end > view.index_count) {
-    fail("indptr has offsets ", begin, " and ", end, " for ", row,
+    fail("indptr has offsets ", begin, " and ", end, " for ", row().c_str(),
          "; they must not decrease, and must lie from 0 to the length of indices, ",
          view.index_count);
   }
-  std::int32_t previous = -1;
+  std::int64_t previous = -1;
   for (std::int64_t i = begin; i < end; ++i) {
-    const std::int32_t index = indices[i * view.index_stride];
+    const std::int64_t index = indices[i];
     if (index < 0 || index >= key_blocks) {
-      fail("indices[", i, "] is ", index, ", in ", row, "; it must be at least 0 and below the ",
-           "number of key blocks, ", key_blocks);
+      fail("indices[", i, "] is ", index, ", in ", row().c_str(),
+           "; it must be at least 0 and below the ", "number of key blocks, ", key_blocks);
     }
     if (index <= previous) {
-      fail("indices[", i, "] is ", index, " after ", previous, ", in ", row,
+      fail("indices[", i, "] is ", index, " after ", previous, ", in ", row().c_str(),
            "; a row's indices must be strictly increasing");
     }
     previous = index;
   }
 }
 
-/// An int32 tensor of one dimension.
-class HostList {
- public:
-  bool read(const Engine& engine, const Tensor& tensor, Queue queue) {
-    stride_ = stride_of(tensor, 0);
-    return copy_.read(engine, tensor, queue);
-  }
-
-  std::int64_t operator[](std::int64_t index) const { return copy_[index * stride_]; }
-
- private:
-  HostCopy copy_;
-  std::int64_t stride_ = 0;
-};
-
-void check_offsets(Name name, const HostList& offsets, std::int64_t batch, Name owner,
+void check_offsets(Name name, const HostCopy& offsets, std::int64_t batch, Name owner,
                    std::int64_t tokens) {
   for (std::int64_t i = 0; i <= batch; ++i) {
     if (offsets[i] < 0 || offsets[i] > tokens) {
@@ -103,7 +80,7 @@ void check_offsets(Name name, const HostList& offsets, std::int64_t batch, Name 
   }
 }
 
-void check_spans(Name name, const HostList& offsets, std::int64_t batch, Name limit,
+void check_spans(Name name, const HostCopy& offsets, std::int64_t batch, Name limit,
                  std::int64_t longest) {
   for (std::int64_t i = 0; i < batch; ++i) {
     if (offsets[i + 1] - offsets[i] > longest) {
@@ -131,7 +108,7 @@ void check_pages(const Tensor& table, const HostCopy& entries, std::int64_t requ
   for (int half = 0; half < (apart ? 2 : 1); ++half) {
     const std::int64_t row = request * stride_of(table, 0) + half * stride_of(table, 1);
     for (std::int64_t column = 0; column < ceil_div(length, pool.tokens); ++column) {
-      const std::int32_t page = entries[row + column * stride_of(table, table.rank - 1)];
+      const std::int32_t page = entries.at_offset(row + column * stride_of(table, table.rank - 1));
       if (page >= 0 && page < pool.batch) continue;
       const char* const middle = half == 0 ? ", 0, " : ", 1, ";
       fail("block_table[", request, apart ? middle : ", ", column, "] is ", page,
@@ -140,47 +117,21 @@ void check_pages(const Tensor& table, const HostCopy& entries, std::int64_t requ
   }
 }
 
-}  // namespace
-
-void check_device_lengths(const Engine& engine, const KvFormat& format, LengthsView lengths,
-                          Queue queue) {
-  if (lengths.data == nullptr || !enabled()) return;
-  for (std::int64_t batch = 0; batch < format.batch; ++batch) {
-    std::int32_t length = 0;
-    if (!engine.read(&length, lengths.data + batch * lengths.stride, sizeof length, queue)) return;
-    if (length < 0 || length > format.tokens) {
-      fail("kv_lengths[", batch, "] is ", length, "; expected 0 to ", format.tokens);
-    }
-  }
-}
-
-void check_device_header(const Engine& engine, const KvFormat& format, const void* prepared,
-                         Queue queue) {
-  std::array<std::byte, sizeof(KvFormat)> header{};
-  if (!enabled() || !engine.read(header.data(), prepared, header.size(), queue)) return;
-  if (read_kv_format(header) != format) {
-    fail("prepared holds another format than the plan was made for; plan with the format of ",
-         "this buffer");
-  }
-}
-
-void check_device_requests(const Engine& engine, const Problem& problem, const Requests& requests,
-                           const std::optional<Tensor>& kv_lengths, Queue queue) {
-  HostList offsets;
-  if (!enabled() || !offsets.read(engine, requests.cu_seqlens_q, queue)) return;
+void check_requests(const Engine& engine, const Problem& problem, const Requests& requests,
+                    const HostCopy* lengths, Queue queue) {
+  HostCopy offsets;
+  if (!offsets.read(engine, requests.cu_seqlens_q, queue)) return;
   const std::int64_t batch = problem.q.batch;
   const Shape& pool = problem.sequences.pool;
   check_offsets({"cu_seqlens_q"}, offsets, batch, {"q"}, problem.sequences.query_tokens);
   check_spans({"cu_seqlens_q"}, offsets, batch, {"max_q_len"}, requests.max_q_len);
 
-  HostList lengths;
-  if (kv_lengths && !lengths.read(engine, *kv_lengths, queue)) return;
-  if (HostList keys; requests.cu_seqlens_k && keys.read(engine, *requests.cu_seqlens_k, queue)) {
+  if (HostCopy keys; requests.cu_seqlens_k && keys.read(engine, *requests.cu_seqlens_k, queue)) {
     check_offsets({"cu_seqlens_k"}, keys, batch, {"k"}, pool.tokens);
-    if (!kv_lengths)
+    if (lengths == nullptr)
       check_spans({"cu_seqlens_k"}, keys, batch, {"max_kv_len"}, requests.max_kv_len);
-    for (std::int64_t i = 0; kv_lengths && i < batch; ++i) {
-      check_length(i, lengths[i], requests.max_kv_len, "span in cu_seqlens_k",
+    for (std::int64_t i = 0; lengths != nullptr && i < batch; ++i) {
+      check_length(i, (*lengths)[i], requests.max_kv_len, "span in cu_seqlens_k",
                    keys[i + 1] - keys[i]);
     }
   }
@@ -189,15 +140,16 @@ void check_device_requests(const Engine& engine, const Problem& problem, const R
     const Tensor& table = requests.pages->block_table;
     const std::int64_t room = std::min(shape_of(table).back(), kMaxTokens) * pool.tokens;
     for (std::int64_t i = 0; i < batch; ++i) {
-      check_length(i, lengths[i], requests.max_kv_len, "row of block_table", room);
-      check_pages(table, entries, i, lengths[i], pool);
+      check_length(i, (*lengths)[i], requests.max_kv_len, "row of block_table", room);
+      check_pages(table, entries, i, (*lengths)[i], pool);
     }
   }
 }
 
-void check_device_pattern(const Engine& engine, const Problem& problem, const BlockPattern& pattern,
-                          Queue queue) {
-  if (!pattern.indices || !enabled()) return;
+/// Only a BSR pattern can be malformed.
+void check_pattern(const Engine& engine, const Problem& problem, const BlockPattern& pattern,
+                   Queue queue) {
+  if (!pattern.indices) return;
   HostCopy indptr;
   HostCopy indices;
   if (!indptr.read(engine, pattern.blocks, queue)) return;
@@ -208,9 +160,39 @@ void check_device_pattern(const Engine& engine, const Problem& problem, const Bl
   for (std::int64_t batch = 0; batch < problem.q.batch; ++batch) {
     for (std::int64_t head = 0; head < problem.q.heads; head += view.heads_per_pattern) {
       for (int block = 0; block < query_blocks; ++block) {
-        check_row(view, indptr, indices, {batch, head, block}, key_blocks);
+        check_row(view, indptr, indices, batch, head, block, key_blocks);
       }
     }
+  }
+}
+
+}  // namespace
+
+void check_device_data(const Engine& engine, const Problem& problem, const Inputs& inputs,
+                       Queue queue) {
+  const auto& kv_lengths = inputs.kv_lengths;
+  if (!(kv_lengths || inputs.requests || inputs.pattern) || !enabled()) return;
+  HostCopy lengths;
+  if (kv_lengths && !lengths.read(engine, *kv_lengths, queue)) return;
+  if (inputs.requests) {
+    return check_requests(engine, problem, *inputs.requests, kv_lengths ? &lengths : nullptr,
+                          queue);
+  }
+  for (std::int64_t batch = 0; kv_lengths && batch < problem.kv.batch; ++batch) {
+    if (lengths[batch] < 0 || lengths[batch] > problem.kv.tokens) {
+      fail("kv_lengths[", batch, "] is ", lengths[batch], "; expected 0 to ", problem.kv.tokens);
+    }
+  }
+  if (inputs.pattern) check_pattern(engine, problem, *inputs.pattern, queue);
+}
+
+void check_device_header(const Engine& engine, const KvFormat& format, const void* prepared,
+                         Queue queue) {
+  std::array<std::byte, sizeof(KvFormat)> header{};
+  if (!enabled() || !engine.read(header.data(), prepared, header.size(), queue)) return;
+  if (read_kv_format(header) != format) {
+    fail("prepared holds another format than the plan was made for; plan with the format of ",
+         "this buffer");
   }
 }
 

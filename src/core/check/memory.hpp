@@ -1,11 +1,6 @@
 // Checks on addresses: that they are there, aligned, and that a call writes over nothing it uses.
 #pragma once
 
-#include <array>
-#include <cstddef>
-#include <cstdint>
-#include <optional>
-
 #include "core/check/messages.hpp"
 
 namespace fovea::detail {
@@ -29,13 +24,6 @@ class MemoryCheck {
  public:
   void writes(Name name, const Tensor& tensor);
   void reads(Name name, const Tensor& tensor) const;
-
-  void writes(Name name, const std::optional<Tensor>& tensor) {
-    if (tensor) writes(name, *tensor);
-  }
-  void reads(Name name, const std::optional<Tensor>& tensor) const {
-    if (tensor) reads(name, *tensor);
-  }
 
  private:
   void check_apart(const Footprint& other) const;

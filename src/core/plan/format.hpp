@@ -2,23 +2,12 @@
 #pragma once
 
 #include "core/engine.hpp"
-#include "fovea/kv_format.hpp"
 
 namespace fovea::detail {
 
 /// As the options spell them.
 const char* name_of(QkFormat qk);
 const char* name_of(PvFormat pv);
-
-/// Whether some recipe shares a scale among `k_block` keys of this number format.
-bool has_k_block(QkFormat qk, int k_block);
-
-constexpr Shape shape_of(const KvFormat& format) {
-  return {.batch = format.batch,
-          .tokens = format.tokens,
-          .heads = format.heads,
-          .head_dim = format.head_dim};
-}
 
 /// The start of a format.
 constexpr KvFormat format_of(const Shape& k, DType dtype) {
@@ -29,6 +18,7 @@ constexpr KvFormat format_of(const Shape& k, DType dtype) {
           .dtype = dtype};
 }
 
+const Engine& engine_for(Backend backend, Device device);
 /// The engine on `device` that reads and writes `format`, which may be any bytes at all.
 const Engine& engine_for(const KvFormat& format, Device device);
 

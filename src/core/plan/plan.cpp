@@ -1,15 +1,8 @@
 #include "core/plan/plan.hpp"
 
-#include <memory>
 #include <utility>
 
-#include "core/check/messages.hpp"
-#include "core/check/tensors.hpp"
-#include "core/plan/backends.hpp"
-#include "core/plan/format.hpp"
-#include "core/plan/modifiers.hpp"
 #include "core/plan/passes.hpp"
-#include "core/plan/requests.hpp"
 #include "core/sparse/methods.hpp"
 
 namespace fovea {
@@ -21,7 +14,7 @@ KvFormat check_keys(const Inputs& inputs, Layout layout, const Place& place) {
   const Shape k = check_input({"k"}, inputs.k, layout, place);
   check_input({"v"}, inputs.v, layout, place);
   check_like_keys({"v"}, inputs.v, {"k"}, inputs.k);
-  if (inputs.kv_lengths) check_lengths(*inputs.kv_lengths, k.batch, place);
+  check_lengths(inputs.kv_lengths, k.batch, place);
   KvFormat format = format_of(k, inputs.k.dtype);
   format.has_lengths = inputs.kv_lengths.has_value();
   return format;
@@ -79,13 +72,13 @@ Problem check_batch(const Inputs& inputs, Layout layout, const Place& place) {
 
 /// Whether the kernel can read Q where it lies.
 bool reads_queries_in_place(const Engine& engine, const Problem& problem, const Call& call) {
-  const Shape shape = query_tensor_shape(problem);
+  const Shape shape = stored_queries(problem);
   return has_rows(shape) && call.inputs.q.dtype == problem.kv.dtype &&
          engine.reads_in_place(view_of(call.inputs.q, call.layout), shape);
 }
 
 bool reads_keys_in_place(const Engine& engine, const Problem& problem, const Call& call) {
-  const Shape shape = key_tensor_shape(problem);
+  const Shape shape = stored_keys(problem);
   if (problem.sequences.ragged() && problem.kv.tokens == 0) return false;
   return !problem.kv.quantized && has_rows(problem.q) && call.inputs.k.dtype == problem.kv.dtype &&
          problem.sparse.order.is_native() &&
@@ -98,7 +91,7 @@ Plan plan_whole(Stage stage, const Inputs& given, const Options& options) {
   const Layout layout = options.layout;
   const Call call{.stage = stage, .layout = layout, .inputs = inputs_of(stage, given)};
   const Inputs& inputs = call.inputs;
-  const Place place{inputs.q.device, {"q"}};
+  const Place place = place_of(inputs);
   Problem problem = inputs.requests ? check_requests(inputs, *inputs.requests, options)
                                     : check_batch(inputs, layout, place);
   const Shape& q = problem.q;
@@ -130,40 +123,36 @@ Plan plan_whole(Stage stage, const Inputs& given, const Options& options) {
   kv = engine.complete(kv);
   problem.q_in_place = reads_queries_in_place(engine, problem, call);
   int passes = stage == Stage::kRoute ? int{kv.tokens > 0} : count_passes(problem);
-  if (!has_rows(query_tensor_shape(problem))) passes = 0;
+  if (!has_rows(stored_queries(problem))) passes = 0;
   return make_plan(engine, problem, call, options.backend, passes);
 }
 
-struct StageNames {
-  const char *function, *planner;
-};
-
-StageNames names_of(Stage stage) {
+const char* function_of(Stage stage) {
   switch (stage) {
     case Stage::kPrepare:
-      return {"prepare", "plan_prepare"};
+      return "prepare";
     case Stage::kAttend:
-      return {"attend", "plan_attend"};
+      return "attend";
     case Stage::kRoute:
-      return {"route", "plan_route"};
+      return "route";
     case Stage::kPool:
-      return {"pool", "plan_pool"};
+      return "pool";
     case Stage::kSelect:
-      return {"select", "plan_select"};
+      return "select";
     case Stage::kAttention:
       break;
   }
-  return {"attention", "fovea::plan"};
+  return "attention";
 }
 
 }  // namespace
 
 Plan make_plan(const Engine& engine, const Problem& problem, const Call& call, Backend requested,
                int passes) {
-  auto plan = std::make_shared<PlanData>(PlanData{call, requested, &engine, problem, passes});
-  for (const auto& argument : tensors_of(plan->call)) {
-    if (argument.tensor != nullptr) argument.tensor->data = nullptr;
-  }
+  auto plan = std::make_shared<PlanData>(call, requested, &engine, problem, passes);
+  for_each_tensor(plan->call, [](Argument, Tensor* tensor) {
+    if (tensor != nullptr) tensor->data = nullptr;
+  });
   if (passes == 0) {
     plan->kernel = {.name = "none", .reason = "The output is empty, so nothing runs."};
     return Plan(std::move(plan));
@@ -178,8 +167,10 @@ Plan make_plan(const Engine& engine, const Problem& problem, const Call& call, B
 
 void check_stage(const PlanData& plan, Stage stage) {
   if (plan.call.stage == stage) return;
-  fail("plan is from ", names_of(plan.call.stage).planner, "; ", names_of(stage).function,
-       " needs one from ", names_of(stage).planner);
+  const auto prefix = [](Stage of) { return of == Stage::kAttention ? "fovea::plan" : "plan_"; };
+  const auto suffix = [](Stage of) { return of == Stage::kAttention ? "" : function_of(of); };
+  fail("plan is from ", prefix(plan.call.stage), suffix(plan.call.stage), "; ", function_of(stage),
+       " needs one from ", prefix(stage), suffix(stage));
 }
 
 Inputs inputs_of(Stage stage, const Inputs& inputs) {
@@ -277,7 +268,7 @@ KvFormat plan_prepare(const Inputs& inputs, const Options& options) {
 
 Plan plan_attend(const KvFormat& format, const Inputs& inputs, const Options& options) {
   check_stage_is_dense("attend", inputs, options);
-  const Place place{inputs.q.device, {"q"}};
+  const Place place = place_of(inputs);
   const Shape q = check_input({"q"}, inputs.q, options.layout, place);
   const Engine& engine = engine_for(format, place.device);
   if (options.backend != Backend::kAuto && options.backend != format.backend) {

@@ -1,9 +1,6 @@
 // What a plan holds, and the steps that the planning functions share.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
-
 #include "core/call.hpp"
 #include "core/plan/format.hpp"
 #include "fovea/blocks.hpp"
@@ -11,16 +8,6 @@
 namespace fovea::detail {
 
 constexpr bool has_rows(const Shape& q) { return q.batch > 0 && q.tokens > 0 && q.heads > 0; }
-
-/// The shapes of the caller's Q and K. Packed rows have a result even if no request owns them.
-constexpr Shape query_tensor_shape(const Problem& problem) {
-  if (problem.sequences.kind == Sequences::Kind::kNone) return problem.q;
-  return {1, problem.sequences.query_tokens, problem.q.heads, problem.q.head_dim};
-}
-constexpr Shape key_tensor_shape(const Problem& problem) {
-  const Sequences& sequences = problem.sequences;
-  return sequences.kind == Sequences::Kind::kNone ? shape_of(problem.kv) : sequences.pool;
-}
 
 struct PlanData {
   /// The call that was planned for, without its outputs or its addresses.
@@ -55,5 +42,20 @@ void check_query(const Shape& q, DType dtype, Name keys, const KvFormat& kv, Lay
 
 /// Checks K, V, a key mask and lengths, and returns the fields of a format that follow from them.
 KvFormat check_prepare_inputs(const Inputs& inputs, Layout layout);
+
+/// Checks the options that change scores or hide keys against `problem`, and records them there.
+void plan_modifiers(Problem& problem, const Inputs& inputs, const Options& options);
+
+/// Whether a query's position decides which keys it sees.
+constexpr bool hides_by_position(const Problem& problem) {
+  return problem.causal || problem.window != Window{};
+}
+
+/// Checks each tensor of a packed call, and starts its problem. It leaves `check_query` to do.
+Problem check_requests(const Inputs& inputs, const Requests& requests, const Options& options);
+/// Takes the scales that the host holds into `problem`, whose own scale has been set.
+void fold_scales(const Pages& pages, Problem& problem);
+/// Checks the output and the LSE of a packed call.
+void check_packed_result(const Outputs& outputs, const Inputs& inputs);
 
 }  // namespace fovea::detail

@@ -1,8 +1,4 @@
 // The caller's own pattern, with or without summaries.
-#include "core/sparse/block_sparse.hpp"
-
-#include <algorithm>
-
 #include "core/plan/format.hpp"
 #include "core/sparse/methods.hpp"
 
@@ -14,10 +10,6 @@ constexpr std::int64_t kWordBits = 32;
 /// The batch axis of `pattern.blocks`: negative if it is left out, as leading axes may be.
 int batch_axis(const BlockPattern& pattern) {
   return pattern.blocks.rank - (pattern.format == PatternFormat::kBsr ? 3 : 4);
-}
-
-std::int64_t size_along(const Tensor& tensor, int axis) {
-  return axis < 0 ? 1 : tensor.shape[axis];
 }
 
 void check_indices(const BlockPattern& pattern, const Place& place) {
@@ -122,10 +114,11 @@ Sparsity declare(const BlockSparse& mode) {
 void fit(const BlockSparse& mode, const Planner& planner, Sparsity& needs) {
   const Problem& problem = planner.problem;
   const auto& pattern = planner.call.inputs.pattern;
+  const Place place = place_of(planner.call.inputs);
   planner.check_no_modifiers();
   if (!pattern) fail("pattern is missing; BlockSparse needs the blocks to visit");
-  check_pattern(*pattern, problem, mode.block_size, planner.place());
-  check_summaries(*pattern, problem.kv, mode.block_size, planner.call.layout, planner.place());
+  check_pattern(*pattern, problem, mode.block_size, place);
+  check_summaries(*pattern, problem.kv, mode.block_size, planner.call.layout, place);
   if (pattern->k_summary && planner.options.causal) {
     fail("causal is true but a block's summary mixes visible and hidden keys; turn causal off, ",
          "or leave out k_summary and v_summary");

@@ -1,9 +1,7 @@
 // Skip-softmax has no router: the loop's rows vote on each tile once they have its scores.
-#include <algorithm>
-#include <cmath>
 #include <limits>
 
-#include "core/plan/modifiers.hpp"
+#include "core/plan/plan.hpp"
 #include "core/sparse/methods.hpp"
 
 namespace fovea::detail {

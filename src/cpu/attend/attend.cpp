@@ -2,11 +2,7 @@
 // so routes are never stored and the workspace is linear in the length.
 #include <omp.h>
 
-#include <algorithm>
-#include <cmath>
-#include <cstring>
 #include <new>
-#include <variant>
 
 #include "cpu/attend/loop.hpp"
 #include "cpu/prepare/prepared.hpp"
@@ -71,7 +67,12 @@ class Worker {
   void attend(const TileJob& job) {
     const bool foreign = job.args.check_header &&
                          std::memcmp(job.args.prepared, &job.problem.kv, sizeof(KvFormat)) != 0;
-    if (foreign || !job.has_valid_length() || !find_route(job)) return reject_tile(job);
+    if (foreign || !job.has_valid_length() || !find_route(job)) {
+      for (int i = 0; i < job.count; ++i) {
+        fill_result(job.args.result, job.query(i), job.head_dim(), kNaN, kNaN);
+      }
+      return;
+    }
     walk(job);
     Gates gates{.gate = routing_.args.gate, .fine_gate = routing_.args.fine_gate};
     if (!job.problem.sparse.coarse) return loop_.close(job, gates);
@@ -107,7 +108,7 @@ class Worker {
   [[nodiscard]] const Biases* biases_of_proxies(const TileJob& job) const {
     return job.problem.sparse.order.by_content()
                ? routing_.clusters.biases(job.first.batch, job.kv_head)
-               : job.biases() + job.layout.key_blocks;
+               : job.biases() + job.storage.key_blocks;
   }
 
   Loop& loop_;
@@ -138,7 +139,7 @@ void run_tiles(const detail::Task& task, const Kernel& kernel, int threads) {
 #pragma omp for schedule(dynamic) nowait
     for (std::int64_t index = 0; index < tiling.count(); ++index) {
       const TileJob job =
-          tiling.job(index, problem, task.args, prepared.layout, prepared.query_slots);
+          tiling.job(index, problem, task.args, prepared.storage, prepared.query_slots);
       if (problem.sparse.routes_only) {
         worker.write_route(job);
       } else if (job.count > 0) {

@@ -1,10 +1,7 @@
 // Which key blocks a tile of queries visits.
 #pragma once
 
-#include <algorithm>
 #include <concepts>
-#include <cstdint>
-#include <span>
 
 #include "cpu/attend/query_tile.hpp"
 
@@ -51,7 +48,7 @@ class RouteWalk {
     const int group = job.problem.sparse.block_size / kBlock;
     for (int first = 0; const std::uint8_t exact : route) {
       const auto end =
-          static_cast<int>(std::min<std::int64_t>(first + group, job.layout.key_blocks));
+          static_cast<int>(std::min<std::int64_t>(first + group, job.storage.key_blocks));
       for (int block = first; exact != 0 && block < end; ++block) list[steps_++] = block;
       first = end;
     }
@@ -74,10 +71,10 @@ class ProxyWalk {
   ProxyWalk(const TileJob& job, std::span<const std::uint8_t> route, const Biases* all,
             Biases* biases)
       : biases_(biases),
-        first_(static_cast<int>(job.layout.key_blocks)),
-        steps_(static_cast<int>(job.layout.blocks) - first_) {
+        first_(static_cast<int>(job.storage.key_blocks)),
+        steps_(static_cast<int>(job.storage.blocks) - first_) {
     std::copy_n(all, steps_, biases);
-    for (int proxy = 0; proxy < job.layout.proxies; ++proxy) {
+    for (int proxy = 0; proxy < job.storage.proxies; ++proxy) {
       if (route[proxy] != 0) biases[proxy / kBlock][proxy % kBlock] = -kInfinity;
     }
   }

@@ -1,8 +1,5 @@
 #include "cpu/prepare/pool.hpp"
 
-#include <algorithm>
-#include <array>
-
 #include "cpu/prepare/prepared.hpp"
 #include "cpu/stages.hpp"
 
@@ -134,10 +131,10 @@ void pool_blocks(const detail::Task& task) {
   const KvFormat& format = task.problem.kv;
   const detail::View& means = task.sparse.means;
   const Prepared prepared(task.problem, task.keys.prepared);
-  const Packing packing{format, task.keys, prepared.layout, task.problem.sparse,
+  const Packing packing{format, task.keys, prepared.storage, task.problem.sparse,
                         prepared.key_slots};
   place_keys(packing);
-  const std::int64_t blocks = prepared.layout.key_blocks;
+  const std::int64_t blocks = prepared.storage.key_blocks;
 #pragma omp parallel for if (format.heads * format.tokens * format.head_dim >= kLeastSharedWork)
   for (std::int64_t i = 0; i < format.batch * blocks; ++i) {
     Place block{.batch = i / blocks, .token = i % blocks, .head = 0};

@@ -6,11 +6,11 @@
 
 namespace fovea::cpu {
 
-/// The parts of a prepared buffer. With a null buffer only `layout` and `bytes` mean anything.
+/// The parts of a prepared buffer. With a null buffer only `storage` and `bytes` mean anything.
 struct Prepared {
   Prepared(const detail::Problem& problem, void* buffer)
-      : layout(problem.kv, problem.sparse), means(problem, nullptr), clusters(problem, nullptr) {
-    detail::Arena arena(layout.bytes);
+      : storage(problem.kv, problem.sparse), means(problem, nullptr), clusters(problem, nullptr) {
+    detail::Arena arena(storage.bytes);
     const std::size_t table = arena.take(Slots::bytes(problem.sparse.order, problem.kv.tokens));
     const std::size_t first_mean = arena.take(means.bytes());
     const std::size_t first_cluster = arena.take(clusters.bytes());
@@ -27,7 +27,7 @@ struct Prepared {
     }
   }
 
-  KvLayout layout;
+  KvStorage storage;
   Slots query_slots, key_slots;
   BlockMeans means;
   Clusters clusters;

@@ -22,7 +22,8 @@ bool find_routes(const detail::ClusterRouter& router, const TileJob& job, const 
                job.problem.scale * detail::kLog2E);
   const float* worths = clusters.worths(job.first.batch, job.kv_head);
   for (int block = 0; float& score : routing.scores) {
-    score = block < keys.sink_blocks() ? kInfinity : score + worths[block];
+    // A summary that is not finite ranks first, whatever the signs.
+    score = block < keys.sink_blocks() || !std::isfinite(score) ? kInfinity : score + worths[block];
     if (block++ >= filled) score = -kInfinity;
   }
   keep_best(routing, router.kept(keys));

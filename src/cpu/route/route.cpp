@@ -1,8 +1,5 @@
 #include "cpu/route/route.hpp"
 
-#include <algorithm>
-#include <array>
-#include <cmath>
 #include <functional>
 
 namespace fovea::cpu {

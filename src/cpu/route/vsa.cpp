@@ -1,5 +1,4 @@
 // VSA's router (arXiv 2505.13389).
-#include <cmath>
 
 #include "cpu/route/route.hpp"
 

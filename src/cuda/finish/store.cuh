@@ -173,6 +173,8 @@ FOVEA_INLINE void store_rows(const StoreParams& p, const Tile& tile, const PerRo
     Tile part = tile;
 #pragma unroll
     for (part.slice = 0; part.slice < N / kPerBlock; ++part.slice) {
+      // It keeps the assembler from starting the next slice's loads early.
+      __syncwarp();
       float values[kPerBlock];
 #pragma unroll
       for (int i = 0; i < kPerBlock; ++i) values[i] = value(part.slice * kPerBlock + i);

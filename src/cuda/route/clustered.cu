@@ -21,8 +21,8 @@ struct PickWorthiest {
     const float* worths = clusters.worths + std::int64_t{flat_head / p.heads_per_kv} *
                                                 detail::round_up(p.routes.key_blocks, kBlock);
     const auto worth = [&](int block, float score, float gain) {
-      // A NaN ranks first, whatever the scale's sign.
-      const bool first = block < keys.sink_blocks() || score == INFINITY;
+      // A summary that is not finite ranks first, whatever the signs.
+      const bool first = block < keys.sink_blocks() || fabsf(score) == INFINITY;
       return block >= filled ? -INFINITY
                              : (first ? INFINITY : fminf(fmaf(score, scale, gain), INFINITY));
     };

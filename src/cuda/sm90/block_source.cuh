@@ -28,15 +28,21 @@ struct BlockSource
     return (p.operands.shared_scales ? kBlock / kSharedScaleKeys : kBlock) * sizeof(float);
   }
 
-  /// A warp fetches the tile's part of an array with a number for each query.
-  static FOVEA_INLINE void prefetch(const P& p, const float* numbers, const Tile& tile) {
+  /// As `prefetch_rows`.
+  static FOVEA_INLINE void prefetch_shifts(const P& p, const Tile& tile) {
     const auto row = static_cast<int>(thread_index() % kWarp * 8);
-    if (row < tile.rows) prefetch_near(numbers + Base::query_block(p, tile, 0) * kBlock + row);
+    if (row < tile.rows)
+      prefetch_near(p.operands.shifts + Base::query_block(p, tile, 0) * kBlock + row);
   }
 
   static FOVEA_INLINE void load_queries(const P& p, const Tile& tile, int group, std::uint8_t* to,
                                         Barrier& done) {
     copy_bulk(to, Base::queries(p, tile, group), kQueryBytes, done);
+    if constexpr (Tiles.routed) {
+      const float* scales = p.operands.q.scales + Base::query_block(p, tile, group) * kBlock;
+#pragma unroll
+      for (int row = 0; row < kBlock; row += 8) prefetch_near(scales + row);
+    }
   }
 
   static FOVEA_INLINE void load_keys(const P& p, const Tile& tile, const KeyStep& step,

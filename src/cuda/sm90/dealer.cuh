@@ -13,23 +13,16 @@ template <NumberFormat Format, class Source = Format::Source>
 FOVEA_INLINE void deal_tiles(const typename Source::P& p, SharedMemory<Format>& shared) {
   DealtTile& dealt = shared.dealt[0];
 #pragma unroll 1
-  for (unsigned number = blockIdx.x, parity = 0; number < p.schedule.tiles; parity ^= 1) {
-    const unsigned last = number;
+  for (unsigned parity = 0;; parity ^= 1) {
     if (elected()) {
       dealt.number = gridDim.x + atomicAdd(p.walk.itineraries.dealt, 1);
       dealt.slot.full.arrive();
     }
-    __syncwarp();
-    number = dealt.number;
     dealt.slot.empty.wait(parity);
-    __syncwarp();
-    const Tile tile = p.schedule.routed_tile(last);
+    const Tile& tile = shared.jobs[0][parity].tile;
     prefetch_rows(p.store, tile);
-    if constexpr (requires { p.operands.shifts; }) {
-      Source::prefetch(p, p.operands.shifts, tile);
-      if (number < p.schedule.tiles)
-        Source::prefetch(p, p.operands.q.scales, p.schedule.routed_tile(number));
-    }
+    if constexpr (requires { p.operands.shifts; }) Source::prefetch_shifts(p, tile);
+    if (any_lane(dealt.number >= p.schedule.tiles)) return;
   }
 }
 

@@ -190,7 +190,12 @@ def test_one_nan_stays_in_its_head(random, basic_quant, where, bad):
     assert_same_bits(out[1], expected[1])
     assert_same_bits(out[0, :, :2], expected[0, :, :2])
     spoilt = ~out[0, :, 2:].isfinite().all(-1)
-    assert spoilt.nonzero().tolist() == [[70, 1]] if where == "q" else spoilt.all()
+    if where == "q":
+        assert spoilt.nonzero().tolist() == [[70, 1]]
+    else:
+        # A query that scores an infinite key -inf rightly ignores it.
+        expected_spoilt = ~reference.attention(**inputs)[0][0, :, 2:].isfinite().all(-1)
+        assert expected_spoilt.any() and spoilt[expected_spoilt].all()
 
 
 def test_a_head_depends_on_no_other(random, basic_quant):

@@ -1,8 +1,6 @@
-#include "core/parallel/layout.hpp"
+#include "core/parallel/schedule.hpp"
 
-#include <algorithm>
 #include <numeric>
-#include <span>
 
 namespace fovea::parallel {
 namespace {
@@ -182,9 +180,9 @@ Schedule lay_out(const detail::PlanData& whole, const Sharding& sharding, const 
     return schedule;
   }
   const detail::Sparsity& sparse = problem.sparse;
-  // A softcap or a dense mask limits the smoothing in ways that `prepare` cannot be told of.
+  // Modified scores limit the smoothing in ways that `prepare` cannot be told of.
   schedule.prepared = scheme.context == Context::kRing && problem.kv.quantized &&
-                      !is_sparse(problem) && !problem.dense_mask && problem.softcap == 0;
+                      !is_sparse(problem) && !modifies_scores(problem);
   schedule.resharded = is_sparse(problem);
   schedule.routed = sparse.means;
   if (schedule.resharded) {
@@ -207,15 +205,6 @@ void lay_out_blocks(const Problem& problem, const Sharding& sharding, Schedule& 
     for (std::size_t other = 0; other < held.size(); ++other) {
       schedule.reshard.sent.push_back(overlap(held[schedule.place], schedule.q_spans[other]));
       schedule.reshard.received.push_back(overlap(held[other], schedule.q_spans[schedule.place]));
-    }
-  }
-  const auto* sol = std::get_if<detail::SolRouter>(&sparse.router);
-  if (sol == nullptr) return;
-  const int blocks = sparse.blocks(problem.kv.tokens);
-  for (int row = sparse.blocks(schedule.rows.start); row < sparse.blocks(schedule.rows.stop);
-       ++row) {
-    for (int column = 0; column < blocks; ++column) {
-      schedule.blocks.always_exact.push_back(sol->always_exact(row, column) ? 1 : 0);
     }
   }
 }
