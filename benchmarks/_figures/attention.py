@@ -1,12 +1,13 @@
 """Measuring the rows of attention calls, with `fovea bench`'s inputs, checks and timing."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from types import ModuleType
 
 import torch
 
 from _figures import rivals
-from _figures.plan import CHECKED_ROWS, Row, Scale
+from _figures.plan import CHECKED_ROWS, CLUSTERED, Row, Scale
 from _figures.store import Measured, cell
 from fovea._display import Json
 from fovea._measure.compare import Comparison
@@ -31,6 +32,7 @@ def _on_one_input(
     workload, kind = scale.workload(rows[0].workload), rows[0].input
     modes = [MODES[name] for row in rows for name in row.columns if name in MODES]
     problem, settings = workload.make(kind, device), workload.settings(kind, device, modes)
+    settings = replace(settings, density=CLUSTERED.get(rows[0].workload, settings.density))
     comparison = Comparison(problem, CHECKED_ROWS, scale.method)
     done: dict[tuple[str, Backend], Json] = {}
     for row in rows:

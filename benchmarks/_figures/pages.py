@@ -19,6 +19,7 @@ BLOCKS: dict[str, dict[str, Callable[[Figures], str]]] = {
         "inputs": tables.inputs,
         "recipes": tables.recipes,
         "sparse": tables.sparse,
+        "clustered": tables.clustered,
         "skip": tables.skip,
         "sm80": tables.sm80,
         "norm-rope": tables.norm_and_rope,

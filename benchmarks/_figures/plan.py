@@ -8,7 +8,17 @@ from fovea._measure import timing
 from fovea._measure.jobs import Backend
 from fovea._measure.workloads import SKIPPABLE, WORKLOADS, Workload
 
-SECTIONS = ("dense", "inputs", "recipes", "sparse", "skip", "sm80", "norm-rope", "host")
+SECTIONS = (
+    "dense",
+    "inputs",
+    "recipes",
+    "sparse",
+    "clustered",
+    "skip",
+    "sm80",
+    "norm-rope",
+    "host",
+)
 
 DENSE = ("wan-720p", "wan-480p", "wan-short", "flux", "llm-causal", "head-64", "wan-cross")
 INPUTS = ("gauss", "video", "offset", "sink")
@@ -16,6 +26,9 @@ RECIPES = ("8bit", "int8-k4", "int8-k1", "fp8-k4", "int8-pv16")
 SPARSE = ("wan-720p", "wan-short")
 SPARSE_INPUTS = ("gauss", "video")
 SPARSE_MODES = ("vsa", "vsa-8bit", "sol", "sol-8bit")
+#: Workloads, and their densities.
+CLUSTERED = {"wan-720p": 0.1, "wan-480p": 0.15, "long-video": 0.1}
+CLUSTERED_MODES = ("8bit", "clustered", "clustered-8bit")
 SKIP_INPUTS = ("gauss", SKIPPABLE)
 SKIP_MODES = ("exact", "skip", "skip-8bit")
 SM80 = ("fa2", "exact", "8bit", "vsa", "vsa-8bit")
@@ -69,6 +82,7 @@ def attention_rows(sections: Sequence[str], rivals: Sequence[str]) -> list[Row]:
             Row("sparse", f"{name} gauss", name, "gauss", ("cudnn", *SPARSE_MODES)),
             Row("sparse", f"{name} video", name, "video", SPARSE_MODES),
         ]
+    rows += [Row("clustered", name, name, "video", CLUSTERED_MODES) for name in CLUSTERED]
     rows += [Row("skip", kind, "wan-720p", kind, SKIP_MODES) for kind in SKIP_INPUTS]
     rows += [Row("sm80", mode, "wan-480p", "gauss", (mode,), Backend.SM80) for mode in SM80]
     return [row for row in rows if row.section in sections]

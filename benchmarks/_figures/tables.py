@@ -132,6 +132,19 @@ def sparse(figures: Figures) -> str:
     return "\n\n".join(both) + _chart(figures, "sparse")
 
 
+def clustered(figures: Figures) -> str:
+    rows = []
+    for name, density in plan.CLUSTERED.items():
+        cells = [figures.cell("clustered", name, mode) for mode in plan.CLUSTERED_MODES]
+        rows.append(
+            [f"`{name}`", f"{density:g}", *map(_time, cells), _show(cells[-1], "extra_share")]
+        )
+    modes = ["Dense, 8-bit", "Clustered", "Clustered, 8-bit"]
+    return _table(
+        ["Workload", "Density", *modes, "Its extra memory, of Q, K and V"], rows, labels=2
+    )
+
+
 def skip(figures: Figures) -> str:
     rows = [
         [label, *(_time(figures.cell("skip", kind, mode)) for mode in plan.SKIP_MODES)]
@@ -175,18 +188,23 @@ def headline(figures: Figures) -> str:
         return [_time(figures.cell(section, row, column), unit=" ms") for column in columns]
 
     dense, sparse = ("dense", "wan-720p"), ("sparse", "wan-720p gauss")
+    by_content = ("clustered", "wan-720p")
     rows = [
         ["PyTorch's cuDNN attention", *times(*dense, "cudnn"), ""],
         [rivals.LABELS["fa3"], *times(*dense, "fa3"), ""],
         [rivals.LABELS["sage"], "", *times(*dense, "sage")],
         ["fovea, dense", *times(*dense, "exact", "8bit")],
+        [
+            "fovea, clustered at density 0.1; for any model, with no training",
+            *times(*by_content, "clustered", "clustered-8bit"),
+        ],
         ["fovea, SOL at tau 1, on noise; needs no training", *times(*sparse, "sol", "sol-8bit")],
         [
             "fovea, VSA at sparsity 0.9; for checkpoints trained with it",
             *times(*sparse, "vsa", "vsa-8bit"),
         ],
     ]
-    shown = (figures.rows(section).get(row) for section, row in (dense, sparse))
+    shown = (figures.rows(section).get(row) for section, row in (dense, by_content, sparse))
     devices = dict.fromkeys(figures.runs[row["run"]]["device"] for row in shown if row)
     return _table([" and ".join(devices), "16-bit", "8-bit"], rows)
 

@@ -19,7 +19,8 @@ target_link_libraries(fovea_tests PRIVATE fovea::fovea GTest::gtest_main OpenMP:
 if(NOT fovea_GPU_ARCHITECTURES)
   target_sources(fovea_tests PRIVATE ../../src/cuda/division.cpp ../../src/cuda/family.cpp)
 endif()
-set_property(SOURCE gpu_schedule_test.cpp gpu_walk_test.cpp PROPERTY COMPILE_OPTIONS
+set_property(SOURCE gpu_legs_test.cpp gpu_schedule_test.cpp gpu_walk_test.cpp
+  PROPERTY COMPILE_OPTIONS
   -Wno-unknown-pragmas -Wno-missing-field-initializers -Wno-sign-compare)
 gtest_discover_tests(fovea_tests DISCOVERY_MODE PRE_TEST)
 

@@ -91,6 +91,7 @@ WORKLOADS = {
     "wan-cross": Workload(heads=40, queries=75600, keys=512),
     "llm-causal": Workload(heads=32, queries=16384, keys=16384, batch=4, causal=True),
     "head-64": Workload(heads=32, queries=16384, keys=16384, head_dim=64),
+    "long-video": Workload(heads=56, queries=200000, keys=200000, grid=(50, 50, 80)),
     "cpu-video": Workload(heads=2, queries=16384, keys=16384, grid=(16, 32, 32)),
 }
 
@@ -100,7 +101,8 @@ def select(
 ) -> dict[str, Workload]:
     gridded = [name for name, workload in WORKLOADS.items() if workload.grid]
     if not names and device.type == "cuda":
-        names = [name for name in (gridded if needs_grid else WORKLOADS) if name != "cpu-video"]
+        by_name = ("long-video", "cpu-video")
+        names = [name for name in (gridded if needs_grid else WORKLOADS) if name not in by_name]
     elif not names:
         # The others take from minutes to hours on a CPU.
         names = ["cpu-video" if needs_grid else "flux"]
