@@ -230,7 +230,7 @@ def timing_guard(module: Any, handle: fovea.integrations.Handle) -> Iterator[Jso
 
     That counts the checks, the tries that they turn down, and the device's idle time after each.
     """
-    log, device = handle._transformers[0].log, module.device
+    log, device = handle._transformers[0].schedule.log, module.device
     log.watches.clear()  # The warm-up has made the first checks.
     runs: dict[object, list[list[Any]]] = defaultdict(list)
 

@@ -14,7 +14,7 @@ from fovea._captures.selection import Selection, take_heads
 from fovea._measure.layer_search import observing
 from fovea._measure.problem import Problem
 from fovea._pretrained.pipeline import Pipeline
-from fovea.integrations._runtime.transformer import Transformer
+from fovea.integrations._runtime.schedule import Schedule
 
 _POSITIONAL = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 
@@ -32,7 +32,7 @@ def record_step(
         raise ValueError(f"--step is {step}, but the steps run from 0 to {pipeline.steps - 1}")
     layers: dict[int, Problem] = {}
 
-    def see(_: Transformer, layer: int, call: Problem) -> None:
+    def see(_: Schedule, layer: int, call: Problem) -> None:
         if pipeline.steps_done == step and layer in selection and layer not in layers:
             layers[layer] = _to_host(call, layer, heads, dtype)
 

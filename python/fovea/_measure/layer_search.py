@@ -17,10 +17,10 @@ from fovea._pretrained.pipeline import Pipeline
 from fovea.config import Override
 from fovea.config._policy import Setting
 from fovea.config._sections import PHASES
-from fovea.integrations._runtime.choice import choose
-from fovea.integrations._runtime.race import timed
+from fovea.integrations._runtime.choice import timed
+from fovea.integrations._runtime.local import Local
+from fovea.integrations._runtime.schedule import Schedule
 from fovea.integrations._runtime.site import Site
-from fovea.integrations._runtime.transformer import Transformer
 
 EXACT = "exact"
 #: The one phase of a model whose timestep fovea cannot read.
@@ -79,21 +79,22 @@ Table = dict[Cell, dict[str, Measurement]]
 
 @contextmanager
 def observing(
-    pipe: Any, config: Config, see: Callable[[Transformer, int, Problem], None]
-) -> Iterator[list[Transformer]]:
+    pipe: Any, config: Config, see: Callable[[Schedule, int, Problem], None]
+) -> Iterator[list[Schedule]]:
     """Accelerates `pipe`, and shows `see` the layer and the inputs of each self-attention."""
 
-    def relay(model: Transformer, site: Site, problem: Problem) -> None:
-        if (layout := model.schedule.layout) is not None and layout.tokens == problem.q.shape[1]:
+    def relay(model: Schedule, site: Site, problem: Problem) -> None:
+        if (layout := model.layout) is not None and layout.tokens == problem.q.shape[1]:
             problem = replace(problem, grid=layout.grid, sink=layout.sink)
         see(model, site.place.layer or 0, problem)
 
     with accelerate(pipe, config) as handle:
-        for model in handle._transformers:
-            model.schedule.needs_grid = True
+        models = [each.schedule for each in handle._transformers]
+        for model in models:
+            model.needs_grid = True
             for site in model.every_site:
                 site.observer = partial(relay, model) if site.place.role == "self" else None
-        yield handle._transformers
+        yield models
 
 
 def can_be_sparse(pipe: Any) -> bool:
@@ -115,25 +116,25 @@ def measure(
     """Generates under `config`, and tries the named settings at each call on the way."""
     table: Table = defaultdict(lambda: defaultdict(Measurement))
 
-    def see(model: Transformer, layer: int, problem: Problem) -> None:
+    def see(model: Schedule, layer: int, problem: Problem) -> None:
         phased = config.disabled_until_timestep is not None
         cell = Cell(model.name, (model.log.phase or PHASES[-1]) if phased else ALL_STEPS, layer)
         sample = problem.sample_rows(rows)
-        reference = problem.reference(sample)
+        reference, work = problem.reference(sample), Local(problem)
         for name in names(cell):
             try:
-                choice = choose(SETTINGS[name], problem)
+                choice = work.choose(SETTINGS[name])
             except (NotImplementedError, ValueError):
                 if name == EXACT:
                     raise
                 continue
-            out, timer = timed(partial(choice, problem), problem.q.device)
+            out, timer = timed(partial(work.run, choice), problem.q.device)
             error = accuracy(out[:, sample], reference)[0] if out.isfinite().all() else math.inf
             del out
             entry = table[cell][name]
             entry.error = max(entry.error, math.inf if math.isnan(error) else error)
             entry.timers.append(timer)
-            entry.densities.append(choice.density(problem))
+            entry.densities.append(work.density(choice))
 
     with torch.no_grad(), observing(pipe, config, see):
         run()

@@ -74,7 +74,7 @@ class Problem:
         # PyTorch aligns its causal flag to the top left, and refuses it beside a mask.
         if causal and (mask is not None or q.shape[2] != k.shape[2]):
             visible = self.visible(torch.arange(q.shape[2], device=q.device))
-            mask, causal = visible if mask is None else _hide(mask, ~visible), False
+            mask, causal = visible if mask is None else hide(mask, ~visible), False
         grouped = q.shape[1] != k.shape[1]
         return lambda: stock_sdpa()(
             q, k, v, mask, is_causal=causal, scale=self.scale, enable_gqa=grouped
@@ -103,9 +103,9 @@ class Problem:
                     scores = q @ k.T * self.score_scale()
                     if mask is not None:
                         part = mask[b, h][chunk]
-                        scores = _hide(scores, ~part) if part.dtype == torch.bool else scores + part
+                        scores = hide(scores, ~part) if part.dtype == torch.bool else scores + part
                     if self.causal:
-                        scores = _hide(scores, ~self.visible(chunk))
+                        scores = hide(scores, ~self.visible(chunk))
                     # A row with no keys has NaN weights, and is defined to give zeros.
                     q.copy_(scores.softmax(-1).nan_to_num_(0) @ v)
         return out
@@ -119,7 +119,7 @@ class Problem:
         return torch.arange(keys, device=rows.device) <= rows[:, None] + (keys - queries)
 
 
-def _hide(mask: Tensor, hidden: Tensor) -> Tensor:
+def hide(mask: Tensor, hidden: Tensor) -> Tensor:
     return mask & ~hidden if mask.dtype == torch.bool else torch.where(hidden, -math.inf, mask)
 
 

@@ -110,7 +110,7 @@ class Policy:
         named = (self._sparse, *(method for _, _, method in self._overrides))
         self.methods = {method for method in named if method is not None}
         #: One that the weights must have been trained with, if there is any.
-        self.trained = next((method for method in self.methods if method._is_trained), None)
+        self.trained = next((m for m in named if isinstance(m, Method) and m._is_trained), None)
         if not (self.methods or any(each.phase for _, each, _ in self._overrides)):
             self.cutoff = None  # Reading the timestep would wait for the device for nothing.
 

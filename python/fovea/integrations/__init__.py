@@ -2,11 +2,10 @@
 
 from fovea.integrations._accelerate import Handle, accelerate
 from fovea.integrations._adapter import Adapter, AttentionModule, WeightCut
-from fovea.integrations._layout import TokenLayout
+from fovea.integrations._layout import RouterContext, TokenLayout
 from fovea.integrations._processor import Operand, Processor, Rope, Stream
 from fovea.integrations._registry import register
 from fovea.integrations._report import Report, Row
-from fovea.integrations._router import RouterContext
 
 __all__ = [
     "Adapter",

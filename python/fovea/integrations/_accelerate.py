@@ -1,9 +1,10 @@
 """`fovea.accelerate`, and the handle that it returns."""
 
+import functools
 import os
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 from torch import nn
@@ -13,34 +14,26 @@ from fovea._checks import check_type, wrong_type
 from fovea.config import Config, Parallel
 from fovea.config._policy import check_places
 from fovea.config._values import fraction, within, word
+from fovea.integrations._adapter import Adapter
+from fovea.integrations._registry import adapter_for
 from fovea.integrations._report import Report
-from fovea.integrations._runtime.schedule import Clock
-from fovea.integrations._runtime.summary import Summary
+from fovea.integrations._runtime.log import Summary
+from fovea.integrations._runtime.schedule import Clock, Schedule
+from fovea.integrations._runtime.swap import subclass
 from fovea.integrations._runtime.transformer import Transformer
 from fovea.parallel import Mesh
 
-_DENOISER = re.compile(r"transformer|(^|_)unet(_|$)")
 
-
-class Handle:
+class Handle(AbstractContextManager["Handle"]):
     """The result of `accelerate`. As a context manager, it calls `remove` on leaving."""
 
-    def __init__(
-        self,
-        config: Config,
-        transformers: list[Transformer],
-        companions: list[Transformer],
-        clock: Clock,
-        undo: ExitStack,
-    ) -> None:
-        self.config = config
-        self._transformers = transformers
-        self._logs = [each.log for each in (*transformers, *companions)]
-        self._clock, self._undo = clock, undo
+    def __init__(self, transformers: list[Transformer], summary: Summary, undo: ExitStack) -> None:
+        self.config = transformers[0].schedule.policy.config
+        self._transformers, self._summary, self._undo = transformers, summary, undo
 
     def report(self) -> Report:
         """What has run where and why, with its time and density. It waits for the device."""
-        return Report(tuple(row for log in self._logs for row in log.rows()))
+        return self._summary.report()
 
     def remove(self) -> None:
         """Restores the model. Calling it again does nothing."""
@@ -51,7 +44,7 @@ class Handle:
 
         A captured CUDA graph holds one phase, so keep one graph for each.
         """
-        named = {each.name: each for each in self._transformers}
+        named = {each.name: each.schedule for each in self._transformers}
         name = next(iter(named)) if transformer is None else word("transformer", transformer, named)
         return named[name].policy.phase(fraction("timestep", timestep))
 
@@ -61,15 +54,12 @@ class Handle:
         timestep = fraction("timestep", timestep)
         if not any(each.is_installed for each in self._transformers):
             raise RuntimeError("this handle was removed or replaced; use accelerate's latest")
-        given = self._clock.given
-        outer, given.timestep = given.timestep, timestep
+        given = self._transformers[0].schedule.clock.given
+        token = given.set(timestep)
         try:
             yield
         finally:
-            given.timestep = outer
-
-    def __enter__(self) -> "Handle":
-        return self
+            given.reset(token)
 
     def __exit__(self, *_: object) -> None:
         self.remove()
@@ -94,32 +84,52 @@ def accelerate(
     config = Config.load(config)
     models = denoisers(pipeline_or_transformer)
     mesh, clock = _mesh(config.parallel, mesh), Clock()
-    transformers = [Transformer(name, each, config, mesh, clock) for name, each in models.items()]
-    if not any(each.sites for each in transformers):
+    every = [Schedule(adapter_for(each, name), config, clock) for name, each in models.items()]
+    transformers = [Transformer(each, mesh) for each in every]
+    if not any(each.sites for each in every):
         name, model = next(iter(models.items()))
         raise NotImplementedError(
             f"{name} is a {type(model).__name__}, which has no attention; "
             "use a diffusers pipeline, transformer or UNet"
         )
-    companions: list[Transformer] = []
     # Ranks of `tp` each keep their own residuals, which would drift apart if their tuners differed.
     own = Config(kernel="sdpa") if mesh is not None and mesh.tp > 1 else config
-    for name, model in _companions(pipeline_or_transformer, models).items():
-        beside = transformers + companions
-        companions.append(Transformer(name, model, own, None, clock, beside=beside))
-    every = transformers + companions
-    check_places(config, {each.name: each.places for each in every}, [c.name for c in companions])
+    controlnets = _parts(pipeline_or_transformer, "controlnet")  # They run at every step too.
+    companions = [name for name in controlnets if name not in models]
+    for name in companions:
+        every.append(Schedule(Adapter(controlnets[name], name), own, clock, beside=every))
+    others = [Transformer(each, None) for each in every if each.name in companions]
+    check_places(config, {each.name: each.places for each in every}, companions)
     is_stock = config.kernel == "sdpa" and all(o.kernel == "inherit" for o in config.overrides)
     summary = Summary([each.log for each in every], expects_change=not is_stock)
     with ExitStack() as undo:
         undo.callback(summary.give)
-        for each in every:
+        for each in transformers + others:
             each.install(undo)
         if callable(pipeline_or_transformer) and not isinstance(pipeline_or_transformer, nn.Module):
-            summary.follow(pipeline_or_transformer, transformers[0].undo)
+            _summarise_after(pipeline_or_transformer, summary, transformers[0].undo)
         elif not clock.counts_steps:  # A router may keep any number of steps dense.
             transformers[0].on_last_phase = summary.give
-        return Handle(config, transformers, companions, clock, undo.pop_all())
+        return Handle(transformers, summary, undo.pop_all())
+
+
+def _summarise_after(pipeline: Any, summary: Summary, undo: ExitStack) -> None:
+    """When the pipeline first returns. A pipeline has no hooks, hence a subclass."""
+    stock = type(pipeline)
+
+    def restore() -> None:
+        if type(pipeline) is ours:
+            pipeline.__class__ = stock
+
+    @functools.wraps(stock.__call__)
+    def call(pipe: Any, /, *args: Any, **kwargs: Any) -> Any:
+        out = stock.__call__(pipe, *args, **kwargs)
+        restore()
+        summary.give(has_generated=True)
+        return out
+
+    pipeline.__class__ = ours = subclass(stock, __call__=call)
+    undo.callback(restore)
 
 
 def _mesh(wanted: Parallel, mesh: Mesh | None) -> Mesh | None:
@@ -140,29 +150,23 @@ def _mesh(wanted: Parallel, mesh: Mesh | None) -> Mesh | None:
     return mesh if mesh.sequence_size * mesh.tp * mesh.cfg > 1 else None
 
 
-def _companions(target: Any, main: Mapping[str, nn.Module]) -> dict[str, nn.Module]:
-    """A pipeline's ControlNets, which run at every step too."""
-    parts = {} if isinstance(target, nn.Module) else target.components
+def _parts(target: Any, names: str) -> dict[str, nn.Module]:
+    """Those of a pipeline's models whose names match, from inside any `torch.compile` wrapper."""
+    parts = {} if isinstance(target, nn.Module) else getattr(target, "components", {})
     return {
         name: _torch.uncompiled(part)
         for name, part in parts.items()
-        if isinstance(part, nn.Module) and "controlnet" in name and name not in main
+        if isinstance(part, nn.Module) and re.search(names, name)
     }
 
 
 def denoisers(target: Any) -> dict[str, nn.Module]:
-    """A pipeline's transformers or UNet, by name, from inside any `torch.compile` wrapper."""
+    """A pipeline's transformers or UNet by name, or a model on its own."""
     if isinstance(target, nn.Module):
-        parts = {"transformer": target}
-    else:
-        parts = {
-            name: part
-            for name, part in getattr(target, "components", {}).items()
-            if isinstance(part, nn.Module) and _DENOISER.search(name)
-        }
-    if not parts:
+        return {"transformer": _torch.uncompiled(target)}
+    if not (parts := _parts(target, r"transformer|(^|_)unet(_|$)")):
         expected = "a diffusers transformer or UNet, or a pipeline that has one"
         raise wrong_type("pipeline_or_transformer", target, expected)
     # One model may fill two places.
-    names = {_torch.uncompiled(parts[name]): name for name in sorted(parts)[::-1]}
+    names = {parts[name]: name for name in sorted(parts)[::-1]}
     return {name: model for model, name in reversed(names.items())}

@@ -1,6 +1,7 @@
 """All that fovea knows of a model."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
@@ -8,10 +9,12 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import Tensor, nn
 
+from fovea import _torch
 from fovea._sparse import Method
+from fovea.integrations._diffusers import has_processor
 from fovea.integrations._layout import TokenLayout
 from fovea.integrations._processor import Processor
-from fovea.integrations._runtime import discovery
+from fovea.integrations._runtime.scope import attends
 from fovea.parallel import Mesh
 
 #: A forward's arguments, by name. Those that the caller left out are absent.
@@ -92,15 +95,16 @@ class Adapter:
 
         Layers are the blocks in their order, so FLUX's single blocks follow its double ones.
         """
-        found = dict(discovery.attention_modules(self.model))
-        is_plain = bool(self.models) and not any(map(discovery.has_processor, found.values()))
+        found = {name: each for name, each in _torch.named_modules(self.model) if attends(each)}
+        is_plain = bool(self.models) and not any(map(has_processor, found.values()))
         layers: dict[str, int] = {}
         for name, module in found.items():
-            if not (is_plain or discovery.has_processor(module)):
+            if not (is_plain or has_processor(module)):
                 yield AttentionModule(module, None, _BY_SHAPE)
             elif roles := self.roles(name, module):
-                layer = layers.setdefault(discovery.block_of(name), len(layers))
-                yield AttentionModule(module, layer, roles)
+                # The name up to its last index: "blocks.3" for "blocks.3.attn1".
+                block = re.sub(r"(\.[0-9]+)(\.[^.0-9][^.]*)+$", r"\1", name)
+                yield AttentionModule(module, layers.setdefault(block, len(layers)), roles)
 
     def roles(self, name: str, module: Any) -> tuple[str, ...]:
         """Those of a module that `attention_modules` finds. With none, it is left alone."""
@@ -147,14 +151,30 @@ class Adapter:
         """The plan for tensor parallelism. The first that matches a module applies."""
         return ()
 
+    def _replacement(self, module: nn.Module) -> type[Processor] | None:
+        """Only for an exact match: a variant, like an IP-Adapter's, computes something else."""
+        kind = type(getattr(module, "processor", None))
+        if issubclass(kind, Processor):
+            return kind
+        return next(filter(None, map(self.processors.get, names_of(kind))), None)
+
 
 def names_of(kind: type) -> tuple[ClassName, ClassName]:
     return kind, f"{kind.__module__.partition('.')[0]}.{kind.__name__}"
 
 
-def replacement(adapter: Adapter, module: nn.Module) -> type[Processor] | None:
-    """Only for an exact match: a variant, such as an IP-Adapter's, computes something else."""
-    kind = type(getattr(module, "processor", None))
-    if issubclass(kind, Processor):
-        return kind
-    return next(filter(None, map(adapter.processors.get, names_of(kind))), None)
+def even_shards(mesh: Mesh, tokens: int, stream: str) -> tuple[int, ...]:
+    if tokens < mesh.sequence_size:
+        raise ValueError(
+            f"the mesh shards the sequence {mesh.sequence_size} ways, but the {stream} has "
+            f"{tokens} tokens; use fewer ranks"
+        )
+    return mesh.split(tokens)
+
+
+def cut(inputs: Inputs, mesh: Mesh, lengths: tuple[int, ...], axes: Mapping[str, int]) -> None:
+    """Shards those of the named arguments that have a value for each token."""
+    for name, axis in axes.items():
+        x = inputs.get(name)
+        if x is not None and x.dim() > axis and x.shape[axis] == sum(lengths):
+            inputs[name] = mesh.shard(x, lengths, axis % x.dim()).contiguous()

@@ -5,14 +5,18 @@ the functions: ComfyUI and plain PyTorch models do without it.
 """
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any
 
 from torch import Tensor, nn
 
+from fovea._measure.problem import Problem
+
 #: The name of the host of a call that PyTorch's own kernel would have run.
 SDPA = "sdpa"
+#: The arguments of PyTorch's attention in their order, which diffusers' backends name alike.
+ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa")
 
 Backend = Callable[..., Any]
 
@@ -45,6 +49,18 @@ class StandIn:
         self.stock._attention_backend = backend
 
 
+def refuse_to_be_made_anew(processor: object) -> None:
+    """diffusers' IP-Adapter loaders call each processor's class, which would give it no site."""
+    raise RuntimeError(
+        f"fovea's {type(processor).__name__} cannot be made anew, as when an IP-Adapter is loaded "
+        "or unloaded; call the handle's remove first, and accelerate again afterwards"
+    )
+
+
+def has_processor(module: nn.Module) -> bool:
+    return callable(getattr(module, "processor", None))
+
+
 def takes_backend(processor: object) -> bool:
     """Whether it, or its class, attends through the dispatcher. This is diffusers' own test."""
     return hasattr(processor, "_attention_backend")
@@ -72,13 +88,21 @@ def wrap_backends(wrap: Callable[[str, Backend], Backend]) -> None:
             _STOCK[wrapper] = stock
 
 
-def stock_backend(name: str) -> tuple[Backend, Sequence[str]]:
-    """Without fovea's wrapper, and the names of the arguments that it takes."""
+def run_backend(name: str, problem: Problem) -> Tensor:
+    """As the dispatcher would, but without fovea's wrapper."""
     from diffusers.models.attention_dispatch import AttentionBackendName
 
-    registry, backend = _registry(), AttentionBackendName(name)
-    function = registry._backends[backend]
-    return _STOCK.get(function, function), registry._supported_arg_names[backend]
+    registry, key = _registry(), AttentionBackendName(name)
+    backend, taken = registry._backends[key], registry._supported_arg_names[key]
+    backend = _STOCK.get(backend, backend)
+    q, k, v, mask = problem.q, problem.k, problem.v, problem.mask
+    if mask is not None and "attn_mask" not in taken:
+        raise NotImplementedError("it takes no mask")
+    if mask is not None and "varlen" in name and mask.shape[1:3] == (1, 1):
+        mask = mask[:, 0, 0]
+    values = (q, k, v, mask, 0.0, problem.causal, problem.scale, q.shape[2] != k.shape[2])
+    out: Tensor = backend(**{n: x for n, x in zip(ARGUMENTS, values, strict=True) if n in taken})
+    return out
 
 
 def perturbs_attention(mode: object) -> bool:
@@ -99,21 +123,17 @@ def introduce_to_guiders(subclass: type, stock: type) -> None:
             AttentionProcessorRegistry.register(subclass, AttentionProcessorRegistry.get(stock))
 
 
-def has_context_parallelism(model: Any) -> bool:
-    if not _is_imported():
-        return False
-    from diffusers.models.modeling_utils import ModelMixin
+def _is_a(model: object, name: str) -> bool:
+    return _is_imported() and isinstance(model, getattr(sys.modules["diffusers"], name))
 
-    parallel = model._parallel_config if isinstance(model, ModelMixin) else None
+
+def has_context_parallelism(model: Any) -> bool:
+    parallel = model._parallel_config if _is_a(model, "ModelMixin") else None
     return parallel is not None and parallel.context_parallel_config is not None
 
 
 def has_cache(model: Any) -> bool:
-    if not _is_imported():
-        return False
-    from diffusers.models.cache_utils import CacheMixin
-
-    return isinstance(model, CacheMixin) and model.is_cache_enabled
+    return _is_a(model, "CacheMixin") and model.is_cache_enabled
 
 
 def is_its_config(settings: Mapping[str, object]) -> bool:

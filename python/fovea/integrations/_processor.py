@@ -1,7 +1,7 @@
 """What the processors of all the known models share: QK-norm, RoPE and the call itself."""
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial, wraps
+from functools import cache, partial, wraps
 from typing import Any, NamedTuple
 
 import torch
@@ -10,13 +10,18 @@ from torch import Tensor, nn
 from fovea._checks import FLOATS
 from fovea._norm_rope import norm_rope
 from fovea._torch import has_forward_hooks, is_ordinary
-from fovea.integrations._diffusers import StandIn, backend_of, takes_backend
-from fovea.integrations._runtime import redirect, scope
+from fovea.integrations._diffusers import StandIn, backend_of, refuse_to_be_made_anew, takes_backend
 from fovea.integrations._runtime.choice import NO_GATES, Gates
+from fovea.integrations._runtime.scope import Scope, as_mask
 from fovea.integrations._runtime.site import Site
 
-#: Whether `norm_rope` runs on each device that has been seen.
-_DEVICES: dict[str, bool] = {}
+#: diffusers' projections, by the name of the layer that they can be fused into.
+_PROJECTIONS = {
+    "to_qkv": ("to_q", "to_k", "to_v"),
+    "to_kv": ("to_k", "to_v"),
+    "to_added_qkv": ("add_q_proj", "add_k_proj", "add_v_proj"),
+    "to_added_kv": ("add_k_proj", "add_v_proj"),
+}
 
 
 class Rope(NamedTuple):
@@ -96,34 +101,27 @@ class Gate(nn.Linear):
         return nn.functional.linear(input, self.weight.to(input), self.bias.to(input))
 
 
-def streams(
-    attn: Any, x: Tensor, names: Sequence[str], fused: str, norms: Sequence[nn.Module | None]
-) -> list[Stream]:
-    """`x` through each of the named projections, or through the one that they were fused into."""
+def streams(attn: Any, x: Tensor, fused: str, *norms: nn.Module | None) -> list[Stream]:
+    """`x` through the layer `fused`, or through each of those that it would stand for."""
     if attn.fused_projections and hasattr(attn, fused):
-        parts = getattr(attn, fused)(x).chunk(len(names), -1)
+        parts = getattr(attn, fused)(x).chunk(len(norms), -1)
         return [Stream(part, None, norm) for part, norm in zip(parts, norms, strict=True)]
-    return [Stream(x, getattr(attn, name), norm) for name, norm in zip(names, norms, strict=True)]
-
-
-def own_streams(attn: Any, x: Tensor) -> list[Stream]:
-    """Q, K and V of self-attention."""
-    return streams(attn, x, ("to_q", "to_k", "to_v"), "to_qkv", (attn.norm_q, attn.norm_k, None))
+    layers = [getattr(attn, name) for name in _PROJECTIONS[fused]]
+    return [Stream(x, layer, norm) for layer, norm in zip(layers, norms, strict=True)]
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _has_kernel(device: str) -> bool:
-    if device not in _DEVICES:
-        try:
-            _DEVICES[device] = device.startswith(("cpu", "cuda")) and _try_norm(device)
-        except NotImplementedError:
-            _DEVICES[device] = False
-    return _DEVICES[device]
+    return device.startswith(("cpu", "cuda")) and _try_norm(device)
 
 
+@cache
 def _try_norm(device: str) -> bool:
     x = torch.ones(1, 1, 1, 8, device=device)
-    return norm_rope(x, weight=x[0, 0, 0]) is not None
+    try:
+        return norm_rope(x, weight=x[0, 0, 0]) is not None
+    except NotImplementedError:
+        return False
 
 
 def _tensors(values: Iterable[Any]) -> list[Tensor]:
@@ -139,9 +137,8 @@ def _or_stock(fused: Callable[..., Any]) -> Callable[..., Any]:
         is_split = self.sites[0].shares is not None or self.share[1] > 1
         if is_split or self.can_fuse(attn, _tensors((*args, *kwargs.values()))):
             return fused(self, attn, *args, **kwargs)
-        return scope.run(
-            self.sites, None, not takes_backend(self.stock), self.stock, (attn, *args), kwargs
-        )
+        calls_pytorch = not takes_backend(self.stock)
+        return Scope(self.sites, None).run(self.stock, (attn, *args), kwargs, calls_pytorch)
 
     return call
 
@@ -160,7 +157,7 @@ class Processor(StandIn):
 
     def __init__(self, *sites: Site, stock: Any = None) -> None:
         if not sites:
-            redirect.refuse_to_be_made_anew(self)
+            refuse_to_be_made_anew(self)
         self.sites, self.stock, self.share = sites, stock, (0, 1)
 
     def can_fuse(self, attn: Any, tensors: list[Tensor]) -> bool:
@@ -189,12 +186,12 @@ class Processor(StandIn):
         for site in self.sites[1:]:
             own = site if site.place.role == role else own
         if own.shares is not None:
-            mask = scope.as_mask(mask, len(k.streams[0].x), sum(own.shares[1]))
+            mask = as_mask(mask, len(k.streams[0].x), sum(own.shares[1]))
             if not torch.compiler.is_compiling() and own.ranks and own.ranks.is_async:
                 sources = [partial(_computed, x) for x in (q, k, v)]
                 return own.exchange(sources, mask, gates).flatten(2)
         query, key, value = (_computed(x) for x in (q, k, v))
-        mask = mask if own.shares else scope.as_mask(mask, key.shape[0], key.shape[1])
+        mask = mask if own.shares else as_mask(mask, key.shape[0], key.shape[1])
         return own(query, key, value, mask, gates, None, False, backend_of(self.stock)).flatten(2)
 
 

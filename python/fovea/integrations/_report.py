@@ -28,7 +28,7 @@ class Row:
     role: str
     layers: tuple[int, ...]
     phase: str | None
-    shape: tuple[int, int, int, int, int]
+    shape: tuple[int, ...]
     kernel: str
     why: str
     calls: int

@@ -16,10 +16,10 @@ from fovea.config._values import MAX_LAYERS
 from fovea.integrations._diffusers import SDPA
 from fovea.integrations._layout import TokenLayout
 from fovea.integrations._report import Report
-from fovea.integrations._runtime.choice import NO_GATES, Host
-from fovea.integrations._runtime.log import Log
+from fovea.integrations._runtime.choice import NO_GATES
+from fovea.integrations._runtime.local import Host
+from fovea.integrations._runtime.log import Log, Summary
 from fovea.integrations._runtime.site import Site
-from fovea.integrations._runtime.summary import Summary
 
 _SLOT = "optimized_attention_override"
 
@@ -32,8 +32,9 @@ class AttentionOverride:
         places = [Place(role, layer) for role in ("self", "cross") for layer in range(MAX_LAYERS)]
         check_places(config, {"transformer": places})
         self._policy = Policy(config, Traits())
-        if self._policy.trained:
-            raise NotImplementedError("sparse is vsa, whose gates ComfyUI does not load; use sol")
+        if trained := self._policy.trained:
+            cause = f"sparse is {trained._name}, whose gates ComfyUI does not load"
+            raise NotImplementedError(f"{cause}; use sol")
         if self._policy.routers:
             raise NotImplementedError("sparse is a function, which needs fovea.accelerate; use sol")
         if config.parallel.ranks > 1:
@@ -60,7 +61,7 @@ class AttentionOverride:
         return call() if out is None else out
 
     def report(self) -> Report:
-        return Report(tuple(self._log.rows()))
+        return self._summary.report()
 
     def _attend(
         self,
@@ -114,7 +115,7 @@ class AttentionOverride:
                 setting = replace(setting, quant=None, sparse=None)
                 note = "the model asks for full precision"
             self._sites[kind] = site = Site(place, self._log)
-            site.assign(self._policy, setting, note, layout, is_scheduled=False)
+            site.assign(self._policy, setting, note, layout)
         return self._sites[kind]
 
     def _layer(self, options: Mapping[str, Any]) -> int | None:

@@ -10,7 +10,7 @@ from torch.nn.functional import linear
 
 import fovea
 from fovea import Config, Sage, SkipSoftmax, Sol, Vsa, tuning
-from fovea.integrations._runtime import choice
+from fovea.integrations._runtime import local
 
 from ..support import models
 from ..support.models import (  # noqa: F401
@@ -204,7 +204,7 @@ def test_device_without_a_kernel_keeps_pytorch(monkeypatch):
     def refuse(*_, **__):
         raise NotImplementedError("no kernel for 7.5")
 
-    monkeypatch.setattr(choice, "explain", refuse)
+    monkeypatch.setattr(local, "explain", refuse)
     model, given = transformer("flux"), inputs("flux", batch=1)
     stock = forward(model, given)
     handle = fovea.accelerate(model)

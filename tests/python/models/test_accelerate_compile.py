@@ -241,3 +241,12 @@ def test_capture_needs_to_be_told_the_timestep(device):
     fovea.accelerate(model, PHASED)
     with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(RuntimeError, match="at_timestep"):
         forward(model, given)
+
+
+def test_capture_reads_a_timestep_that_is_on_the_host(monkeypatch):
+    model, given = transformer("wan"), inputs("wan", 0.1, batch=1)
+    config = Config(kernel="sdpa", disabled_until_timestep=0.5, overrides=[{"phase": "late"}])
+    handle = fovea.accelerate(model, config)
+    monkeypatch.setattr(fovea._torch, "can_wait", lambda: False)
+    forward(model, given)
+    assert {row.phase for row in handle.report()} == {"late"}

@@ -12,7 +12,7 @@ from torch.nn.attention.flex_attention import create_block_mask
 
 import fovea
 from fovea import Config, Sol, _core, _launch
-from fovea.integrations._runtime import choice, masks, race
+from fovea.integrations._runtime import choice, local
 
 from ..support import models, reference
 from ..support.models import (  # noqa: F401
@@ -85,7 +85,7 @@ def test_what_fovea_does_not_run_goes_to_the_models_backend(name, when, backend_
 
 @pytest.mark.parametrize(("ms", "kernel"), [([1, 2], "exact on cpu"), ([2, 1], MATH)])
 def test_fovea_must_beat_the_models_backend(ms, kernel, backend_calls, monkeypatch):
-    monkeypatch.setattr(race, "times", lambda *_: ms)
+    monkeypatch.setattr(choice, "times", lambda *_: ms)
     model, given = unmasked("wan")
     model.set_attention_backend(MATH)
     handle = fovea.accelerate(model, "exact")
@@ -211,8 +211,8 @@ def spelt_out(form, keep):
 @pytest.mark.parametrize("config", [Config(), EXACT])
 @pytest.mark.parametrize("form", ["heads", "rows", "HunyuanVideo 1.5", "Chroma", "Ideogram 4"])
 def test_mask_that_pads_runs_as_a_key_mask(form, config, random, monkeypatch):
-    monkeypatch.setattr(masks, "_MIN_GPU_OPERATIONS", 0)
-    monkeypatch.setattr(masks, "_CHUNK", 9999)
+    monkeypatch.setattr(local, "_MIN_GPU_OPERATIONS", 0)
+    monkeypatch.setattr(local, "_CHUNK", 9999)
     model, (q, k, v) = Calls(), random.qkv(2, 200, 2, 64)
     handle = fovea.accelerate(model, config)
     # The last is no key mask, though it has the form of one that was.
@@ -257,7 +257,7 @@ def test_any_mask_is_timed(fastest, random, prefer):
 @pytest.mark.filterwarnings("ignore:sparse is vsa, but no VSA gates")
 def test_sparse_calls_are_timed(sparse, ms, kernel, prefer, monkeypatch):
     prefer("sdpa")
-    monkeypatch.setattr(race, "times", lambda calls, _: ms[: len(calls)])
+    monkeypatch.setattr(choice, "times", lambda calls, _: ms[: len(calls)])
     model = models.soften(transformer("wan"))
     everywhere = {"min_tokens": 0, "dense_layers": []} if sparse == "auto" else {}
     config = Config("8bit", sparse=sparse, max_sparse_error=9, **everywhere)
@@ -269,7 +269,7 @@ def test_sparse_calls_are_timed(sparse, ms, kernel, prefer, monkeypatch):
 def test_race_finds_the_faster_call(device, monkeypatch):
     monkeypatch.undo()
     x = torch.randn(4096 if device.type == "cuda" else 512, device=device).diag()
-    assert race.winner(race.times([lambda: x @ x @ x, lambda: x[0] + 1], device)) == 1
+    assert choice.winner(choice.times([lambda: x @ x @ x, lambda: x[0] + 1], device)) == 1
 
 
 @pytest.mark.parametrize("kind", [TypeError, ValueError])
@@ -287,11 +287,11 @@ def test_fault_in_foveas_python_is_no_refusal(kind, config, monkeypatch):
 
 def test_only_the_planner_refuses(monkeypatch):
     x = torch.randn(1, 8, 1, 16)
-    problem = choice.Problem(x, x, x, torch.ones(8, 8))
-    assert "mask" in choice._refusal(problem, sparse=Sol())
+    problem = local.Problem(x, x, x, torch.ones(8, 8))
+    assert "mask" in local._refusal(problem, sparse=Sol())
     monkeypatch.setattr(_core, "plan", _core.KvFormat)
     with pytest.raises(TypeError, match="incompatible"):
-        choice._refusal(problem)
+        local._refusal(problem)
 
 
 def test_controlnet_is_taken():

@@ -14,7 +14,7 @@ import torch.distributed as dist
 import fovea
 from fovea import Config, Sol, _core, tuning
 from fovea.integrations import Adapter, _registry
-from fovea.integrations._runtime import race
+from fovea.integrations._runtime import choice
 
 from ..support import models
 from ..support.models import FAMILIES, VARIANTS, forward, inputs, saved_fixture, slow, transformer  # noqa: F401
@@ -309,7 +309,7 @@ def _on_rank_guard(axes, is_compiled, slowest):
         mock.patch.object(tuning._tune, "run_trial", trial),
         mock.patch.object(tuning, "lookup", lambda *_: None),
         mock.patch.object(tuning._cache, "save", lambda *_: None),
-        mock.patch.object(race, "times", times),
+        mock.patch.object(choice, "times", times),
     ):
         wrong = error(forward(model, given), stock)
         before = {row.kernel: row.calls for row in handle.report() if row.role == "self"}
@@ -340,7 +340,7 @@ def _on_rank_sparse_guard(is_async):
     config = Config("fast", min_tokens=0, dense_layers=[], max_sparse_error=0.05)
     config = replace(config, parallel={"ulysses": 2, "async_ulysses": is_async})
     handle = fovea.accelerate(model, config)
-    with mock.patch.object(race, "times", lambda calls, _: [1.0] * len(calls)):
+    with mock.patch.object(choice, "times", lambda calls, _: [1.0] * len(calls)):
         forward(model, given)
     return [(row.layers, row.kernel, row.error) for row in handle.report() if row.role == "self"]
 

@@ -11,7 +11,7 @@ import torch
 from fovea import BlockSparse, _core, tuning
 from fovea._measure import timing
 from fovea.integrations import _registry
-from fovea.integrations._runtime import race
+from fovea.integrations._runtime import choice
 
 diffusers = pytest.importorskip("diffusers")
 transformers = pytest.importorskip("transformers")
@@ -343,7 +343,7 @@ def kernels_fixture(monkeypatch, tmp_path):
     """
     monkeypatch.setenv("FOVEA_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(timing, "BRIEF", timing.Budget(0, 0, min_calls=1))
-    monkeypatch.setattr(race, "times", lambda calls, _: [1.0] * len(calls))
+    monkeypatch.setattr(choice, "times", lambda calls, _: [1.0] * len(calls))
     ran, attention = [], _core.attention
 
     def spy(plan, *rest):

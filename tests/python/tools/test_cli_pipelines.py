@@ -203,8 +203,8 @@ def ideal_timing(monkeypatch):
     """Time is density, and 8 bits halve it. On tiny inputs the real times are mostly noise."""
 
     def timed(call, _):
-        choice, problem = call.func, *call.args
-        ms = choice.density(problem) / (1 if choice.candidate.quant is None else 2)
+        work, choice = call.func.__self__, *call.args
+        ms = work.density(choice) / (1 if choice.candidate.quant is None else 2)
         return call(), lambda: ms
 
     monkeypatch.setattr(layer_search, "timed", timed)

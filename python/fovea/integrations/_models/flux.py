@@ -7,18 +7,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from fovea.integrations._adapter import Adapter, ClassName, Inputs, Shards, WeightCut, replacement
+from fovea.integrations._adapter import Adapter, Inputs, Shards, WeightCut, cut, even_shards
 from fovea.integrations._layout import TokenLayout
-from fovea.integrations._processor import (
-    Operand,
-    Processor,
-    Rope,
-    Stream,
-    own_streams,
-    project_out,
-    streams,
-)
-from fovea.integrations._sharding.sequence import cut, even_shards
+from fovea.integrations._processor import Operand, Processor, Rope, Stream, project_out, streams
 from fovea.parallel import Mesh
 
 Tables = tuple[Tensor, Tensor] | None
@@ -51,13 +42,12 @@ class JointProcessor(Processor):
         attention_mask: Tensor | None = None,
         image_rotary_emb: Tables = None,
     ) -> Tensor | tuple[Tensor, Tensor]:
-        image = own_streams(attn, hidden_states)
+        image = streams(attn, hidden_states, "to_qkv", attn.norm_q, attn.norm_k, None)
         if encoder_hidden_states is None:
             out = self.attend(*_operands(attn, image_rotary_emb, image), attention_mask)
             return project_out(attn, out) if hasattr(attn, "to_out") else out
-        names = ("add_q_proj", "add_k_proj", "add_v_proj")
         norms = (attn.norm_added_q, attn.norm_added_k, None)
-        text = streams(attn, encoder_hidden_states, names, "to_added_qkv", norms)
+        text = streams(attn, encoder_hidden_states, "to_added_qkv", *norms)
         out = self.attend(*_operands(attn, image_rotary_emb, text, image), attention_mask)
         count = encoder_hidden_states.shape[1]
         words, picture = out[:, :count].contiguous(), out[:, count:].contiguous()
@@ -87,7 +77,7 @@ class PackedProcessor(Processor):
 
 class Flux(Adapter):
     models = ("diffusers.FluxTransformer2DModel",)
-    processors: ClassVar[Mapping[ClassName, type[Processor]]] = {
+    processors: ClassVar[Mapping[Any, type[Processor]]] = {
         "diffusers.FluxAttnProcessor": JointProcessor
     }
     noisiest = 1.0
@@ -95,7 +85,7 @@ class Flux(Adapter):
 
     def roles(self, name: str, module: Any) -> tuple[str, ...]:
         """An IP-Adapter's processor also attends to its image."""
-        return ("self",) if replacement(self, module) else ("self", "cross")
+        return ("self",) if self._replacement(module) else ("self", "cross")
 
     def layout(self, inputs: Inputs) -> TokenLayout:
         text, image = inputs["encoder_hidden_states"].shape[1], inputs["hidden_states"].shape[1]
@@ -117,10 +107,8 @@ class Flux(Adapter):
         ends = [min(end, count) for end in itertools.accumulate(lengths, initial=0)]
         text = tuple(stop - start for start, stop in itertools.pairwise(ends))
         image = tuple(both - own for both, own in zip(lengths, text, strict=True))
-        cut(
-            inputs, mesh, text, {"encoder_hidden_states": 1, "txt_ids": inputs["txt_ids"].dim() - 2}
-        )
-        cut(inputs, mesh, image, {"hidden_states": 1, "img_ids": inputs["img_ids"].dim() - 2})
+        cut(inputs, mesh, text, {"encoder_hidden_states": 1, "txt_ids": -2})
+        cut(inputs, mesh, image, {"hidden_states": 1, "img_ids": -2})
         for name in ("controlnet_block_samples", "controlnet_single_block_samples"):
             if inputs.get(name) is not None:
                 inputs[name] = [mesh.shard(x, image) for x in inputs[name]]

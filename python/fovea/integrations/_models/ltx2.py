@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fovea.integrations._adapter import Adapter, Inputs, Shards, WeightCut
+from fovea.integrations._adapter import Adapter, Inputs, Shards, WeightCut, cut, even_shards
 from fovea.integrations._layout import TokenLayout
 from fovea.integrations._processor import Operand, Processor, Rope, Stream, project_out
-from fovea.integrations._sharding.sequence import cut, even_shards
 from fovea.parallel import Mesh
 
 Tables = tuple[Tensor, Tensor] | None

@@ -1,26 +1,15 @@
 """Wan 2.1 and 2.2."""
 
-import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from fovea._sparse import Method
-from fovea.integrations._adapter import Adapter, Inputs, Shards, WeightCut
+from fovea.integrations._adapter import Inputs, Shards, WeightCut, cut, even_shards
 from fovea.integrations._layout import TokenLayout
 from fovea.integrations._models import fast_wan
-from fovea.integrations._processor import (
-    Operand,
-    Processor,
-    Rope,
-    Stream,
-    own_streams,
-    project_out,
-    streams,
-)
+from fovea.integrations._processor import Operand, Processor, Rope, Stream, project_out, streams
 from fovea.integrations._runtime.choice import NO_GATES
-from fovea.integrations._sharding.sequence import cut, even_shards
 from fovea.parallel import Mesh
 
 # Image-to-video puts its image tokens before exactly this many of text.
@@ -41,7 +30,7 @@ class WanProcessor(Processor):
             out = self._cross(attn, hidden_states, encoder_hidden_states, attention_mask, size)
             return project_out(attn, out)
         rope = rotary_emb and Rope(rotary_emb[0][..., ::2], rotary_emb[1][..., ::2])
-        q, k, v = own_streams(attn, hidden_states)
+        q, k, v = streams(attn, hidden_states, "to_qkv", attn.norm_q, attn.norm_k, None)
         gates = fast_wan.apply(attn, hidden_states, size) if self.sites[0].is_gated else NO_GATES
         operands = Operand([q], size, rope), Operand([k], size, rope), Operand([v], size)
         return project_out(attn, self.attend(*operands, attention_mask, gates))
@@ -51,16 +40,15 @@ class WanProcessor(Processor):
     ) -> Tensor:
         q = Operand([Stream(x, attn.to_q, attn.norm_q)], size).compute()
         text = context if attn.add_k_proj is None else context[:, -_TEXT_TOKENS:]
-        k, v = streams(attn, text, ("to_k", "to_v"), "to_kv", (attn.norm_k, None))
+        k, v = streams(attn, text, "to_kv", attn.norm_k, None)
         out = self.attend(q, Operand([k], size), Operand([v], size), mask)
         if text.shape[1] == context.shape[1]:
             return out
-        image, names = context[:, :-_TEXT_TOKENS], ("add_k_proj", "add_v_proj")
-        k, v = streams(attn, image, names, "to_added_kv", (attn.norm_added_k, None))
+        k, v = streams(attn, context[:, :-_TEXT_TOKENS], "to_added_kv", attn.norm_added_k, None)
         return out + self.attend(q, Operand([k], size), Operand([v], size), role="image")
 
 
-class Wan(Adapter):
+class Wan(fast_wan.GatedAdapter):
     models = ("diffusers.WanTransformer3DModel",)
     processors = {"diffusers.WanAttnProcessor": WanProcessor}
     split_after = {"rope": 1, "patch_embedding": 2}
@@ -75,19 +63,6 @@ class Wan(Adapter):
         sides = zip(inputs["hidden_states"].shape[2:], self.model.config.patch_size, strict=True)
         frames, rows, columns = (side // patch for side, patch in sides)
         return TokenLayout(frames * rows * columns, (frames, rows, columns))
-
-    @functools.cached_property
-    def _gate_files(self) -> fast_wan.Index:
-        return fast_wan.find(self.model, self.name)
-
-    def is_trained_sparse(self) -> bool:
-        return bool(self._gate_files)
-
-    def trained_method(self) -> Method:
-        return fast_wan.method(self.model, self.name)
-
-    def load_gates(self) -> Mapping[tuple[nn.Module, str], nn.Module]:
-        return fast_wan.load(self.model, self._gate_files)
 
     def split(self, inputs: Inputs, mesh: Mesh) -> Shards:
         lengths = even_shards(mesh, self.layout(inputs).tokens, "video")

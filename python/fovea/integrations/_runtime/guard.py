@@ -6,10 +6,9 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from fovea._measure.problem import Problem
+from fovea._measure.problem import Problem, hide
 from fovea.config._policy import Limits, Setting
 
 #: A head's error on noise varies by about 2% between samples of this many rows.
@@ -41,7 +40,8 @@ class Watch:
     _calls_left: int = 0
     #: The checks that had nothing to measure, since exact attention gave only zeros or NaN.
     _blanks: int = 0
-    _shapes: set[Hashable] = field(default_factory=set)
+    #: The kinds of call that graph capture may run as they are set.
+    trusted: set[Hashable] = field(default_factory=set)
 
     def remedy(self, setting: Setting) -> Setting:
         if self.excess.quant:
@@ -50,16 +50,10 @@ class Watch:
             setting = replace(setting, sparse=setting.sparse._denser(self.halvings))
         return setting
 
-    def knows(self, shape: Hashable) -> bool:
-        return shape in self._shapes
-
-    def trust(self, shape: Hashable) -> None:
-        self._shapes.add(shape)
-
     def is_due(self, shape: Hashable) -> bool:
         """Counts a call."""
         self._calls_left -= 1
-        return self._calls_left <= 0 or shape not in self._shapes
+        return self._calls_left <= 0 or shape not in self.trusted
 
     def passes(self, errors: Errors, limits: Limits, shape: Hashable) -> bool:
         """If not, `remedy` now gives more, and the next call is due too."""
@@ -78,7 +72,7 @@ class Watch:
             else:
                 self._blanks += 1
                 self._calls_left = min(self._blanks, _GAPS[-1])
-            self.trust(shape)
+            self.trusted.add(shape)
             return True
         return False
 
@@ -100,15 +94,12 @@ def mask_rows(mask: Tensor | None, rows: slice | Tensor) -> Tensor | None:
     return mask if mask is None or mask.dim() < 2 or mask.shape[-2] == 1 else mask[..., rows, :]
 
 
-def part(problem: Problem, rows: slice) -> Problem:
+def part(problem: Problem, rows: slice | Tensor) -> Problem:
     """The same attention for some of the queries."""
     mask = mask_rows(problem.mask, rows)
     if problem.causal:
         visible = problem.visible(torch.arange(problem.q.shape[1], device=problem.q.device)[rows])
-        if mask is None or mask.dtype == torch.bool:
-            mask = visible if mask is None else mask & visible
-        else:
-            mask = torch.where(visible, mask, -math.inf)
+        mask = visible if mask is None else hide(mask, ~visible)
     return Problem(problem.q[:, rows].contiguous(), problem.k, problem.v, mask, problem.scale)
 
 
@@ -128,15 +119,3 @@ def worst_heads(
     ratios = torch.where(squares[1:] == 0, 0, squares[1:] / squares[0]).sqrt()
     worst: list[float] = ratios.nan_to_num(math.inf, math.inf).amax((1, 2)).tolist()
     return worst
-
-
-def agree(
-    watches: Sequence[Watch], groups: Sequence["dist.ProcessGroup"], device: torch.device
-) -> None:
-    """Gives each watch the strongest remedy that any rank has found for it."""
-    table = torch.tensor([(*each.excess, each.halvings) for each in watches], dtype=torch.float64)
-    table = table.to(device)
-    for group in groups:
-        dist.all_reduce(table, dist.ReduceOp.MAX, group)
-    for each, (quant, sparse, halvings) in zip(watches, table.tolist(), strict=True):
-        each.excess, each.halvings = Errors(quant, sparse), halvings

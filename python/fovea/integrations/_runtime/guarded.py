@@ -1,24 +1,21 @@
 """One call at a site: choosing its kernel, running it under the guard, and recording it."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+import warnings
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from fovea import _torch
+from fovea._sparse import BlockSparse
 from fovea.config._algorithms import Router
-from fovea.config._policy import Limits, Place, Setting
-from fovea.integrations._layout import TokenLayout
+from fovea.config._policy import Limits, Place, Routed, Setting
+from fovea.integrations._layout import RouterContext, TokenLayout
 from fovea.integrations._runtime import guard
-from fovea.integrations._runtime.choice import Choice, label
+from fovea.integrations._runtime.choice import IN_CAPTURE, Timer, Work, label, timed
 from fovea.integrations._runtime.guard import Errors, Watch
 from fovea.integrations._runtime.log import Entry, Log
-from fovea.integrations._runtime.race import Timer, timed
-
-_UNCHECKED = "not checked, since it first ran in graph capture"
 
 
 @dataclass(frozen=True)
@@ -33,8 +30,6 @@ class Caller:
     key: str
     setting: Setting
     limits: Limits
-    #: Whether the setting depends on what the model's hook reads.
-    is_scheduled: bool
     notes: tuple[str, ...] = ()
     layout: TokenLayout | None = None
     router: Router | None = None
@@ -47,38 +42,43 @@ class Caller:
     def dense(self, why: str) -> "Caller":
         return replace(self, setting=replace(self.setting, sparse=None)).noting(f"dense: {why}")
 
+    def fit(self, q: Tensor, k: Tensor) -> tuple["Caller", BlockSparse | None]:
+        """As it is for a local call, with its router's pattern if it has one."""
+        layout, sparse = self.layout, self.setting.sparse
+        if layout is None or sparse is None:
+            return self, None
+        if q.shape[1] == k.shape[1] == layout.tokens:
+            return self._route(sparse, layout, q, k) if isinstance(sparse, Routed) else (self, None)
+        # The grid and the sink would fall on the wrong tokens.
+        why = (
+            f"the adapter's layout has {layout.tokens:,} tokens, but the call has "
+            f"{q.shape[1]:,} queries and {k.shape[1]:,} keys"
+        )
+        if self.setting.insists:
+            raise ValueError(f"{label(sparse)} cannot run in {self.place.module}: {why}")
+        warnings.warn(f"{label(sparse)} is not used: {why}", stacklevel=1)
+        return self.dense(why), None
 
-class Work(ABC):
-    """The tensors of a local or a sharded call, and the ways to run them."""
-
-    #: Equal for calls that share a choice, if they share a setting.
-    kind: Hashable
-    device: torch.device
-    queries: int
-
-    @abstractmethod
-    def entry(self, caller: Caller, setting: Setting, *, must_be_exact: bool) -> Entry:
-        """A new one, with its choice. `must_be_exact` says that 8 bits have failed."""
-
-    @abstractmethod
-    def run(self, choice: Choice) -> Tensor: ...
-
-    @abstractmethod
-    def sample(self, turn: int) -> tuple[slice, Callable[..., Tensor]]:
-        """Some of this rank's rows, and their dense attention, which takes a `quant`."""
-
-    def density(self, choice: Choice) -> float | None:
-        return None
-
-    def add_ranks(self, x: Tensor) -> Tensor:
-        return x
-
-    def errors(self, choice: Choice, out: Tensor, turn: int) -> Errors:
-        """Those of `out`, which `choice` gave. Under sparsity, 8 bits are also measured alone."""
-        (rows, dense), quant = self.sample(turn), choice.candidate.quant
-        outs = [dense(quant=quant), out[:, rows]] if quant and choice.sparse else [out[:, rows]]
-        worst = guard.worst_heads(outs, dense(quant=None), self.queries, self.add_ranks)
-        return Errors(worst[0] if quant else 0.0, worst[-1] if choice.sparse else 0.0)
+    def _route(
+        self, routed: Routed, layout: TokenLayout, q: Tensor, k: Tensor
+    ) -> tuple["Caller", BlockSparse | None]:
+        now, which = self.log.moment, f"{routed.key} is the function {routed.name}"
+        assert now is not None and self.router is not None
+        if not (_torch.can_wait() or now.is_given):
+            raise RuntimeError(
+                f"{which}, which a CUDA graph's replays would not call; compile without CUDA "
+                "graphs, or capture inside `with handle.at_timestep(t):`"
+            )
+        context = RouterContext(self.log.name, self.place.layer, now.step, now.timestep, layout)
+        ask = partial(self.router, q, k, context)
+        pattern, routing = timed(ask, q.device) if _torch.can_wait() else (ask(), self.routing)
+        if not isinstance(pattern, BlockSparse | None):
+            raise TypeError(
+                f"{which}, which returned a {type(pattern).__name__} for {self.place.module}; "
+                "it must return a fovea.BlockSparse or None"
+            )
+        caller = replace(self, routing=routing)
+        return (caller if pattern else caller.dense(f"{routed.name} returned None")), pattern
 
 
 def attend(caller: Caller, work: Work) -> Tensor:
@@ -86,11 +86,13 @@ def attend(caller: Caller, work: Work) -> Tensor:
     watch, is_live = log.watches[caller.identity, log.phase], _torch.can_wait()
     while True:
         setting, notes = watch.remedy(caller.setting), caller.notes
-        if not (is_live or watch.knows(kind)) and setting != guard.safe(setting, limits):
-            setting, notes = guard.safe(setting, limits), (*notes, _UNCHECKED)
+        if not (is_live or kind in watch.trusted) and setting != guard.safe(setting, limits):
+            setting, notes = guard.safe(setting, limits), (*notes, f"not checked, {IN_CAPTURE}")
         key = (log.phase, caller.key, setting, kind)
         if (entry := log.entries.get(key)) is None:
-            entry = work.entry(caller, setting, must_be_exact=bool(watch.excess.quant))
+            may_be_dense, must_be_exact = bool(limits.sparse), bool(watch.excess.quant)
+            choice = work.choose(setting, may_be_dense=may_be_dense, must_be_exact=must_be_exact)
+            entry = Entry(caller.place.role, log.phase, work.shape(), choice, limits)
             log.entries[key] = entry
         choice, timer = entry.choice, None
         if is_live and entry.is_sampled:
@@ -116,7 +118,7 @@ def _is_accepted(work: Work, entry: Entry, out: Tensor, watch: Watch) -> bool:
     is_measured = limits.sparse or limits.reports_sparse
     if not ((limits.quant and choice.candidate.quant) or (is_measured and choice.sparse)):
         # Graph capture may make this choice too, but another shape may get one that needs a check.
-        watch.trust(work.kind)
+        watch.trusted.add(work.kind)
         return True
     if not watch.is_due(work.kind):
         return True

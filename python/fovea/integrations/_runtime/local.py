@@ -1,68 +1,235 @@
-"""A call whose queries and keys are all on this rank."""
+"""A call whose queries and keys are all on this rank, and the choice of its kernel."""
 
+import traceback
+import warnings
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from fovea import _torch
+from fovea import _launch, _torch, tuning
+from fovea._attention import attention, explain
+from fovea._checks import FLOATS, MASKS
 from fovea._measure.problem import Problem
+from fovea._routing import route
+from fovea._sparse import BlockSparse
 from fovea.config._policy import Setting
-from fovea.integrations._runtime import guard, masks
-from fovea.integrations._runtime.choice import Choice, Extras, choose
-from fovea.integrations._runtime.guarded import Caller, Work, attend
-from fovea.integrations._runtime.log import Entry
+from fovea.integrations._diffusers import SDPA, run_backend
+from fovea.integrations._runtime import guard
+from fovea.integrations._runtime.choice import IN_CAPTURE, NO_GATES, Choice, Gates, Work, label
+from fovea.integrations._runtime.guarded import Caller, attend
 from fovea.tuning import Candidate
+from fovea.tuning._shape import is_key_mask
+
+#: Reading a mask waits for a GPU, which only a call of this many operations makes up for.
+_MIN_GPU_OPERATIONS = 2e11
+_MAX_ODD_SHARE = 0.25
+_VOTERS = 9
+#: The most comparisons that are held at once.
+_CHUNK = 2**28
 
 
+class Host(NamedTuple):
+    """What would have run a call without fovea, where that is not PyTorch's own kernel."""
+
+    name: str
+    #: Makes this very call, and returns [B,S,H,D].
+    run: Callable[[], Tensor]
+
+
+@dataclass
 class Local(Work):
-    def __init__(self, problem: Problem, extras: Extras) -> None:
-        self.problem, self.extras = problem, extras
+    problem: Problem
+    gates: Gates = NO_GATES
+    host: Host | None = None
+    #: What its router returned.
+    pattern: BlockSparse | None = None
+
+    def __post_init__(self) -> None:
+        problem = self.problem
         q, k, mask = problem.q, problem.k, problem.mask
         self.device, self.queries = q.device, q.shape[1]
         form = None if mask is None else (mask.shape, mask.stride(), mask.dtype)
         tokens = (problem.causal, problem.grid, problem.sink)
-        others = (extras.host and extras.host.name, extras.pattern and extras.pattern.block_size)
+        others = (self.host and self.host.name, self.pattern and self.pattern.block_size)
         self.kind = (q.shape, k.shape, q.dtype, q.device, form, tokens, others)
 
-    def entry(self, caller: Caller, setting: Setting, *, must_be_exact: bool) -> Entry:
-        q, k, limits, extras = self.problem.q, self.problem.k, caller.limits, self.extras
-        # SageAttention's scores are 8-bit too.
-        if must_be_exact and extras.host and "sage" in extras.host.name:
-            extras = extras._replace(host=None)
-        choice = choose(setting, self.problem, extras, may_be_dense=bool(limits.sparse))
-        shape = (q.shape[0], q.shape[1], k.shape[1], q.shape[2], q.shape[3])
-        return Entry(caller.place.role, caller.log.phase, shape, choice, limits)
+    def shape(self) -> tuple[int, ...]:
+        batch, queries, heads, size = self.problem.q.shape
+        return batch, queries, self.problem.k.shape[1], heads, size
+
+    def _options(self, choice: Choice) -> dict[str, Any]:
+        sparse = self.pattern or choice.sparse
+        return {"quant": choice.candidate.quant, "sparse": sparse, "grid": self.problem.grid}
 
     def run(self, choice: Choice) -> Tensor:
-        return choice(self.problem, self.extras)
+        if self.host is not None and choice.host is not None:
+            return self.host.run()
+        arguments, (gate, fine_gate) = self.problem.arguments, self.gates
+        if choice.sparse is None:
+            return choice.candidate(**arguments)
+        out: Tensor = attention(
+            **arguments, **self._options(choice), gate=gate, fine_gate=fine_gate
+        )
+        return out
 
     def density(self, choice: Choice) -> float:
-        return choice.density(self.problem, self.extras)
+        """The share of blocks that are computed exactly. It waits for the device."""
+        if choice.sparse is None:
+            return 1.0
+        arguments = self.problem.arguments | self._options(choice)
+        del arguments["v"]
+        routes = route(**arguments)
+        return int(routes.count_nonzero()) / routes.numel()
 
     def sample(self, turn: int) -> tuple[slice, Callable[..., Tensor]]:
         rows = guard.sample(self.queries, turn)
         part = guard.part(self.problem, rows).arguments
         return rows, lambda quant: Candidate("auto", quant)(**part)
 
+    def choose(
+        self, setting: Setting, *, may_be_dense: bool = False, must_be_exact: bool = False
+    ) -> Choice:
+        problem, host = self.problem, self.host
+        if must_be_exact and host and "sage" in host.name:  # Its scores are 8-bit too.
+            host = None
+        if setting.sparse is None:
+            return self._dense(setting, host)
+        sparse, why = setting.sparse._fit(problem.grid, problem.sink)
+        options = self._options(Choice(Candidate("auto", setting.quant), why, sparse))
+        # A router's pattern that does not fit is a mistake in it, which its author must see.
+        is_required = setting.insists or self.pattern is not None
+        if not is_required and (refusal := _refusal(problem, **options)):
+            warnings.warn(f"{label(sparse)} is not used: {refusal}", stacklevel=2)
+            dense = self._dense(setting, host)
+            return replace(dense, why=f"dense: {refusal}; {dense.why}")
+        backend = explain(**problem.arguments, **options).backend
+        choice = Choice(Candidate(backend, setting.quant), why, sparse)
+        if setting.kernel == "fovea":
+            return choice
+        choices = choice.precisions()
+        if may_be_dense:  # On some GPUs PyTorch's dense kernel beats fovea's sparse one.
+            dense = self._dense(setting, host)
+            choices.append(replace(dense, why=f"dense: {label(sparse)} is no faster"))
+        return self.fastest(choices)
 
-def attend_locally(caller: Caller, problem: Problem, extras: Extras) -> Tensor:
+    def _dense(self, setting: Setting, host: Host | None) -> Choice:
+        if setting.kernel == "sdpa":
+            return Choice(Candidate(), "kernel is sdpa")
+        if setting.kernel == "fovea":
+            backend = explain(**self.problem.arguments, quant=setting.quant).backend
+            return Choice(Candidate(backend, setting.quant), "kernel is fovea")
+        tuned = _tuned(setting, self.problem)
+        if host is None:
+            return tuned
+        try:
+            if _torch.can_wait():
+                host.run()
+        except (ValueError, NotImplementedError) as refusal:
+            # diffusers' sage and flash backends raise on any mask, for one.
+            failure = " ".join(str(refusal).split())
+            return replace(tuned, why=f"{host.name} cannot run it: {failure}; {tuned.why}")
+        if tuned.candidate.backend is not None:
+            return self.fastest([replace(tuned, why=""), Choice(Candidate(), "", host=host.name)])
+        why = "fovea is no faster than PyTorch" if tuned.why.startswith("fastest") else tuned.why
+        return Choice(Candidate(), why, host=host.name)
+
+    def fastest(self, choices: list[Choice]) -> Choice:
+        try:
+            return super().fastest(choices)
+        except torch.OutOfMemoryError:
+            return replace(choices[-1], why="not timed, for want of memory")
+
+
+def _tuned(setting: Setting, problem: Problem) -> Choice:
+    """What cannot be timed stays with PyTorch."""
+    if refusal := _refusal(problem, quant=setting.quant):
+        if setting.quant is None:
+            return Choice(Candidate(), refusal)
+        exact = _tuned(replace(setting, quant=None), problem)
+        is_new = refusal not in exact.why
+        return replace(exact, why=f"not 8-bit: {refusal}; {exact.why}") if is_new else exact
+    q, k, v = problem.q, problem.k, problem.v
+    shape = tuning.Shape.of(q, k, v, causal=problem.causal, mask=problem.mask)
+    allow: list[Any] = ["sdpa", "exact", *([setting.quant] if setting.quant else [])]
+    if winner := tuning.lookup(shape, q.device, allow):
+        return Choice(winner, "fastest, by the tuning cache")
+    if not tuning.can_tune():
+        return Choice(Candidate(), f"not timed, {IN_CAPTURE}")
+    try:
+        winner = tuning.tune(shape, q.device, allow, quick=True).winner
+    except torch.OutOfMemoryError:
+        return Choice(Candidate(), "not timed, for want of memory")
+    if winner is None:
+        return Choice(Candidate(), "no candidate passed the tuner's check")
+    return Choice(winner, "fastest, timed here")
+
+
+def _refusal(problem: Problem, **options: Any) -> str | None:
+    """Why fovea cannot take the call. A fault in fovea's own Python is raised."""
+    q, k, mask = problem.q, problem.k, problem.mask
+    if not (q.is_cuda or q.is_cpu):
+        return f"fovea has no kernel for the {q.device.type} device"
+    if q.dtype not in FLOATS:
+        return f"fovea has no kernel for {q.dtype}"
+    if mask is not None and mask.dtype not in MASKS:
+        return f"fovea takes no mask of {mask.dtype}"
+    if not (q.numel() and k.numel()):
+        return "the call is empty"
+    try:
+        explain(**problem.arguments, **options)
+    except NotImplementedError as refusal:
+        return str(refusal)
+    except (TypeError, ValueError) as error:
+        # The C++ planner has no frame of its own. Nor has its binding, which rejects a wrong call.
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        if frame.f_code is not _launch.plan.__code__ or "incompatible function" in str(error):
+            raise
+        return str(error)
+    return None
+
+
+def attend_locally(caller: Caller, problem: Problem, gates: Gates, host: str | Host) -> Tensor:
     """Under a key mask, if that is what the model's mask spells out for most of the queries."""
-    work, setting = Local(problem, extras), caller.setting
-    if (
-        setting.kernel == "sdpa"
-        or setting.sparse is not None
-        or not (masks.may_split(problem) and _torch.can_wait())
-        or (caller.key, work.kind) in caller.log.whole_masks
-    ):
+    caller, pattern = caller.fit(problem.q, problem.k)
+    if caller.layout is not None:
+        problem = replace(problem, grid=caller.layout.grid, sink=caller.layout.sink)
+    if isinstance(host, str):
+        host = Host(host, partial(run_backend, host, problem))
+    work = Local(problem, gates, None if host.name == SDPA else host, pattern)
+    setting, kind, mask = caller.setting, (caller.key, work.kind), problem.mask
+    if mask is None or setting.kernel == "sdpa" or setting.sparse is not None:
         return attend(caller, work)
-    if (split := masks.split(problem)) is None:
-        caller.log.whole_masks.add((caller.key, work.kind))
+    if kind in caller.log.whole_masks or not _is_worth_reading(mask, problem):
         return attend(caller, work)
-    out = attend(caller.noting("as a key mask"), Local(split.most, extras))
-    if len(split.odd):
-        odd = replace(problem, q=problem.q[:, split.odd])
-        odd = replace(odd, mask=guard.mask_rows(problem.mask, split.odd))
+    keys, odd = _split(mask, work.queries)
+    if len(odd) > _MAX_ODD_SHARE * work.queries:
+        caller.log.whole_masks.add(kind)
+        return attend(caller, work)
+    out = attend(caller.noting("as a key mask"), replace(work, problem=replace(problem, mask=keys)))
+    if len(odd):
         exact = Candidate("auto" if setting.kernel == "fovea" else None)
-        out[:, split.odd] = exact(**odd.arguments)
+        out[:, odd] = exact(**guard.part(problem, odd).arguments)
     return out
+
+
+def _is_worth_reading(mask: Tensor, problem: Problem) -> bool:
+    if is_key_mask(mask) or problem.causal or not mask.numel():
+        return False
+    return (problem.q.is_cpu or problem.operations >= _MIN_GPU_OPERATIONS) and _torch.can_wait()
+
+
+def _split(mask: Tensor, queries: int) -> tuple[Tensor, Tensor]:
+    """The commonest key mask, and the queries that have another in any head, as padding may."""
+    mask = mask[(None,) * (4 - mask.dim())]
+    mask = mask[tuple(slice(None if stride else 1) for stride in mask.stride()[:3])]
+    rows = mask.shape[2]
+    voters = mask[:, :1, :: max(rows // _VOTERS, 1)]
+    keys = voters.float().median(2, keepdim=True).values.to(mask.dtype)
+    parts = mask.split(max(_CHUNK * rows // mask.numel(), 1), 2)
+    differs = torch.cat([(part != keys).any(3) for part in parts], 2).flatten(0, 1).any(0)
+    # A mask may have one row, which then stands for every query.
+    return keys, differs.expand(queries).nonzero()[:, 0]

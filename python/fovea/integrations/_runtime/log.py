@@ -1,16 +1,20 @@
-"""The running record of one model's attention calls, with the kernel chosen for each kind."""
+"""The running record of a model's attention calls, and the report and summary made from it."""
 
+import logging
 import statistics
-from collections import defaultdict
-from collections.abc import Hashable
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fovea.config._policy import Limits, Place
-from fovea.integrations._report import Row
-from fovea.integrations._runtime.choice import Choice
+from fovea.integrations._report import Report, Row
+from fovea.integrations._runtime.choice import Choice, Timer
 from fovea.integrations._runtime.guard import Errors, Watch
-from fovea.integrations._runtime.race import Timer
+
+_logger = logging.getLogger("fovea")
+_MAX_REASONS = 3
 
 
 class Moment(NamedTuple):
@@ -24,11 +28,9 @@ class Moment(NamedTuple):
 class Entry:
     role: str
     phase: str | None
-    shape: tuple[int, int, int, int, int]
+    shape: tuple[int, ...]
     choice: Choice
     limits: Limits = field(default_factory=Limits)
-    scheme: str | None = None
-    bytes_sent: int = 0
     layers: set[int] = field(default_factory=set)
     notes: set[str] = field(default_factory=set)
     calls: int = 0
@@ -63,10 +65,31 @@ class Entry:
             remedies.append(f"{remedy}: {self.eased}'s error was {error:.3f}, above {limit}")
         return "; ".join([*sorted(self.notes - {""}), *remedies, self.choice.why])
 
+    def row(self, transformer: str) -> Row:
+        # The first call also loads the kernels.
+        times = [timer() for timer in self.timers[1:] or self.timers]
+        return Row(
+            transformer=transformer,
+            role=self.role,
+            layers=tuple(sorted(self.layers)),
+            phase=self.phase,
+            shape=self.shape,
+            kernel=self.choice.name,
+            why=self.why,
+            calls=self.calls,
+            ms=statistics.median(times) if times else None,
+            density=statistics.fmean(self.densities) if self.densities else None,
+            scheme=self.choice.scheme,
+            bytes_sent=self.choice.bytes_sent,
+            error=self.error,
+        )
+
 
 class Log:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, *, is_scheduled: bool = False) -> None:
         self.name = name
+        #: Whether the sites depend on what the model's hook reads before a forward.
+        self.is_scheduled = is_scheduled
         self.phase: str | None = None
         #: That of the current forward, if a router needs it.
         self.moment: Moment | None = None
@@ -75,29 +98,34 @@ class Log:
         #: The kinds of call whose mask was found to be no key mask.
         self.whole_masks: set[Hashable] = set()
 
-    @property
-    def used(self) -> list[Entry]:
+
+class Summary:
+    """What all of a pipeline's models have run."""
+
+    def __init__(self, logs: Sequence[Log], *, expects_change: bool) -> None:
+        self._logs, self._expects_change, self._is_given = logs, expects_change, False
+
+    def _entries(self) -> list[tuple[str, Entry]]:
         """Without those whose only try the guard turned down."""
-        return [entry for entry in list(self.entries.values()) if entry.calls]
+        return [(log.name, e) for log in self._logs for e in list(log.entries.values()) if e.calls]
 
-    def rows(self) -> list[Row]:
-        return [self._row(entry) for entry in self.used]
+    def report(self) -> Report:
+        return Report(tuple(entry.row(name) for name, entry in self._entries()))
 
-    def _row(self, entry: Entry) -> Row:
-        # The first call also loads the kernels.
-        times = [timer() for timer in entry.timers[1:] or entry.timers]
-        return Row(
-            transformer=self.name,
-            role=entry.role,
-            layers=tuple(sorted(entry.layers)),
-            phase=entry.phase,
-            shape=entry.shape,
-            kernel=entry.choice.name,
-            why=entry.why,
-            calls=entry.calls,
-            ms=statistics.median(times) if times else None,
-            density=statistics.fmean(entry.densities) if entry.densities else None,
-            scheme=entry.scheme,
-            bytes_sent=entry.bytes_sent,
-            error=entry.error,
-        )
+    def give(self, *, has_generated: bool = False) -> None:
+        """Logs it, once, after anything has run. It waits for no device."""
+        if self._is_given or not ((entries := self._entries()) or has_generated):
+            return
+        self._is_given = True
+        calls: Counter[str] = Counter()
+        for _, entry in entries:
+            calls[entry.choice.name] += entry.calls
+        line = ", ".join(f"{count:,} by {name}" for name, count in calls.most_common()) or "none"
+        eased = {(name, n) for name, each in entries if any(each.excess) for n in each.layers}
+        if any(any(entry.excess) for _, entry in entries):
+            line += f"; the accuracy guard made {len(eased) or 1} layer(s) more exact"
+        _logger.info("attention calls: %s", line)
+        if self._expects_change and not any(e.choice.candidate.backend for _, e in entries):
+            reasons = dict.fromkeys(f"{e.choice.name} ({e.why})" for _, e in entries)
+            ran = ", ".join(list(reasons)[:_MAX_REASONS]) or "no call that fovea could see"
+            warnings.warn(f"fovea changed no attention call. What ran was {ran}", stacklevel=3)

@@ -1,14 +1,18 @@
-"""Setting a model's call sites before each forward, from its timestep and its tokens."""
+"""A model's call sites, which are set before each forward from its timestep and its tokens."""
 
 import threading
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection
+from contextvars import ContextVar
 from dataclasses import replace
+from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from fovea import _torch
-from fovea.config._policy import Policy
+from fovea.config import Config
+from fovea.config._policy import Place, Policy, Traits
+from fovea.config._sections import ROLES
 from fovea.integrations._adapter import Adapter, Inputs
 from fovea.integrations._layout import TokenLayout
 from fovea.integrations._processor import Processor
@@ -16,29 +20,22 @@ from fovea.integrations._runtime.log import Log, Moment
 from fovea.integrations._runtime.site import RoleShards, Site
 
 
-class _Given(threading.local):
-    #: If set, it stands in for each forward's own timestep.
-    timestep: float | None = None
-
-
-class _Seen(threading.local):
-    #: How often the schedule had changed when this thread's forward began.
-    changes = 0
-
-
 class Clock:
     """Where a generation is. A pipeline's transformers share one, since they share its steps."""
 
     def __init__(self) -> None:
-        self.given = _Given()
+        #: If set, it stands in for each forward's own timestep.
+        self.given: ContextVar[float | None] = ContextVar("timestep", default=None)
         #: Whether a router needs the steps, which every transformer must then count.
         self.counts_steps = False
         self._last: Moment | None = None
 
     def read(self, adapter: Adapter, inputs: Inputs) -> Moment:
         """It waits for the device, unless the timestep was given."""
-        given, last, step = self.given.timestep, self._last, 0
-        if given is None and not _torch.can_wait():
+        given, last, step = self.given.get(), self._last, 0
+        argument = inputs.get(adapter.timestep_argument)
+        is_on_host = isinstance(argument, Tensor) and argument.is_cpu
+        if given is None and not (is_on_host or _torch.can_wait()):
             raise RuntimeError(
                 "the timestep cannot be read in CUDA graph capture; "
                 "capture each phase inside `with handle.at_timestep(t):`"
@@ -52,32 +49,57 @@ class Clock:
 
 class Schedule:
     def __init__(
-        self,
-        adapter: Adapter,
-        policy: Policy,
-        sites: Mapping[nn.Module, list[Site]],
-        log: Log,
-        clock: Clock,
-        *,
-        is_sharded: bool,
+        self, adapter: Adapter, config: Config, clock: Clock, beside: Collection["Schedule"] = ()
     ) -> None:
-        self._adapter, self._policy, self._sites = adapter, policy, sites
-        self._log, self._clock = log, clock
+        """A companion, such as a ControlNet, is `beside` the models whose modules it may share."""
+        self.adapter, self.clock = adapter, clock
+        self.name, self.model = adapter.name, adapter.model
+        traits = Traits(
+            name=self.name,
+            adapted=bool(adapter.models),
+            trained_method=lambda: (
+                adapter.trained_method() if adapter.is_trained_sparse() else None
+            ),
+            checkpoint=getattr(self.model, "config", {}),
+            kind=type(self.model).__name__,
+            is_companion=bool(beside),
+        )
+        self.policy = policy = Policy(config, traits)
+        self.log = Log(self.name, is_scheduled=bool(policy.methods) or policy.cutoff is not None)
+        taken = {module for each in beside for module in each.sites}
+        self.sites: dict[Any, list[Site]] = self._find_sites(taken)
+        self.every_site = [site for sites in self.sites.values() for site in sites]
+        self.places = [site.place for site in self.every_site]
         clock.counts_steps |= bool(policy.routers)
-        #: Whether any site depends on what is read before a forward.
-        self._varies = bool(policy.methods) or is_sharded or policy.cutoff is not None
         #: Whether the layout must have its grid, even at the price of waiting for the device.
         self.needs_grid = any(method._needs_grid for method in policy.methods)
         self.layout: TokenLayout | None = None
         self._shards: RoleShards = {}
-        self.lock, self._changes, self._seen = threading.Lock(), 0, _Seen()
-        log.phase = policy.phase(1)
+        #: How often the sites have been set, and what that was when each thread's forward began.
+        self._changes, self._seen = 0, threading.local()
+        self.lock, self.log.phase = threading.Lock(), policy.phase(1)
+
+    def _find_sites(self, taken: Collection[nn.Module]) -> dict[Any, list[Site]]:
+        names = {module: name for name, module in _torch.named_modules(self.model)}
+        sites, owner = {}, type(self.adapter).__name__
+        for each in self.adapter.attention_modules():
+            if (module := _torch.uncompiled(each.module)) not in names:
+                raise ValueError(f"{owner} lists a {type(module).__name__} that {self.name} lacks")
+            if not each.roles or not set(each.roles) <= set(ROLES):
+                raise ValueError(
+                    f"{owner} gives {names[module]} the roles {each.roles!r}; "
+                    f"use a tuple of {', '.join(ROLES)}"
+                )
+            if module not in taken:
+                places = (Place(role, each.layer, names[module]) for role in each.roles)
+                sites[module] = [Site(place, self.log) for place in places]
+        return sites
 
     def begin(self, inputs: Inputs, shards: RoleShards) -> None:
         """Sets the sites for the forward that has these arguments."""
-        log, policy = self._log, self._policy
-        is_timed = policy.cutoff is not None or (self._clock.counts_steps and self._adapter.models)
-        moment = self._clock.read(self._adapter, inputs) if is_timed else None
+        log, policy = self.log, self.policy
+        is_timed = policy.cutoff is not None or (self.clock.counts_steps and self.adapter.models)
+        moment = self.clock.read(self.adapter, inputs) if is_timed else None
         phase, layout = moment and policy.phase(moment.timestep), self._read_layout(inputs)
         with self.lock:
             if (phase, layout, shards) != (log.phase, self.layout, self._shards):
@@ -89,40 +111,40 @@ class Schedule:
 
     def end(self) -> None:
         """A lock over the whole forward would never be released after Ctrl-C, hence this check."""
-        if self._varies and self._seen.changes != self._changes:
+        if self.log.is_scheduled and self._seen.changes != self._changes:
             raise RuntimeError(
-                f"another thread called {self._log.name} with another timestep or size during this "
+                f"another thread called {self.log.name} with another timestep or size during this "
                 "forward, which changed its attention; run one forward at a time, as under a lock"
             )
 
     def assign(self) -> None:
         self._changes += 1
-        policy = self._policy
-        for module, sites in self._sites.items():
+        policy = self.policy
+        for module, sites in self.sites.items():
             processor = getattr(module, "processor", module)
-            is_known = isinstance(processor, Processor) or not self._adapter.processors
+            is_known = isinstance(processor, Processor) or not self.adapter.processors
             if (trained := policy.trained) and not is_known and sites[0].place.role == "self":
                 where = f"where the processor is a {type(processor).__name__}"
                 warnings.warn(f"{type(trained).__name__} is not used {where}", stacklevel=1)
             tokens = self.layout.tokens if self.layout and is_known else None
             for site in sites:
-                setting, note = policy.setting(site.place, self._log.phase, tokens)
-                shares = self._shards.get(site.place.role)
-                site.assign(policy, setting, note, self.layout, shares, is_scheduled=self._varies)
+                setting, note = policy.setting(site.place, self.log.phase, tokens)
+                site.shares = self._shards.get(site.place.role)
+                site.assign(policy, setting, note, self.layout)
 
     def _read_layout(self, inputs: Inputs) -> TokenLayout | None:
-        if not (self._policy.methods or self.needs_grid):
+        if not (self.policy.methods or self.needs_grid):
             return None
-        layout = self._adapter.layout(inputs)
+        layout = self.adapter.layout(inputs)
         if not isinstance(layout, TokenLayout | None):
             raise TypeError(
-                f"{type(self._adapter).__name__}.layout returned a {type(layout).__name__}; "
+                f"{type(self.adapter).__name__}.layout returned a {type(layout).__name__}; "
                 "it must return a fovea.integrations.TokenLayout or None"
             )
         if layout is None or layout.grid is not None or not self.needs_grid:
             return layout
         if _torch.can_wait():
-            return replace(layout, grid=self._adapter.read_grid(inputs))
+            return replace(layout, grid=self.adapter.read_grid(inputs))
         # In graph capture the grid cannot be read, and is that of the warm-up before it.
         is_same = self.layout is not None and replace(self.layout, grid=None) == layout
         return self.layout if is_same else layout

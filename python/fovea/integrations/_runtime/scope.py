@@ -1,4 +1,4 @@
-"""Catching the attention calls of code that fovea has no replacement for.
+"""Finding and catching the attention calls of code that fovea has no replacement for.
 
 That code runs as it is, inside a scope that names its sites. Each backend of diffusers' dispatcher
 is wrapped, and outside a scope the wrapper does nothing. So a model keeps the backend that it had,
@@ -6,25 +6,62 @@ which gets every call that fovea leaves. Older code calls PyTorch directly, and 
 """
 
 import functools
+import inspect
+import re
 import threading
 from collections.abc import Callable, Sequence
+from types import CodeType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.fx.experimental import symbolic_shapes
 from torch.overrides import TorchFunctionMode
 
 from fovea._torch import function_modes, is_ordinary, stock_sdpa
-from fovea.integrations._diffusers import SDPA, Backend, perturbs_attention
+from fovea.integrations import _diffusers
+from fovea.integrations._diffusers import ARGUMENTS, SDPA, Backend, has_processor
 from fovea.integrations._runtime.choice import NO_GATES
-from fovea.integrations._runtime.site import ARGUMENTS, Site
+from fovea.integrations._runtime.site import Site
 
+_PYTORCH, _DISPATCHER = "scaled_dot_product_attention", "dispatch_attention_fn"
 #: A length that depends on data cannot be compared in compiled code. It is new in PyTorch 2.8.
 _may_hold: Callable[[bool], bool] = getattr(symbolic_shapes, "guard_or_true", lambda x: x)
 
 
-class _Scope:
+@functools.cache
+def _mentions(kind: type) -> frozenset[str]:
+    """The names in its methods' code, apart from the checks in `__init__`."""
+    codes = [
+        inspect.unwrap(member).__code__
+        for base in kind.__mro__
+        if base is not nn.Module
+        for name, member in vars(base).items()
+        if inspect.isfunction(member) and name != "__init__"
+    ]
+    for code in codes:
+        codes += [each for each in code.co_consts if isinstance(each, CodeType)]
+    return frozenset(name for code in codes for name in code.co_names)
+
+
+def attends(module: nn.Module) -> bool:
+    """Through a processor, or by itself, as many autoencoders' blocks do."""
+    kind: type = type(module)
+    if has_processor(module) or not _mentions(kind).isdisjoint((_PYTORCH, _DISPATCHER)):
+        return True
+    if not re.search(r"(Attention|Attn)(Block|Pool|Pooling|[1-3][dD])?$", kind.__name__):
+        return False
+    return not any(attends(each) for each in module.modules() if each is not module)
+
+
+def may_call_pytorch(kind: type, *, is_layer: bool) -> bool:
+    """The mode that catches it slows every operation a little, so others do without."""
+    dispatches = _diffusers.takes_backend(kind) or _DISPATCHER in _mentions(kind)
+    # A layer is known to attend, if only through a function. Any other module is a guess.
+    return _PYTORCH in _mentions(kind) or (is_layer and not dispatches)
+
+
+class Scope:
     """One call of an attention module."""
 
     def __init__(self, sites: Sequence[Site], context: int | None) -> None:
@@ -41,40 +78,31 @@ class _Scope:
         is_joint = self.context is None or _may_hold(keys > self.context)
         return first if is_joint and _may_hold(keys >= queries) else self.sites[1]
 
+    def run(self, function: Callable[..., Any], args: Any, kwargs: Any, calls_pytorch: bool) -> Any:
+        """Calls `function`, whose attention goes to the sites."""
+        if torch.compiler.is_compiling() and torch.is_grad_enabled() and self.sites[0].trains:
+            return function(*args, **kwargs)  # A compiled checkpoint may have no side effects.
+        outer, _thread.scope = _thread.scope, self
+        try:
+            if calls_pytorch:
+                with _Catcher():
+                    out = function(*args, **kwargs)
+            else:
+                out = function(*args, **kwargs)
+        finally:
+            _thread.scope = outer
+        if not self.has_attended:
+            why = "it calls neither diffusers' dispatcher nor PyTorch's attention"
+            self.site(0, 0).leave((0, 0, 0, 0, 0), "the model's own", why)
+        return out
+
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.scope: _Scope | None = None
+        self.scope: Scope | None = None
 
 
 _thread = _Thread()
-
-
-def run(
-    sites: Sequence[Site],
-    context: int | None,
-    calls_pytorch: bool,
-    function: Callable[..., Any],
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-) -> Any:
-    """Calls `function`, whose attention goes to `sites`."""
-    if torch.compiler.is_compiling() and torch.is_grad_enabled() and sites[0].trains:
-        return function(*args, **kwargs)  # A compiled checkpoint may have no side effects.
-    outer, scope = _thread.scope, _Scope(sites, context)
-    _thread.scope = scope
-    try:
-        if calls_pytorch:
-            with _Catcher():
-                out = function(*args, **kwargs)
-        else:
-            out = function(*args, **kwargs)
-    finally:
-        _thread.scope = outer
-    if not scope.has_attended:
-        why = "it calls neither diffusers' dispatcher nor PyTorch's attention"
-        scope.site(0, 0).leave((0, 0, 0, 0, 0), "the model's own", why)
-    return out
 
 
 def as_mask(mask: Any, batch: int, keys: int) -> Any:
@@ -109,14 +137,10 @@ def _why_left(
         return "it has dropout"
     if given.get("return_lse") or given.get("window_size", (-1, -1)) not in (None, (-1, -1)):
         return "it has options of its backend's"
-    if any(perturbs_attention(mode) for mode in function_modes()):
+    if any(_diffusers.perturbs_attention(mode) for mode in function_modes()):
         return "a guider perturbs it"
-    if (
-        k.shape[0] != v.shape[0]
-        or k.shape[2:] != v.shape[2:]
-        or q.shape[0] != k.shape[0]
-        or q.shape[2] % k.shape[2]
-    ):
+    is_one_batch = q.shape[0] == k.shape[0] == v.shape[0]
+    if not is_one_batch or k.shape[2:] != v.shape[2:] or q.shape[2] % k.shape[2]:
         return "fovea has no kernel for these shapes of Q, K and V"
     if given.get("is_causal") and q.shape[1] != k.shape[1]:
         return "its causal mask is aligned to the top left"
@@ -124,7 +148,7 @@ def _why_left(
 
 
 def _attend(
-    scope: _Scope, host: str, q: Tensor, k: Tensor, v: Tensor, given: dict[str, Any]
+    scope: Scope, host: str, q: Tensor, k: Tensor, v: Tensor, given: dict[str, Any]
 ) -> Tensor | None:
     """Takes and returns [B,S,H,D]. None leaves the call to its host."""
     if q.is_nested or k.is_nested:
@@ -141,7 +165,7 @@ def _attend(
     return site(q, k, v, given.get("attn_mask"), NO_GATES, *options)
 
 
-def _catch(scope: _Scope, given: dict[str, Any]) -> Tensor | None:
+def _catch(scope: Scope, given: dict[str, Any]) -> Tensor | None:
     """PyTorch's `scaled_dot_product_attention`."""
     q, k, v = given["query"], given["key"], given["value"]
     if q.is_nested or k.is_nested:
@@ -158,13 +182,7 @@ def _catch(scope: _Scope, given: dict[str, Any]) -> Tensor | None:
 
 
 class _Catcher(TorchFunctionMode):
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Any,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         # Under a mode, older versions of the compiler cannot trace these two methods.
         if func is Tensor.unflatten:

@@ -7,11 +7,12 @@ the site by the address of its `tag`, which to the compiler is one more input. I
 site's `sizes`, only so that a CUDA graph is never replayed for another grid or other shards.
 """
 
-import warnings
+import sys
+import threading
+import traceback
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import FrameType
 
 import torch
 from torch import Tensor
@@ -19,26 +20,51 @@ from torch import Tensor
 from fovea import _launch, _ops, _torch
 from fovea._measure.problem import Problem
 from fovea.config._policy import Place, Policy, Routed, Setting
-from fovea.integrations import _diffusers
 from fovea.integrations._diffusers import SDPA
 from fovea.integrations._layout import TokenLayout
-from fovea.integrations._router import ask_router
-from fovea.integrations._runtime import forward
-from fovea.integrations._runtime.choice import NO_GATES, Choice, Extras, Gates, Host, label
+from fovea.integrations._runtime.choice import NO_GATES, Choice, Gates
 from fovea.integrations._runtime.guarded import Caller, attend
-from fovea.integrations._runtime.local import attend_locally
+from fovea.integrations._runtime.local import Host, attend_locally
 from fovea.integrations._runtime.log import Entry, Log
 from fovea.integrations._sharding.exchange import Ranks, Sharded, Shares, Source
 from fovea.tuning import Candidate
 
 #: Each rank's share of the queries and of the keys, for the roles whose sequences are sharded.
 RoleShards = Mapping[str, Shares]
-#: The arguments of PyTorch's attention in their order, which diffusers' backends name alike.
-ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa")
 
 _TAGGED: "weakref.WeakValueDictionary[int, Site]" = weakref.WeakValueDictionary()
 #: By key, for a graph that has copied its inputs and so lost its tags, as an exported one does.
 _STRAYS: dict[str, Caller] = {}
+
+
+def _stack() -> Iterator[FrameType]:
+    return (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+
+
+class _Forward(threading.local):
+    """The model's call that this thread is in."""
+
+    log: Log | None = None
+    #: Ctrl-C skips the hook that ends a call, but it does take this frame off the stack.
+    frame: FrameType | None = None
+
+    def begin(self, log: Log) -> None:
+        self.log, self.frame = log, next(filter(_torch.is_module_call, _stack()), None)
+
+    def end(self) -> None:
+        self.log = self.frame = None
+
+    def check_inside(self, log: Log) -> None:
+        if not log.is_scheduled:
+            return
+        if log is not self.log or (self.frame and self.frame not in _stack()):
+            raise RuntimeError(
+                "this config depends on the timestep or the tokens, which are read when the "
+                "transformer is called; use transformer(...), not its forward method or a block"
+            )
+
+
+forward = _Forward()
 
 
 class Site:
@@ -47,41 +73,35 @@ class Site:
         #: Sees each call's inputs, outside compiled code.
         self.observer: Callable[[Site, Problem], None] | None = None
         self.ranks: Ranks | None = None
+        self.shares: Shares | None = None
         #: Whether the model is being trained, so that a checkpoint may run its blocks again.
         self.trains = False
-        self.tag: Tensor | None = None
+        self.tag = torch.empty(0)
 
     def assign(
-        self,
-        policy: Policy,
-        setting: Setting,
-        note: str,
-        layout: TokenLayout | None,
-        shares: Shares | None = None,
-        *,
-        is_scheduled: bool,
+        self, policy: Policy, setting: Setting, note: str, layout: TokenLayout | None
     ) -> None:
-        """It must come before the first call."""
+        """It must come before the first call, and after a change of `shares`."""
         sparse, limits, role = setting.sparse, policy.limits(setting), self.place.role
         # Any other site's graph must not depend on the grid.
         layout = layout if sparse is not None and sparse._reads_tokens else None
         router = policy.routers[sparse] if isinstance(sparse, Routed) else None
-        self.key = key = repr((role, setting, limits, is_scheduled))
-        about = (key, setting, limits, is_scheduled)
+        self.key = key = repr((role, setting, limits, self.log.is_scheduled))
+        about = (key, setting, limits)
         self.caller = Caller(self.log, self.place, self, *about, (note,), layout, router)
         if key not in _STRAYS:
-            _STRAYS[key] = Caller(Log(""), Place(role, None), key, *about)
+            log = Log("", is_scheduled=self.log.is_scheduled)
+            _STRAYS[key] = Caller(log, Place(role, None), key, *about)
         # The compiler guards on what it reads, so it reads these and not the caller.
-        self.shares, self.is_ordered = shares, router is not None or shares is not None
+        self.is_ordered = router is not None or self.shares is not None
         self.is_required = setting.kernel == "fovea"
         self.is_gated = sparse is not None and sparse._is_trained
-        parts = (*((layout.grid, layout.sink) if layout else ()), *(shares or ()))
+        parts = (*((layout.grid, layout.sink) if layout else ()), *(self.shares or ()))
         self.sizes = tuple(size for part in parts for size in part or ())
 
     def move(self, device: torch.device) -> None:
         """A tag on another device than the model's would keep Inductor from its CUDA graphs."""
-        if self.tag is not None:
-            _TAGGED.pop(self.tag.data_ptr(), None)
+        _TAGGED.pop(self.tag.data_ptr(), None)
         with torch.inference_mode(False):
             self.tag = torch.empty(1, dtype=torch.uint8, device=device)
         _torch.mark_static(self.tag)
@@ -107,15 +127,17 @@ class Site:
             return operator(self.tag, q, k, v, mask, *gates, *options)
         if self.shares is not None:
             return self.exchange((q, k, v), mask, gates)
+        forward.check_inside(self.log)
         problem = Problem(q, k, v, mask, scale, causal)
         if self.observer is not None:
             self.observer(self, problem)
-        return _run(_checked(self.caller), problem, gates, host)
+        return attend_locally(self.caller, problem, gates, host)
 
     def exchange(self, sources: Sequence[Source], mask: Tensor | None, gates: Gates) -> Tensor:
         """For a sharded sequence, outside compiled code."""
         assert self.ranks is not None and self.shares is not None
-        who = _checked(self.caller)
+        forward.check_inside(self.log)
+        who = self.caller
         return attend(who, Sharded(self.ranks, self.shares, who.layout, sources, mask, gates))
 
     def leave(self, shape: Sequence[int], host: str, why: str) -> None:
@@ -123,70 +145,15 @@ class Site:
         if torch.compiler.is_compiling():
             _note(self.tag, list(shape), host, why)
             return
-        batch, queries, keys, heads, size = shape
-        key = (self.log.phase, self.place.role, *shape, host, why)
-        if (entry := self.log.entries.get(key)) is None:
+        log, role = self.log, self.place.role
+        if (key := (log.phase, role, *shape, host, why)) not in log.entries:
             choice = Choice(Candidate(), f"left as it was: {why}", host=host)
-            sizes = (batch, queries, keys, heads, size)
-            entry = self.log.entries[key] = Entry(self.place.role, self.log.phase, sizes, choice)
-        entry.count(self.place)
-
-
-def _checked(who: Caller) -> Caller:
-    if who.is_scheduled and not forward.is_inside(who.log):
-        raise RuntimeError(
-            "this config depends on the timestep or the tokens, which are read when the "
-            "transformer is called; use transformer(...), not its forward method or a block"
-        )
-    return who
-
-
-def _run(who: Caller, problem: Problem, gates: Gates, host: str | Host) -> Tensor:
-    pattern = None
-    if (layout := who.layout) is not None:
-        problem = replace(problem, grid=layout.grid, sink=layout.sink)
-        if not problem.q.shape[1] == problem.k.shape[1] == layout.tokens:
-            who = _off_layout(who, layout, problem)
-        elif who.router is not None:
-            who, pattern = ask_router(who, problem.q, problem.k)
-    if isinstance(host, str):
-        host = Host(host, partial(_run_backend, host, problem))
-    return attend_locally(who, problem, Extras(gates, None if host.name == SDPA else host, pattern))
-
-
-def _off_layout(who: Caller, layout: TokenLayout, problem: Problem) -> Caller:
-    """The grid and the sink would fall on the wrong tokens."""
-    sparse = who.setting.sparse
-    assert sparse is not None
-    why = (
-        f"the adapter's layout has {layout.tokens:,} tokens, but the call has "
-        f"{problem.q.shape[1]:,} queries and {problem.k.shape[1]:,} keys"
-    )
-    if who.setting.insists:
-        raise ValueError(f"{label(sparse)} cannot run in {who.place.module}: {why}")
-    warnings.warn(f"{label(sparse)} is not used: {why}", stacklevel=1)
-    return who.dense(why)
-
-
-def _run_backend(name: str, problem: Problem) -> Tensor:
-    """As diffusers' dispatcher would."""
-    backend, taken = _diffusers.stock_backend(name)
-    q, k, v, mask = problem.q, problem.k, problem.v, problem.mask
-    if mask is not None and "attn_mask" not in taken:
-        raise NotImplementedError("it takes no mask")
-    if mask is not None and "varlen" in name and mask.shape[1:3] == (1, 1):
-        mask = mask[:, 0, 0]
-    values = (q, k, v, mask, 0.0, problem.causal, problem.scale, q.shape[2] != k.shape[2])
-    out: Tensor = backend(**{n: x for n, x in zip(ARGUMENTS, values, strict=True) if n in taken})
-    return out
-
-
-def _tagged(tag: Tensor | None) -> Site | None:
-    return None if tag is None else _TAGGED.get(tag.data_ptr())
+            log.entries[key] = Entry(role, log.phase, tuple(shape), choice)
+        log.entries[key].count(self.place)
 
 
 def _run_operator(
-    tag: Tensor | None,
+    tag: Tensor,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -199,31 +166,32 @@ def _run_operator(
     causal: bool,
     host: str,
 ) -> Tensor:
-    if (site := _tagged(tag)) is not None and site.shares is not None:
+    if (site := _TAGGED.get(tag.data_ptr())) is not None and site.shares is not None:
         return site.exchange((q, k, v), mask, (gate, fine_gate))
-    who = _checked(_STRAYS[key] if site is None else site.caller)
-    out = _run(who, Problem(q, k, v, mask, scale, causal), (gate, fine_gate), host)
+    who = _STRAYS[key] if site is None else site.caller
+    forward.check_inside(who.log)
+    out = attend_locally(who, Problem(q, k, v, mask, scale, causal), (gate, fine_gate), host)
     return out.to(q.dtype).contiguous()
 
 
-def _run_note(tag: Tensor | None, shape: Sequence[int], host: str, why: str) -> None:
-    if (site := _tagged(tag)) is not None:
+def _run_note(tag: Tensor, shape: Sequence[int], host: str, why: str) -> None:
+    if (site := _TAGGED.get(tag.data_ptr())) is not None:
         site.leave(shape, host, why)
 
 
-def _fake(tag: Tensor | None, q: Tensor, *_: object) -> Tensor:
+def _fake(tag: Tensor, q: Tensor, *_: object) -> Tensor:
     return _launch.empty_output(q, None)
 
 
 _SCHEMA = (
-    "(Tensor? tag, Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? gate, Tensor? fine_gate,"
+    "(Tensor tag, Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? gate, Tensor? fine_gate,"
     " str key, SymInt[] sizes, float? scale, bool causal, str host) -> Tensor"
 )
 _attend = _ops.define(f"model_attention{_SCHEMA}", _run_operator, _fake)
 # The compiler must not drop, reorder or capture a collective, nor a router, which may keep state.
 _attend_in_order = _ops.define_ordered(f"model_ordered_attention{_SCHEMA}", _run_operator, _fake)
 
-_ops.library.define("model_note(Tensor? tag, SymInt[] shape, str host, str why) -> ()")
+_ops.library.define("model_note(Tensor tag, SymInt[] shape, str host, str why) -> ()")
 _ops.library.impl("model_note", _run_note, "CompositeExplicitAutograd")
 torch.library.register_fake("fovea::model_note", lambda *_: None, lib=_ops.library)
 _note = torch.fx.node.has_side_effect(torch.ops.fovea.model_note.default)

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from fovea import _torch
 from fovea._torch import flatten, map_tensors
 from fovea.integrations._adapter import Adapter, Inputs
-from fovea.integrations._sharding.sequence import check_same_input
+from fovea.integrations._runtime.swap import subclass
 from fovea.parallel import Mesh
 
 Run = Callable[..., Any]
@@ -34,8 +34,9 @@ class _First:
 
 
 class GuidanceSplit:
-    def __init__(self, adapter: Adapter, mesh: Mesh) -> None:
-        self.adapter, self.mesh = adapter, mesh
+    def __init__(self, adapter: Adapter, mesh: Mesh, check: Callable[[Inputs, str], None]) -> None:
+        """`check` raises if a call's latents differ along an axis of the mesh."""
+        self.adapter, self.mesh, self._check = adapter, mesh, check
         self._first: _First | None = None
         #: The shapes of the last pair's first call, and the arguments that its second changed.
         self._lesson: tuple[object, Inputs] | None = None
@@ -53,8 +54,7 @@ class GuidanceSplit:
 
         # So that compiling the model compiles its forward, as it would without this.
         _torch.treat_as_module_call(call)
-        members = {"__call__": call, "__module__": stock.__module__}
-        model.__class__ = type(stock.__name__, (stock,), members)
+        model.__class__ = subclass(stock, __call__=call)
         undo.callback(setattr, model, "__class__", stock)
 
     def _plan(self, inputs: Inputs) -> tuple[Inputs | None, Run]:
@@ -64,7 +64,7 @@ class GuidanceSplit:
 
     def _decide(self, inputs: Inputs) -> tuple[Inputs | None, Run]:
         latents, timestep = self.adapter.latents_argument, self.adapter.timestep_argument
-        check_same_input(inputs, latents, self.mesh, "cfg")
+        self._check(inputs, "cfg")
         if self.adapter.doubles_batch and (batch := len(inputs[latents])) % 2 == 0:
 
             def half(x: Tensor) -> Tensor:
@@ -81,11 +81,13 @@ class GuidanceSplit:
                 return None, lambda _: first.result
             changed = {n: x for n, x in inputs.items() if not _same(x, first.inputs.get(n))}
             # Two calls with equal arguments differ in something that a guess could not copy.
-            self._lesson = (_shapes(first.inputs), _copy(changed)) if changed else None
+            self._lesson = (
+                (_shapes(first.inputs), map_tensors(Tensor.clone, changed)) if changed else None
+            )
             return inputs, self._first_ranks
         if first is not None:
             self._lesson = None  # The last call had no second.
-        self._first = pair = _First(_copy(inputs))
+        self._first = pair = _First(map_tensors(Tensor.clone, inputs))
         if self._lesson is None or self._lesson[0] != _shapes(inputs):
             return inputs, self._first_ranks
         guess = pair.inputs | self._lesson[1]
@@ -113,11 +115,6 @@ class GuidanceSplit:
 def _empty_frame(x: Tensor) -> Tensor:
     """With `fullgraph=True`, newer versions of PyTorch refuse a call that ran no compiled frame."""
     return x
-
-
-def _copy(inputs: Inputs) -> Inputs:
-    copied: Inputs = map_tensors(Tensor.clone, inputs)
-    return copied
 
 
 def _shapes(inputs: Inputs) -> object:

@@ -1,48 +1,45 @@
 """One model on a mesh: what each axis needs of it, and what the ranks must agree on."""
 
-from collections.abc import Mapping
 from contextlib import ExitStack
+from functools import partial
+from typing import Any
 
-from torch import nn
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
 
 from fovea import _torch
-from fovea.config._policy import Limits, Policy, Routed
+from fovea.config._policy import Limits, Routed
 from fovea.config._sections import PHASES
 from fovea.integrations import _diffusers
-from fovea.integrations._adapter import Adapter, Inputs, replacement
-from fovea.integrations._runtime import guard
-from fovea.integrations._runtime.log import Log
+from fovea.integrations._adapter import Adapter, Inputs, Shards
+from fovea.integrations._runtime.guard import Errors
+from fovea.integrations._runtime.schedule import Schedule
 from fovea.integrations._runtime.site import RoleShards, Site
 from fovea.integrations._sharding.exchange import Ranks
 from fovea.integrations._sharding.guidance import GuidanceSplit
-from fovea.integrations._sharding.sequence import SequenceSplit, check_same_input, collective_device
 from fovea.integrations._sharding.tensor import split_weights
 from fovea.parallel import Mesh
+
+_SAMPLES = 64
 
 
 class Spread:
     """Making one checks the mesh against the model, and changes nothing."""
 
-    def __init__(
-        self,
-        mesh: Mesh,
-        adapter: Adapter,
-        policy: Policy,
-        sites: Mapping[nn.Module, list[Site]],
-        log: Log,
-    ) -> None:
-        self._mesh, self._adapter, self._policy, self._log = mesh, adapter, policy, log
-        self._sites = [site for own in sites.values() for site in own]
+    def __init__(self, mesh: Mesh, schedule: Schedule) -> None:
+        adapter, policy = schedule.adapter, schedule.policy
+        self._mesh, self._schedule, self._adapter, self._policy = mesh, schedule, adapter, policy
         self._ranks = Ranks(mesh, policy.config.parallel.async_ulysses)
-        self._sequence: SequenceSplit | None = None
+        self._shards: Shards = {}
         #: Whether a rank has only some of a call's tokens or heads.
         self.splits_attention = mesh.sequence_size * mesh.tp > 1
         if mesh.sequence_size > 1 and type(adapter).split is Adapter.split:
             raise self._refusal(f"{type(adapter).__name__} has no split, to shard the sequence")
         if mesh.tp > 1 and not adapter.weight_cuts():
             raise self._refusal(f"tp is {mesh.tp}, but {type(adapter).__name__} has no weight_cuts")
-        for module, (site, *_) in sites.items():
-            if self.splits_attention and not replacement(adapter, module):
+        for module, (site, *_) in schedule.sites.items():
+            if self.splits_attention and not adapter._replacement(module):
                 kind = type(getattr(module, "processor", module)).__name__
                 raise self._refusal(f"{site.place.module} has a {kind}, which cannot be split")
             if mesh.sequence_size > 1 and site.place.role in adapter.exchanged:
@@ -66,15 +63,29 @@ class Spread:
                 )
 
     def install(self, parameters: list[str], undo: ExitStack) -> None:
-        mesh, adapter = self._mesh, self._adapter
-        for site in self._sites:
+        mesh, adapter, schedule = self._mesh, self._adapter, self._schedule
+        for site in schedule.every_site:
             site.ranks = self._ranks
         if mesh.tp > 1:
             split_weights(adapter, mesh, undo)
+            for module in schedule.sites:
+                module.processor.share = (mesh.tp_rank, mesh.tp)
         if mesh.sequence_size > 1:
-            self._sequence = SequenceSplit(adapter, mesh, undo)
+            schedule.log.is_scheduled = True
+            hooks = [(name, partial(self._cut, axis)) for name, axis in adapter.split_after.items()]
+            hooks += [(name, partial(self._join, s)) for name, s in adapter.gather_after.items()]
+            for name, hook in hooks:
+                undo.enter_context(adapter.model.get_submodule(name).register_forward_hook(hook))
         if mesh.cfg > 1:
-            GuidanceSplit(adapter, mesh).install(parameters, undo)
+            GuidanceSplit(adapter, mesh, self._check_same_input).install(parameters, undo)
+
+    def _cut(self, axis: int, module: nn.Module, args: object, out: Any) -> Any:
+        if isinstance(out, tuple):
+            return tuple(self._mesh.shard(x, self._shards["main"], axis) for x in out)
+        return self._mesh.shard(out.flatten(axis), self._shards["main"], axis)
+
+    def _join(self, stream: str, module: nn.Module, args: object, out: Tensor) -> Tensor:
+        return self._mesh.gather(out, self._shards[stream])
 
     def begin(self, inputs: Inputs) -> tuple[Inputs, RoleShards]:
         """This rank's arguments for a forward, and how each role's tokens are sharded."""
@@ -85,20 +96,55 @@ class Spread:
                 "not share; call disable_cache, or use one rank"
             )
         for axis in ("sequence", "tp"):
-            check_same_input(inputs, self._adapter.latents_argument, self._mesh, axis)
+            self._check_same_input(inputs, axis)
         latents = inputs[self._adapter.latents_argument]
         self._ranks.batch = len(latents)
-        self._ranks.device = collective_device(latents, self._mesh.group("sequence"))
-        return (inputs, {}) if self._sequence is None else self._sequence.split(inputs)
+        self._ranks.device = _collective_device(latents, self._mesh.group("sequence"))
+        if self._mesh.sequence_size == 1:
+            return inputs, {}
+        own, streams = dict(inputs), self._adapter.exchanged.items()
+        self._shards = shards = self._adapter.split(own, self._mesh)
+        return own, {role: (shards[queries], shards[keys]) for role, (queries, keys) in streams}
+
+    def _check_same_input(self, inputs: Inputs, axis: str) -> None:
+        """Ranks that drew different noise would give nonsense, and no error."""
+        name = self._adapter.latents_argument
+        latents, group = inputs[name], self._mesh.group(axis)
+        if dist.get_world_size(group) == 1 or not _torch.can_wait():
+            return
+        count = latents.numel()
+        picks = torch.arange(_SAMPLES, device=latents.device) * (count - 1) // (_SAMPLES - 1)
+        sample = latents.reshape(-1)[picks].float().to(_collective_device(latents, group))
+        extremes = torch.stack((sample, -sample))
+        dist.all_reduce(extremes, dist.ReduceOp.MAX, group)
+        # A VAE that encodes a picture on each rank need not give equal bits.
+        if extremes.sum(0).max() > 0.1 * extremes.max():
+            raise ValueError(
+                f"{name} differs between the ranks; give every rank the same prompt, "
+                "and a generator with the same seed"
+            )
 
     def end(self) -> None:
         """Shares the guard's remedies, since a rank has checked only its own part of the work."""
-        mesh, log = self._mesh, self._log
-        guarded = [site for site in self._sites if site.caller.limits != Limits()]
+        mesh, log = self._mesh, self._schedule.log
+        guarded = [site for site in self._schedule.every_site if site.caller.limits != Limits()]
         sizes = {"tp": mesh.tp, "cfg": mesh.cfg}
         if any(site.shares is None for site in guarded):
             sizes["sequence"] = mesh.sequence_size
         groups = [mesh.group(axis) for axis, size in sizes.items() if size > 1]
-        if guarded and groups and _torch.can_wait():
-            watches = [log.watches[site, log.phase] for site in guarded]
-            guard.agree(watches, groups, self._ranks.device)
+        if not (guarded and groups and _torch.can_wait()):
+            return
+        watches = [log.watches[site, log.phase] for site in guarded]
+        remedies = [(*each.excess, each.halvings) for each in watches]
+        strongest = torch.tensor(remedies, dtype=torch.float64, device=self._ranks.device)
+        for group in groups:
+            dist.all_reduce(strongest, dist.ReduceOp.MAX, group)
+        for each, (quant, sparse, halvings) in zip(watches, strongest.tolist(), strict=True):
+            each.excess, each.halvings = Errors(quant, sparse), halvings
+
+
+def _collective_device(latents: Tensor, group: "dist.ProcessGroup") -> torch.device:
+    if latents.is_cuda or "gloo" in str(dist.get_backend_config(group)):
+        return latents.device
+    # Offloading has not yet moved the inputs.
+    return torch.device("cuda", torch.cuda.current_device())

@@ -47,7 +47,10 @@ def split_weights(adapter: Adapter, mesh: Mesh, undo: ExitStack) -> None:
             raise ValueError(f"tp is {mesh.tp}; it must divide the {module.heads} heads of {name}")
         if (cut := next((c for c in cuts if re.fullmatch(c.modules, name)), None)) is None:
             continue
-        part = (_norm if isinstance(module, nn.RMSNorm) else _linear)(name, module, cut, mesh)
+        if isinstance(module, nn.RMSNorm):
+            part = _SharedNorm(module, _slice(name, module.weight, cut, mesh), mesh.group("tp"))
+        else:
+            part = _linear(name, module, cut, mesh)
         path, _, attribute = name.rpartition(".")
         undo.callback(_restore, modules[path], attribute, module.cpu())
         setattr(modules[path], attribute, part)
@@ -58,11 +61,7 @@ def _restore(owner: nn.Module, attribute: str, whole: nn.Module) -> None:
     setattr(owner, attribute, whole if like is None else whole.to(like.device, like.dtype))
 
 
-def _norm(name: str, whole: Any, cut: WeightCut, mesh: Mesh) -> nn.Module:
-    return _SharedNorm(whole, _slice(name, whole.weight, cut, mesh), mesh.group("tp"))
-
-
-def _linear(name: str, whole: Any, cut: WeightCut, mesh: Mesh) -> nn.Module:
+def _linear(name: str, whole: Any, cut: WeightCut, mesh: Mesh) -> Any:
     if (
         type(whole) not in (nn.Linear, Gate)
         or type(whole.weight) is not nn.Parameter
@@ -84,8 +83,7 @@ def _linear(name: str, whole: Any, cut: WeightCut, mesh: Mesh) -> nn.Module:
         part.bias = None if whole.bias is None else nn.Parameter(whole.bias.detach().clone(), False)
     else:
         part.bias = _slice(name, whole.bias, cut, mesh)
-    result: nn.Linear = part
-    return result
+    return part
 
 
 def _slice(name: str, x: Tensor | None, cut: WeightCut, mesh: Mesh) -> nn.Parameter | None:
