@@ -20,12 +20,12 @@ _STYLES = {
     DENSE: (INK, "D"),
 }
 #: A larger error is of no use, so the chart ends there.
-_MOST_ERROR = 0.32
+_MOST_ERROR = 0.35
 
 
 def draw(figures: Json, path: Path) -> None:
     errors, times = figures["errors"], figures.get("times")
-    figure = Figure(figsize=(9.6 if times else 6.4, 4.4), layout="constrained")
+    figure = Figure(figsize=(9.6 if times else 7.6, 4.4), layout="constrained")
     panels = figure.subplots(1, 2 if times else 1, sharey=True, squeeze=False)[0]
     _plot(panels[-1], errors["points"], "density", "Share of the blocks that are exact")
     panels[-1].xaxis.set_major_formatter(PercentFormatter(1))
