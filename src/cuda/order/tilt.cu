@@ -45,6 +45,8 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   const int count = min(keys.parts_of(head / keys.heads).present - first, kBlock);
   if (count <= 0) {
     p.biases[index] = p.worths[index] = -INFINITY;
+    if (first < keys.tokens)
+      p.shares[start + first + lane()] = p.shares[start + first + kWarp + lane()] = 0;
     return;
   }
 

@@ -56,9 +56,11 @@ class TileRoutes {
 
   /// A proxy is hidden if its block was visited, or if it lies past the last.
   FOVEA_INLINE void hide_proxies(HiddenProxies* hidden) const {
-    for (int i = lane(); i < 2 * kMostSharers * p_.itineraries.proxy_blocks; i += kWarp) {
-      const int sharer = i % kMostSharers;
-      const int word = i / kMostSharers;
+    // The struct's padding is written too, since it is copied.
+    constexpr int kRows = sizeof(HiddenProxies) / sizeof(std::uint64_t);
+    for (int i = lane(); i < 2 * kRows * p_.itineraries.proxy_blocks; i += kWarp) {
+      const int sharer = i % kRows;
+      const int word = i / kRows;
       const int proxies = (valid_ >> sharer & 1) != 0 ? max(p_.proxies.tokens - 32 * word, 0) : 0;
       const std::uint32_t* route = bits_ + sharer * p_.routes.words();
       std::uint32_t bits = ~__funnelshift_lc(~0U, 0, proxies);
@@ -69,7 +71,7 @@ class TileRoutes {
           bits |= (Routes::has(route, (32 * word + bit) * p_.proxy_span) ? 1U : 0U) << bit;
         }
       }
-      reinterpret_cast<std::uint32_t*>(&hidden[word / 2].from[sharer])[word % 2] = bits;
+      reinterpret_cast<std::uint32_t*>(hidden + word / 2)[2 * sharer + word % 2] = bits;
     }
   }
 

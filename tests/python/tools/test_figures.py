@@ -81,10 +81,10 @@ def test_whole_run_repeats_nothing(run, monkeypatch, device):
     count(Workload, "make")
     count(timing, "median_time")
     assert run(f"--tiny --folder . --device {device}") == 0
-    # Seven workloads, two on video, one each of offset, sink and skippable, and the host's.
-    assert counts["make"] == 13
+    # Seven workloads, four on video, one each of offset, sink and skippable, and the host's.
+    assert counts["make"] == 15
     # The CPU has no second backend, and so repeats neither exact nor 8-bit for sm80.
-    assert counts["median_time"] == 21 + 3 + 4 + 17 - 1 + 5 + 5 + 8 - 2 * (device.type == "cpu")
+    assert counts["median_time"] == 21 + 3 + 4 + 17 - 1 + 8 + 5 + 5 + 8 - 2 * (device.type == "cpu")
     sections = saved()["sections"]
     assert sections["sparse"]["wan-720p gauss"]["cudnn"] == sections["dense"]["wan-720p"]["cudnn"]
     assert [row["skip"]["density"] for row in sections["skip"].values()] == [1, 0.25]

@@ -85,6 +85,6 @@ def test_tracers_know_the_shape_of_an_order(random, name, layout):
     }[name]
     if name == "vsa":
         k = q
-    call = fovea._call.describe(q=q, k=k, sparse=sparse, grid=(5, 6, 7), layout=layout)
+    call = fovea._call.describe({"q": q, "k": k, "layout": layout}, sparse=sparse, grid=(5, 6, 7))
     checks = ("test_schema", "test_faketensor")
     torch.library.opcheck(torch.ops.fovea.order, call.flatten(), test_utils=checks)
