@@ -54,6 +54,17 @@ FOVEA_INLINE float warp_sum(float value) {
   return value;
 }
 
+/// The sum of `count` over the lanes before this one.
+FOVEA_INLINE int sum_before(int count) {
+  int sum = count;
+#pragma unroll
+  for (int step = 1; step < kWarp; step *= 2) {
+    const int other = __shfl_up_sync(kAllLanes, sum, step);
+    if (lane() >= step) sum += other;
+  }
+  return sum - count;
+}
+
 // Unlike fmaxf and fminf, these pass a NaN on.
 FOVEA_INLINE float max_or_nan(float a, float b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));

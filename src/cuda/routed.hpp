@@ -59,7 +59,7 @@ struct Routing {
 
 /// The routers score this many query blocks at a time, in each of at most this many thread blocks.
 constexpr int kRouterRows = 24;
-constexpr int kRouterBlocks = 396;
+constexpr int kRouterBlocks = 264;
 
 /// Rows of block scores are padded, so that a warp reads them four to a lane.
 FOVEA_HOST_DEVICE constexpr int padded_score_row(int key_blocks) {

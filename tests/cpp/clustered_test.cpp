@@ -42,7 +42,8 @@ TEST(ClusterTree, EndsInBlocksAfterTheLevelsThatAGpuLaunches) {
     const int present = whole ? tokens : up_to(tokens);
     const Parts parts{whole ? 0 : up_to(present), present, tokens};
     SCOPED_TRACE(testing::Message() << parts.sinks << " " << present << " " << tokens);
-    const int launched = std::bit_width<unsigned>(std::max(ceil_div(tokens, 3072), 1) - 1);
+    const auto launched =
+        static_cast<int>(std::bit_width<unsigned>(std::max(ceil_div(tokens, 3072), 1) - 1));
     for (const Segment root : {parts.clustered(), parts.padding()}) {
       std::vector<Segment> leaves;
       const int levels = descend(root, leaves);

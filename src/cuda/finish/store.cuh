@@ -172,12 +172,13 @@ FOVEA_INLINE void store_rows(const StoreParams& p, const Tile& tile, const PerRo
     // A slice of 64 channels at a time, since the registers do not hold more with their gates.
     Tile part = tile;
 #pragma unroll
-    for (part.slice = 0; part.slice < N / kPerBlock; ++part.slice) {
+    for (int slice = 0; slice < N / kPerBlock; ++slice) {
+      part.slice = static_cast<std::int16_t>(slice);
       // It keeps the assembler from starting the next slice's loads early.
       __syncwarp();
       float values[kPerBlock];
 #pragma unroll
-      for (int i = 0; i < kPerBlock; ++i) values[i] = value(part.slice * kPerBlock + i);
+      for (int i = 0; i < kPerBlock; ++i) values[i] = value(slice * kPerBlock + i);
       apply_gates(values, p.gates, part, tokens, p.head_dim);
       store_tokens<kPerBlock>(p, part, tokens, lse, [&](int i) { return values[i]; });
     }

@@ -23,7 +23,6 @@ __global__ void __launch_bounds__(kThreads)
   using Scan = cub::BlockScan<Counts, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
   __shared__ Reduce::TempStorage reduce_storage;
   __shared__ Scan::TempStorage scan_storage;
-  __shared__ detail::Parts parts;
 
   const int batch = static_cast<int>(blockIdx.x);
   const int length = detail::request_length(batch, args.lengths, args.k_map.offsets,
@@ -44,13 +43,15 @@ __global__ void __launch_bounds__(kThreads)
   all = Reduce(reduce_storage).Sum(all);
   if (threadIdx.x == 0) {
     const int present = static_cast<int>(all % kOther + all / kOther);
-    side.parts[batch] = parts = {static_cast<int>(all % kOther), present, side.tokens};
+    side.parts[batch] = {static_cast<int>(all % kOther), present, side.tokens};
     if (spans != nullptr) {
       spans[batch] = {
           .end = present, .length = length < 0 ? KeySpan::kInvalid : present, .counted = present};
     }
   }
 
+  __syncthreads();
+  const detail::Parts parts = side.parts[batch];
   int* order = side.first_order + side.start_of(batch);
   Counts earlier = 0;
   for (int start = 0; start < side.tokens; start += kThreads * kPerThread) {

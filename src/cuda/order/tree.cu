@@ -167,10 +167,13 @@ __global__ void __launch_bounds__(kTreeThreads, 2)
 /// All of a level's segments find their planes together, and one sort then makes all their cuts.
 __global__ void __launch_bounds__(kTreeThreads, 2)
     chunk_kernel(const __grid_constant__ Clusters p, int chunks) {
-  // A key is a segment's first block, a rank, and the token's place in `numbers`.
+  // A key is a segment's first block, a rank, and the token's place in `numbers`. With one bit of
+  // the rank dropped, three passes sort them.
+  constexpr int kRadixBits = 5;
   constexpr int kPlaceBits = std::bit_width(unsigned{kChunk});
   constexpr int kSegmentBits = std::bit_width(unsigned{kChunk / kBlock});
-  using Sort = cub::BlockRadixSort<unsigned, kTreeThreads, kOwnTokens>;
+  using Sort =
+      cub::BlockRadixSort<unsigned, kTreeThreads, kOwnTokens, cub::NullType, kRadixBits, false>;
   __shared__ TwoMeans::Storage sums;
   // The sort takes the tokens' place, once they are ranked.
   HeldTokens& tokens = held_tokens();
@@ -212,7 +215,7 @@ __global__ void __launch_bounds__(kTreeThreads, 2)
       keys[i] = (first_block << kRankBits | rank) << kPlaceBits | (own + i);
     }
     __syncthreads();
-    Sort(sort).Sort(keys, kPlaceBits, kPlaceBits + kRankBits + kSegmentBits);
+    Sort(sort).Sort(keys, kPlaceBits + 1, kPlaceBits + kRankBits + kSegmentBits);
 #pragma unroll
     for (unsigned& key : keys) key = numbers[key % (1U << kPlaceBits)];
     __syncthreads();

@@ -31,7 +31,7 @@ struct Plane {
   }
   /// The last rank is left for what is no token.
   [[nodiscard]] FOVEA_INLINE unsigned rank(const int4& x) const {
-    const float rank = fmaf(static_cast<float>(height(x)), slope, kRanks / 2);
+    const float rank = fmaf(static_cast<float>(height(x)), slope, kRanks / 2.0F);
     return min(__float2uint_rd(rank), kRanks - 2);
   }
 };
@@ -198,7 +198,7 @@ class TwoMeans {
                                                 rounded.y * fmaf(shift, gap.y, mean.y)))};
     // The ranks span two gaps on either side.
     if (ranks)
-      plane.slope = __fdividef(kRanks / 4, fmaxf(sum(rounded.x * gap.x + rounded.y * gap.y), 1));
+      plane.slope = __fdividef(kRanks / 4.0F, fmaxf(sum(rounded.x * gap.x + rounded.y * gap.y), 1));
     return plane;
   }
 

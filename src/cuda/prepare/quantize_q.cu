@@ -32,7 +32,7 @@ FOVEA_INLINE void store_means(const Params& p, const GridPosition& at, const Hel
   if (channel >= D) return;
   const QueryBits bits(p.order, p.tokens, p.pooling.parts, at.batch, at.head, at.part);
   float2 sum{};
-#pragma unroll 16
+#pragma unroll 8
   for (int token = 0; token < kBlock; ++token) {
     const float2 pair = unpack_pair<T>(held[token][channel / 8].pairs[channel % 8 / 2]);
     if ((bits.counted >> token & 1) != 0) sum = {sum.x + pair.x, sum.y + pair.y};
@@ -64,6 +64,10 @@ __global__ void __launch_bounds__(kTokenThreads) quantize_q_kernel(const Params 
 
   __shared__ std::conditional_t<Pools, HeldQueries<D>, Channels<8>[1][1]> held;
   Query query(p.q, at, token < queries ? token : -1, Pools ? held[Query::index()] : nullptr);
+  if constexpr (Pools) {
+    __syncthreads();
+    store_means<T, D>(p, at, held);
+  }
   const float softmax_scale = p.scale.get();
   const std::int64_t kv_head = static_cast<int>(at.flat_head) / p.heads_per_kv;
   const float shift = p.wants_lse ? softmax_scale * query.dot(p.key_mean + kv_head * D) : 0;
@@ -75,10 +79,6 @@ __global__ void __launch_bounds__(kTokenThreads) quantize_q_kernel(const Params 
   query.store(p.out.blocks + first_row * D, Query::index(), copysignf(scale, softmax_scale),
               p.format);
   if (writer) p.out.scales[row] = scale * fabsf(softmax_scale) * (p.rotate ? 1.0F / D : 1.0F);
-  if constexpr (Pools) {
-    __syncthreads();
-    store_means<T, D>(p, at, held);
-  }
 }
 
 }  // namespace

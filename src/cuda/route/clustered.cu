@@ -1,5 +1,6 @@
 // The router of clustered attention: each query block keeps the sinks and the blocks of most worth.
 #include "cuda/route/select.cuh"
+#include "cuda/route/top.cuh"
 
 namespace fovea::cuda {
 namespace {
@@ -12,7 +13,7 @@ struct PickWorthiest {
   /// The softmax scale in log2 units.
   float scale;
 
-  FOVEA_INLINE void operator()(const Scoring& p, float* scores, const float* /*query*/,
+  FOVEA_INLINE void operator()(const Scoring& p, const float* scores, const float* /*query*/,
                                int row) const {
     const int flat_head = row / p.routes.query_blocks;
     const int batch = flat_head / p.heads;
@@ -26,18 +27,16 @@ struct PickWorthiest {
       return block >= filled ? -INFINITY
                              : (first ? INFINITY : fminf(fmaf(score, scale, gain), INFINITY));
     };
-#pragma unroll 4
-    for (int block = 4 * lane(); block < p.routes.key_blocks; block += 4 * kWarp) {
-      auto& four = *reinterpret_cast<float4*>(scores + block);
-      const float4 gains = __ldg(reinterpret_cast<const float4*>(worths + block));
-      four = {worth(block, four.x, gains.x), worth(block + 1, four.y, gains.y),
-              worth(block + 2, four.z, gains.z), worth(block + 3, four.w, gains.w)};
-    }
     if (filled == 0) return write_row(p.routes, row, [](int /*block*/) { return false; });
-    __syncwarp();
     const bool of_sink = row % p.routes.query_blocks <
                          clusters.sides[Clusters::kQueries].parts_of(batch).sink_blocks();
-    pick_top(p.routes, scores, of_sink ? filled : router.kept(keys), row);
+    pick_top(p.routes, row, of_sink ? filled : router.kept(keys), [&](int block) {
+      const float4 four = *reinterpret_cast<const float4*>(scores + block);
+      const float4 gains =
+          block < filled ? __ldg(reinterpret_cast<const float4*>(worths + block)) : float4{};
+      return float4{worth(block, four.x, gains.x), worth(block + 1, four.y, gains.y),
+                    worth(block + 2, four.z, gains.z), worth(block + 3, four.w, gains.w)};
+    });
   }
 };
 

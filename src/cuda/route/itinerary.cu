@@ -82,28 +82,17 @@ class TileRoutes {
   unsigned valid_;
 };
 
-/// The sum of `count` over the lanes before this one.
-FOVEA_INLINE int sum_before(int count) {
-  int sum = count;
-#pragma unroll
-  for (int step = 1; step < kWarp; step *= 2) {
-    const int other = __shfl_up_sync(kAllLanes, sum, step);
-    if (lane() >= step) sum += other;
-  }
-  return sum - count;
-}
-
 /// Lists the key blocks, leg after leg. Odd blocks fill their owners' legs from the end.
 FOVEA_INLINE Legs list_blocks(const TileRoutes& routes, int step_blocks, std::uint16_t* list) {
   PerLeg blocks{};
   routes.each([&](unsigned owners, int /*word*/, unsigned bits) {
-    blocks[owners] += __reduce_add_sync(kAllLanes, __popc(bits));
+    blocks[owners] += __reduce_add_sync(kAllLanes, static_cast<int>(__popc(bits)));
   });
   const Legs legs(blocks, step_blocks);
   PerLeg listed{};
   routes.each([&](unsigned owners, int word, unsigned bits) {
     int at = legs.start(owners) + listed[owners] + sum_before(__popc(bits));
-    listed[owners] += __reduce_add_sync(kAllLanes, __popc(bits));
+    listed[owners] += __reduce_add_sync(kAllLanes, static_cast<int>(__popc(bits)));
     for (; bits != 0 && at < legs.end(owners); bits &= bits - 1)
       list[at++] = 32 * word + lowest_bit(bits);
     if (bits == 0) return;

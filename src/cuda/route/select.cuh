@@ -98,7 +98,7 @@ FOVEA_INLINE void score_blocks(const Scoring& p, const Queries& queries, const T
   for (int first = static_cast<int>(threadIdx.x) - lane(); first < padded;
        first += kRouterThreads) {
     float sums[kQueryTiles][2][4] = {};
-#pragma unroll(Narrow ? 1 : 2)
+#pragma unroll 2
     for (int start = 0; start < channels; start += 32) {
       const int channel = start + lane() % 4 * 8;
       Channels<8> k[4] = {};
@@ -141,66 +141,10 @@ FOVEA_INLINE void write_row(const Routes& routes, int row, Chosen chosen) {
   if (lane() == 0) routes.counts[row] = count;
 }
 
-/// The floats in ascending order, as integers, and back again.
-FOVEA_INLINE int rank_of(float x) {
-  return __float_as_int(x) ^ (__float_as_int(x) >> 31 & 0x7fffffff);
-}
-FOVEA_INLINE float float_of(int rank) { return __int_as_float(rank ^ (rank >> 31 & 0x7fffffff)); }
-
-/// Writes the row of the `wanted` best blocks, and of equals the first. No score is NaN.
-FOVEA_INLINE void pick_top(const Routes& routes, const float* scores, int wanted, int row) {
-  const auto each = [&](auto use) {
-#pragma unroll 4
-    for (int i = 4 * lane(); i < padded_score_row(routes.key_blocks); i += 4 * kWarp) {
-      const float4 four = *reinterpret_cast<const float4*>(scores + i);
-      for (const float score : {four.x, four.y, four.z, four.w}) use(score);
-    }
-  };
-  float least = INFINITY;
-  float most = -INFINITY;
-  each([&](float score) {
-    if (fabsf(score) < INFINITY) least = fminf(least, score), most = fmaxf(most, score);
-  });
-
-  // At least `wanted` scores reach `low`, and `above` of them, too few, reach `high`. The first
-  // trials follow the counts, between the finite scores' ends. Later ones halve the floats between.
-  constexpr int kGuesses = 12;
-  int low = rank_of(-INFINITY), high = rank_of(INFINITY) + 1;
-  int reached = padded_score_row(routes.key_blocks), above = 0;
-  least = float_of(__reduce_min_sync(kAllLanes, rank_of(least)));
-  most = float_of(__reduce_max_sync(kAllLanes, rank_of(most)));
-  for (int round = 0; reached != wanted && low + 1 < high; ++round) {
-    const float share =
-        __fdividef(static_cast<float>(reached - wanted), static_cast<float>(reached - above));
-    const int guess = rank_of(least + (most - least) * fmaf(share, 0.5F, 0.25F));
-    const int trial = round < kGuesses && guess > low && guess < high
-                          ? guess
-                          : (low >> 1) + (high >> 1) + (low & high & 1);
-    float found = 0;
-    each([&](float score) { found += score >= float_of(trial) ? 1 : 0; });
-    const int count = __reduce_add_sync(kAllLanes, static_cast<int>(found));
-    if (count >= wanted) {
-      low = trial, reached = count, least = float_of(trial);
-    } else {
-      high = trial, above = count, most = float_of(trial);
-    }
-  }
-  const float last = float_of(low);
-  if (reached == wanted)
-    return write_row(routes, row, [&](int block) { return scores[block] >= last; });
-  int ties = wanted - above;
-  write_row(routes, row, [&](int block) {
-    const unsigned equal = __ballot_sync(kAllLanes, scores[block] == last);
-    const bool early = __popc(equal & ((1U << lane()) - 1)) < ties;
-    ties -= __popc(equal);
-    return scores[block] > last || (scores[block] == last && early);
-  });
-}
-
 /// A whole warp calls `picker(p, scores, query, row)`, which ends in `write_row`. With
 /// `Picker::kNarrow`, the queries' means are first rounded to the keys' type.
 template <class T, class Picker>
-__global__ void __launch_bounds__(kRouterThreads, Picker::kNarrow ? 3 : 2)
+__global__ void __launch_bounds__(kRouterThreads, 2)
     select_kernel(const __grid_constant__ Scoring p, const __grid_constant__ Picker picker) {
   __shared__ alignas(16) Queries queries;
   const int padded = padded_score_row(p.routes.key_blocks);

@@ -1,5 +1,6 @@
 // VSA's router: each tile keeps the best tiles, and of equals the first.
 #include "cuda/route/select.cuh"
+#include "cuda/route/top.cuh"
 
 namespace fovea::cuda {
 namespace {
@@ -11,7 +12,8 @@ struct PickTop {
 
   FOVEA_INLINE void operator()(const Scoring& p, const float* scores, const float* /*query*/,
                                int row) const {
-    pick_top(p.routes, scores, wanted, row);
+    pick_top(p.routes, row, wanted,
+             [=](int block) { return *reinterpret_cast<const float4*>(scores + block); });
   }
 };
 

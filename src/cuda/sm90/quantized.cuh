@@ -140,8 +140,13 @@ class Quantized : public QuantizedScores<Kind, PvFormat::kFp8, Tiles> {
                             const StepNotes& notes, const Unmodified& modifier, auto release_keys,
                             auto await_values) {
     if constexpr (Tiles.routed && Base::kIntegers) {
-      if ((flags & kProxies) != 0) [[unlikely]]
-        fold_biases(scores, preview, notes);
+      if ((flags & (kProxies | kCut)) != 0) [[unlikely]] {
+        if ((flags & kProxies) != 0) {
+          fold_biases(scores, preview, notes);
+        } else {
+          hide_filler(scores, preview, flags, notes);
+        }
+      }
     }
     if (!fits(scores, preview, flags)) [[unlikely]] {
       PerRow peak = mask(scores, preview, flags, notes, modifier);
@@ -192,6 +197,18 @@ class Quantized : public QuantizedScores<Kind, PvFormat::kFp8, Tiles> {
   }
 
  private:
+  /// A route of an odd length ends in half a step. If that is all its cut, it needs no other mask.
+  FOVEA_INLINE void hide_filler(Scores& scores, Preview& preview, unsigned flags,
+                                const StepNotes& notes) const {
+    const Step<kBlocks>& step = notes.step;
+    if (any_lane(step.blocks[1] * kBlock < step.end ||
+                 (step.blocks[0] + 1) * kBlock > step.diagonal))
+      return;
+    preview.as_bytes = this->preview(flags & ~kCut, notes).as_bytes;
+#pragma unroll
+    for (int i = kPerBlock; i < 2 * kPerBlock; ++i) scores[i] = __float_as_uint(-INFINITY);
+  }
+
   /// Adds the proxies' biases to their products, in units of the factors. Their weights can then be
   /// bytes, like those of the keys.
   FOVEA_INLINE void fold_biases(Scores& scores, Preview& preview, const StepNotes& notes) const {
