@@ -15,6 +15,8 @@ from fovea._checks import check_reach
 _Result = TypeVar("_Result")
 
 library = torch.library.Library("fovea", "DEF")
+#: Tags that keep an operator out of the compiler's CUDA graphs, whose replays skip the host's work.
+UNCAPTURED = [torch.Tag.cudagraph_unsafe] if hasattr(torch.Tag, "cudagraph_unsafe") else []
 
 
 def can_bypass(*tensors: Tensor | None) -> bool:
@@ -71,9 +73,7 @@ def define(
 
 def define_ordered(schema: str, real: Callable[..., object], fake: Callable[..., object]) -> Any:
     """`define` for collectives, which the compiler may neither drop nor reorder on any rank."""
-    # Nor may it capture them, since a replay would skip what they do on the host.
-    tags = [torch.Tag.cudagraph_unsafe] if hasattr(torch.Tag, "cudagraph_unsafe") else []
-    operator = define(schema, real, fake, *tags)
+    operator = define(schema, real, fake, *UNCAPTURED)
     _torch.keep_in_order(operator)
     return operator
 

@@ -54,6 +54,10 @@ FOVEA_INLINE float warp_sum(float value) {
   return value;
 }
 
+FOVEA_INLINE int warp_sum(int value) {
+  return static_cast<int>(__reduce_add_sync(kAllLanes, value));
+}
+
 /// The sum of `count` over the lanes before this one.
 FOVEA_INLINE int sum_before(int count) {
   int sum = count;

@@ -86,13 +86,13 @@ class TileRoutes {
 FOVEA_INLINE Legs list_blocks(const TileRoutes& routes, int step_blocks, std::uint16_t* list) {
   PerLeg blocks{};
   routes.each([&](unsigned owners, int /*word*/, unsigned bits) {
-    blocks[owners] += __reduce_add_sync(kAllLanes, static_cast<int>(__popc(bits)));
+    blocks[owners] += warp_sum(static_cast<int>(__popc(bits)));
   });
   const Legs legs(blocks, step_blocks);
   PerLeg listed{};
   routes.each([&](unsigned owners, int word, unsigned bits) {
     int at = legs.start(owners) + listed[owners] + sum_before(__popc(bits));
-    listed[owners] += __reduce_add_sync(kAllLanes, static_cast<int>(__popc(bits)));
+    listed[owners] += warp_sum(static_cast<int>(__popc(bits)));
     for (; bits != 0 && at < legs.end(owners); bits &= bits - 1)
       list[at++] = 32 * word + lowest_bit(bits);
     if (bits == 0) return;

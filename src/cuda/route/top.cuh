@@ -75,7 +75,7 @@ FOVEA_INLINE Cutoff find_cutoff(const auto& scores, int blocks, int wanted) {
     const int trial = guesses ? guess : (low >> 1) + (high >> 1) + (low & high & 1);
     float found = 0;
     scores.each([&](float score) { found += score >= float_of(trial) ? 1 : 0; });
-    const int count = __reduce_add_sync(kAllLanes, static_cast<int>(found));
+    const int count = warp_sum(static_cast<int>(found));
     if (count >= wanted) {
       low = trial, reached = count, least = float_of(trial);
     } else {
@@ -98,8 +98,7 @@ FOVEA_INLINE void pick_top(const Routes& routes, int row, int wanted, auto read)
     if (cutoff.ties >= 0) {
       unsigned equal = bits([&](float score) { return score == cutoff.score; });
       int left = cutoff.ties - sum_before(__popc(equal));
-      cutoff.ties =
-          max(cutoff.ties - __reduce_add_sync(kAllLanes, static_cast<int>(__popc(equal))), 0);
+      cutoff.ties = max(cutoff.ties - warp_sum(static_cast<int>(__popc(equal))), 0);
       for (; left > 0 && equal != 0; --left) equal &= equal - 1;
       chosen &= ~equal;
     }

@@ -95,7 +95,7 @@ class Site:
             log = Log("", is_scheduled=self.log.is_scheduled)
             _STRAYS[key] = Caller(log, Place(role, None), key, *about)
         # The compiler guards on what it reads, so it reads these and not the caller.
-        self.is_ordered = router is not None or self.shares is not None
+        self.is_ordered, self.has_router = self.shares is not None, router is not None
         self.is_required = setting.kernel == "fovea"
         self.is_gated = sparse is not None and sparse._is_trained
         tokens = (layout.grid if takes_grid else None, layout.sink) if layout else ()
@@ -125,7 +125,8 @@ class Site:
         # Under autocast a norm leaves Q and K in fp32.
         q, k = q.to(v.dtype), k.to(v.dtype)
         if torch.compiler.is_compiling():
-            operator: Callable[..., Tensor] = _attend_in_order if self.is_ordered else _attend
+            local = _attend_by_router if self.has_router else _attend
+            operator: Callable[..., Tensor] = _attend_in_order if self.is_ordered else local
             options = (self.key, self.sizes, scale, causal, host)
             return operator(self.tag, q, k, v, mask, *gates, *options)
         if self.shares is not None:
@@ -191,7 +192,11 @@ _SCHEMA = (
     " str key, SymInt[] sizes, float? scale, bool causal, str host) -> Tensor"
 )
 _attend = _ops.define(f"model_attention{_SCHEMA}", _run_operator, _fake)
-# The compiler must not drop, reorder or capture a collective, nor a router, which may keep state.
+# A router must run at every step. Inductor would overlook that tag on an ordered operator.
+_attend_by_router = _ops.define(
+    f"model_routed_attention{_SCHEMA}", _run_operator, _fake, *_ops.UNCAPTURED
+)
+# The compiler must not drop or reorder a collective.
 _attend_in_order = _ops.define_ordered(f"model_ordered_attention{_SCHEMA}", _run_operator, _fake)
 
 _ops.library.define("model_note(Tensor tag, SymInt[] shape, str host, str why) -> ()")
