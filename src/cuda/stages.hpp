@@ -66,7 +66,7 @@ void order_slots(const detail::Ordering& order, const Keys& keys, cudaStream_t s
 void weigh_proxies(const Keys& keys, const Proxies& proxies, std::int64_t batch, bool masked,
                    cudaStream_t stream);
 
-/// As `QueryPooling`.
+/// What pooling K and V writes: each part that is not null. The copies are in slots.
 struct KeyPooling {
   detail::View k_copy{}, v_copy{}, k_means{}, v_means{};
   /// [head][slot]: what each key weighs in those means, unless all weigh alike.

@@ -17,7 +17,7 @@ struct Schedule {
   /// Causal tiles are dealt in pairs of a long and a short one, so that every thread block has as
   /// much work, and all stay on the same few heads.
   bool paired = false;
-  /// Routed tiles are dealt from a head's last, since causal ones are longest there.
+  /// Whether routed tiles are dealt from a head's last, where causal ones are longest.
   bool backwards = false;
   /// A cluster is 1 or 2 thread blocks, which share the rows of each of its tiles.
   int cluster_size = 1, clusters = tiles;

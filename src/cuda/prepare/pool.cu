@@ -20,8 +20,7 @@ template <class T, int N, bool Weighted = false>
 class Pool {
  public:
   /// Reads the `present` ones of `tokens` slots. The others are zeros, in `copy` too. The mean
-  /// weighs slot `i` of the block by `shares[i]`, or all alike if that is null. It takes only the
-  /// `counted` ones.
+  /// takes only the `counted` ones and, if `Weighted`, weighs slot `i` by `shares[i]`.
   FOVEA_INLINE Pool(const Source& source, const View& copy, const GridPosition& at,
                     std::uint64_t present, int tokens, const float* shares = nullptr,
                     std::uint64_t counted = ~std::uint64_t{0})
