@@ -9,7 +9,7 @@
 
 namespace fovea {
 
-/// Which two channels the angle i rotates: (2i, 2i + 1), or (i, i + D/2).
+/// Which two channels the angle i of R rotates: (2i, 2i + 1), or (i, i + R).
 enum class RopePairs : std::uint8_t { kInterleaved, kSplit };
 
 /// Each tensor is bf16, fp16 or fp32, with any strides.
@@ -18,7 +18,8 @@ struct NormRope {
   std::optional<Tensor> weight{};
   /// Added to the mean square.
   double eps = 1e-6;
-  /// Both or neither. They broadcast to the input's shape, with D/2 in place of D.
+  /// Both or neither. They broadcast to the input's shape, with R in place of D, and turn a head's
+  /// first 2R channels. R is from 1 to D/2.
   std::optional<Tensor> cos{}, sin{};
   RopePairs pairs = RopePairs::kInterleaved;
 };

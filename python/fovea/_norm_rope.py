@@ -24,8 +24,9 @@ def norm_rope(
         x: [B,S,H,D], or [B,H,S,D] with layout "HND". D is even.
         weight: [D] normalises each head alone, [H*D] a token's heads together, and None nothing.
         eps: Added to the mean square.
-        cos, sin: Both or neither. They broadcast to the shape of `x`, with D/2 in place of D.
-        pairs: Angle i turns the channels (2i, 2i+1) if "interleaved", and (i, i+D/2) if "split".
+        cos, sin: Both or neither. They broadcast to the shape of `x`, with R in place of D, and
+            turn a head's first 2R channels. R is from 1 to D/2.
+        pairs: Angle i turns the channels (2i, 2i+1) if "interleaved", and (i, i+R) if "split".
         layout: "NHD" or "HND".
         out: Receives the result. It may be a slice of a longer sequence, but not overlap `x`.
     """

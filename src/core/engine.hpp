@@ -148,8 +148,10 @@ struct Task {
 struct NormRopeArgs {
   Shape shape;
   View x, out;
-  /// Each may be absent, with null `data`. The tables have half as many channels.
+  /// Each may be absent, with null `data`. The tables have `angles` channels.
   View weight{}, cos{}, sin{};
+  /// A head's first `2 * angles` channels are turned. Without tables it is half the head size.
+  int angles = 0;
   float eps = 0;
   bool across_heads = false;
   bool split_pairs = false;

@@ -1,5 +1,7 @@
 #include "fovea/norm_rope.hpp"
 
+#include <algorithm>
+
 #include "core/check/memory.hpp"
 #include "core/check/tensors.hpp"
 #include "core/plan/format.hpp"
@@ -25,12 +27,19 @@ View weight_view(const Tensor& weight, const Shape& shape, const Place& place) {
           .channel_stride = weight.strides[0]};
 }
 
-View table_view(Name name, const Tensor& table, const Tensor& x, Layout layout,
+/// As many as `cos` has, if they fit a head. If not, `table_view` refuses it.
+int angles_of(const Tensor& cos, const Shape& shape, const Place& place) {
+  check_tensor({"cos"}, cos, place);
+  const std::int64_t given = cos.rank > 0 ? shape_of(cos).back() : 0;
+  return static_cast<int>(given > 0 ? std::min(given, shape.head_dim / 2) : shape.head_dim / 2);
+}
+
+View table_view(Name name, const Tensor& table, int angles, const Tensor& x, Layout layout,
                 const Place& place) {
   check_tensor(name, table, place);
   check_float(name, table);
   Tensor whole = x;
-  whole.shape.back() /= 2;
+  whole.shape.back() = angles;
   bool fits = table.rank > 0 && shape_of(table).back() == whole.shape.back();
   for (int axis = 0; axis < whole.rank; ++axis) {
     const int own = axis + table.rank - whole.rank;
@@ -39,7 +48,7 @@ View table_view(Name name, const Tensor& table, const Tensor& x, Layout layout,
   }
   if (!fits) {
     fail(name, " has shape ", shape_of(table), "; it must broadcast to ", shape_of(whole),
-         ", with one angle for each pair of channels");
+         ", with one angle for each pair of channels to turn");
   }
   whole.data = table.data;
   whole.dtype = table.dtype;
@@ -62,6 +71,7 @@ void norm_rope(const Tensor& x, const NormRope& how, const Tensor& out, Layout l
   NormRopeArgs args{.shape = shape,
                     .x = view_of(x, layout),
                     .out = view_of(out, layout),
+                    .angles = static_cast<int>(shape.head_dim / 2),
                     .eps = finite_float({"eps"}, how.eps),
                     .split_pairs = how.pairs == RopePairs::kSplit};
   if (how.weight) {
@@ -69,8 +79,9 @@ void norm_rope(const Tensor& x, const NormRope& how, const Tensor& out, Layout l
     args.across_heads = how.weight->shape[0] != shape.head_dim;
   }
   if (how.cos && how.sin) {
-    args.cos = table_view({"cos"}, *how.cos, x, layout, place);
-    args.sin = table_view({"sin"}, *how.sin, x, layout, place);
+    args.angles = angles_of(*how.cos, shape, place);
+    args.cos = table_view({"cos"}, *how.cos, args.angles, x, layout, place);
+    args.sin = table_view({"sin"}, *how.sin, args.angles, x, layout, place);
   }
 
   MemoryCheck memory;

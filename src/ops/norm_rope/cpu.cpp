@@ -13,7 +13,7 @@ float mean_square(const Row& row, int channels) {
 }
 
 void rotate(const detail::NormRopeArgs& args, Place place, Row& row) {
-  const int pairs = static_cast<int>(args.shape.head_dim) / 2;
+  const int pairs = args.angles;
   Row cos;
   Row sin;
   load_row(args.cos, place, pairs, cos.data());

@@ -11,42 +11,53 @@ namespace {
 constexpr int kMostThreads = 512;
 constexpr int kRun = 8;
 
-/// Consecutive channels of one token and head.
+/// The channels of one token and head that are loaded together.
 template <class T>
 struct alignas(16) Run {
   T at[kRun];
 };
 
+/// Where a run lies in its head. It has `count` channels from `first` on, and zeros after them.
+/// After `before_gap` channels it skips `gap`, which only a run that is not vectorized may do.
+struct Channels {
+  int first, count;
+  int before_gap = kRun, gap = 0;
+
+  [[nodiscard]] FOVEA_INLINE int step(int i) const { return i < before_gap ? i : i + gap; }
+};
+
 /// A tensor of any floating-point type and strides, read and written in runs of floats.
 class Runs {
  public:
-  Runs(const View& view, std::int64_t head_dim)
-      : view_(view), vectorized_(head_dim % (2 * kRun) == 0 && is_vectorized(view, kRun, 16)) {}
+  /// With `whole_runs`, every run is full, has no gap, and starts at a multiple of its length.
+  Runs(const View& view, bool whole_runs)
+      : view_(view), vectorized_(whole_runs && is_vectorized(view, kRun, 16)) {}
 
   [[nodiscard]] FOVEA_INLINE bool exist() const { return view_.data != nullptr; }
 
-  /// The run has `count` channels, and zeros after them.
-  [[nodiscard]] FOVEA_INLINE Run<float> load(int3 row, int channel, int count) const {
+  [[nodiscard]] FOVEA_INLINE Run<float> load(int3 row, Channels channels) const {
     return with_float_type(view_.dtype, [&]<class T>(T) {
-      const T* from = address<T>(row, channel);
+      const T* from = address<T>(row, channels.first);
       if (vectorized_) {
         const Run<T> run = *reinterpret_cast<const Run<T>*>(from);
         return make<float>([&](int i) { return run.at[i]; });
       }
-      return make<float>([&](int i) { return i < count ? from[i * view_.channel_stride] : T{}; });
+      return make<float>([&](int i) {
+        return i < channels.count ? from[channels.step(i) * view_.channel_stride] : T{};
+      });
     });
   }
 
-  FOVEA_INLINE void store(int3 row, int channel, int count, const Run<float>& run) const {
+  FOVEA_INLINE void store(int3 row, Channels channels, const Run<float>& run) const {
     with_float_type(view_.dtype, [&]<class T>(T) {
-      T* to = address<T>(row, channel);
+      T* to = address<T>(row, channels.first);
       const Run<T> rounded = make<T>([&](int i) { return run.at[i]; });
       if (vectorized_) {
         *reinterpret_cast<Run<T>*>(to) = rounded;
       } else {
 #pragma unroll
         for (int i = 0; i < kRun; ++i) {
-          if (i < count) to[i * view_.channel_stride] = rounded.at[i];
+          if (i < channels.count) to[channels.step(i) * view_.channel_stride] = rounded.at[i];
         }
       }
     });
@@ -74,7 +85,7 @@ class Runs {
 struct Params {
   Runs x, out, weight, cos, sin;
   std::int64_t all_tokens;
-  int tokens, heads, head_dim;
+  int tokens, heads, head_dim, angles;
   /// The threads of a head: a power of two, of which the last may have no channels.
   int head_threads;
   float eps;
@@ -105,7 +116,7 @@ class Pairs {
       : p_(p), row_(row), first_pair_(static_cast<int>(threadIdx.x & (p.head_threads - 1)) * kRun) {
     if (!exist()) return;
 #pragma unroll
-    for (int run = 0; run < 2; ++run) runs_[run] = p.x.load(row, channel(run), count(run));
+    for (int run = 0; run < 2; ++run) runs_[run] = p.x.load(row, channels(run));
   }
 
   [[nodiscard]] FOVEA_INLINE bool exist() const { return row_.z < p_.heads && pairs() > 0; }
@@ -123,17 +134,19 @@ class Pairs {
   FOVEA_INLINE void weigh(float factor) {
 #pragma unroll
     for (int run = 0; run < 2; ++run) {
-      const Run<float> weights = p_.weight.load(row_, channel(run), count(run));
+      const Run<float> weights = p_.weight.load(row_, channels(run));
 #pragma unroll
       for (int i = 0; i < kRun; ++i) runs_[run].at[i] *= factor * weights.at[i];
     }
   }
 
   FOVEA_INLINE void rotate() {
-    const Run<float> cos = p_.cos.load(row_, first_pair_, pairs());
-    const Run<float> sin = p_.sin.load(row_, first_pair_, pairs());
+    if (angles() <= 0) return;
+    const Run<float> cos = p_.cos.load(row_, {first_pair_, angles()});
+    const Run<float> sin = p_.sin.load(row_, {first_pair_, angles()});
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
+      if (i >= angles()) continue;
       float& a = at(Split ? i : 2 * i);
       float& b = at(Split ? i + kRun : 2 * i + 1);
       const float first = a * cos.at[i] - b * sin.at[i];
@@ -144,18 +157,23 @@ class Pairs {
 
   FOVEA_INLINE void store() const {
 #pragma unroll
-    for (int run = 0; run < 2; ++run) p_.out.store(row_, channel(run), count(run), runs_[run]);
+    for (int run = 0; run < 2; ++run) p_.out.store(row_, channels(run), runs_[run]);
   }
 
  private:
   FOVEA_INLINE float& at(int i) { return runs_[i / kRun].at[i % kRun]; }
-  [[nodiscard]] FOVEA_INLINE int channel(int run) const {
-    return Split ? first_pair_ + run * (p_.head_dim / 2) : 2 * first_pair_ + run * kRun;
-  }
   /// How many there are from this thread's first to the head's last.
   [[nodiscard]] FOVEA_INLINE int pairs() const { return p_.head_dim / 2 - first_pair_; }
-  [[nodiscard]] FOVEA_INLINE int count(int run) const {
-    return Split ? pairs() : 2 * pairs() - run * kRun;
+  /// How many of those are turned.
+  [[nodiscard]] FOVEA_INLINE int angles() const { return p_.angles - first_pair_; }
+
+  /// With R angles, the split pair i is (i, i + R) if it is turned, and (i + R, i + D/2) if not.
+  [[nodiscard]] FOVEA_INLINE Channels channels(int run) const {
+    if (!Split) return {2 * first_pair_ + run * kRun, 2 * pairs() - run * kRun};
+    const int turned = run == 0 ? 0 : p_.angles;
+    const int kept = run == 0 ? p_.angles : p_.head_dim / 2;
+    if (angles() <= 0) return {first_pair_ + kept, pairs()};
+    return {first_pair_ + turned, pairs(), angles(), kept - turned};
   }
 
   const Params& p_;
@@ -204,15 +222,19 @@ void norm_rope(const detail::NormRopeArgs& args, cudaStream_t stream) {
   const detail::Shape& shape = args.shape;
   const auto head_threads = static_cast<int>(
       std::bit_ceil(static_cast<unsigned>(ceil_div<std::int64_t>(shape.head_dim, 2 * kRun))));
-  const Params params{.x = Runs(args.x, shape.head_dim),
-                      .out = Runs(args.out, shape.head_dim),
-                      .weight = Runs(args.weight, shape.head_dim),
-                      .cos = Runs(args.cos, shape.head_dim),
-                      .sin = Runs(args.sin, shape.head_dim),
+  const bool whole_angles = args.angles % kRun == 0;
+  const bool whole_channels =
+      shape.head_dim % (2 * kRun) == 0 && (whole_angles || !args.split_pairs);
+  const Params params{.x = Runs(args.x, whole_channels),
+                      .out = Runs(args.out, whole_channels),
+                      .weight = Runs(args.weight, whole_channels),
+                      .cos = Runs(args.cos, whole_angles),
+                      .sin = Runs(args.sin, whole_angles),
                       .all_tokens = shape.batch * shape.tokens,
                       .tokens = static_cast<int>(shape.tokens),
                       .heads = static_cast<int>(shape.heads),
                       .head_dim = static_cast<int>(shape.head_dim),
+                      .angles = args.angles,
                       .head_threads = head_threads,
                       .eps = args.eps,
                       .across_heads = args.across_heads};

@@ -16,11 +16,11 @@ def expected(x, weight=None, eps=1e-6, cos=None, sin=None, pairs="interleaved"):
         y = (groups * weight.double()).view(x.shape)
     if cos is None:
         return y
-    half = x.shape[-1] // 2
-    places = (slice(0, None, 2), slice(1, None, 2))
-    real, imaginary = places if pairs == "interleaved" else (slice(half), slice(half, None))
+    half = cos.shape[-1]
+    places = (slice(0, 2 * half, 2), slice(1, 2 * half, 2))
+    real, imaginary = places if pairs == "interleaved" else (slice(half), slice(half, 2 * half))
     turned = torch.complex(y[..., real], y[..., imaginary]) * (cos.double() + 1j * sin.double())
-    y = torch.empty_like(y)
+    y = y.clone()
     y[..., real], y[..., imaginary] = turned.real, turned.imag
     return y
 
@@ -37,7 +37,11 @@ def tables(random, *shape, dtype=torch.float32):
 
 def form(model, random, batch, tokens, heads, size):
     """The arguments, with the strides and types that diffusers has them in."""
-    weight = random.normal(size if model == "flux" else heads * size, mean=1, std=0.3)
+    weight = random.normal(size if model in ("flux", "h3") else heads * size, mean=1, std=0.3)
+    if model == "h3":
+        angles = max(size * 3 // 8, 1)
+        twice = tables(random, tokens, 1, 2 * angles)
+        return {"weight": weight, "pairs": "split"} | {n: t[..., :angles] for n, t in twice.items()}
     if model == "ltx2":
         own = tables(random, batch, heads, tokens, size // 2)
         return {"weight": weight, "pairs": "split"} | {n: t.transpose(1, 2) for n, t in own.items()}
@@ -46,7 +50,7 @@ def form(model, random, batch, tokens, heads, size):
 
 
 @pytest.mark.ragged
-@pytest.mark.parametrize("model", ["wan", "flux", "ltx2"])
+@pytest.mark.parametrize("model", ["wan", "flux", "ltx2", "h3"])
 @pytest.mark.parametrize(
     ("heads", "size"), [(40, 128), (3, 64), (1, 2), (3, 12), (2, 72), (5, 80), (70, 128), (19, 512)]
 )
@@ -61,6 +65,20 @@ def test_each_model(random, model, heads, size, dtype):
     assert_rounded_once(out, expected(x, **arguments))
 
 
+@pytest.mark.ragged
+@pytest.mark.parametrize("pairs", ["interleaved", "split"])
+@pytest.mark.parametrize(
+    ("size", "angles"), [(128, 48), (128, 1), (128, 21), (64, 31), (72, 8), (20, 3), (512, 100)]
+)
+def test_narrow_tables_turn_the_leading_channels(random, pairs, size, angles):
+    x = random.normal(2, 5, 3, size)
+    turn = tables(random, 5, 1, angles) | {"pairs": pairs}
+    weight = random.normal(size, mean=1, std=0.3)
+    assert_rounded_once(fovea.norm_rope(x, weight=weight, **turn), expected(x, weight, **turn))
+    x[..., 2 * angles] = torch.inf  # It must not reach a neighbour, as a turn by 0 would let it.
+    assert_same_bits(fovea.norm_rope(x, **turn)[..., 2 * angles :], x[..., 2 * angles :])
+
+
 @pytest.mark.parametrize("kept", [["weight"], ["cos", "sin"], []])
 def test_either_step_alone(random, kept):
     x = random.normal(1, 33, 4, 64)
@@ -69,7 +87,7 @@ def test_either_step_alone(random, kept):
 
 
 @pytest.mark.ragged
-@pytest.mark.parametrize("model", ["wan", "flux", "ltx2"])
+@pytest.mark.parametrize("model", ["wan", "flux", "ltx2", "h3"])
 def test_views_change_no_bits(random, model):
     x = random.normal(2, 9, 3, 64)
     arguments = form(model, random, *x.shape)
@@ -140,6 +158,9 @@ TABLE = torch.zeros(5, 1, 16)
         ({"cos": TABLE[:, 0], "sin": TABLE}, ValueError, r"cos has shape \[5, 16\]"),
         ({"cos": TABLE, "sin": TABLE[..., :1]}, ValueError, "sin has shape"),
         ({"cos": TABLE, "sin": TABLE[0, 0, 0]}, ValueError, "sin has shape"),
+        ({"cos": X, "sin": X}, ValueError, r"cos has shape .* to \[2, 5, 3, 16\]"),
+        ({"cos": TABLE[..., :0], "sin": TABLE[..., :0]}, ValueError, "cos has shape"),
+        ({"cos": TABLE[..., :8], "sin": TABLE}, ValueError, r"sin has shape .* 3, 8\]"),
         ({"eps": -1}, ValueError, "eps is -1"),
         ({"eps": torch.nan}, ValueError, "eps is nan"),
         ({"pairs": "half"}, ValueError, "pairs is 'half'"),

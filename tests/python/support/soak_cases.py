@@ -335,7 +335,9 @@ def _norm_rope(draw):
     head_dim = dice.choice([64, 128, 2 * dice.randint(1, 256)])
     shape = draw.pick("x", (dice.randint(1, 2), draw.length(100), dice.randint(1, 12), head_dim))
     x = draw.random.normal(*shape, dtype=draw.dtype)
-    options = test_norm_rope.form(draw.pick("model", "wan", "flux", "ltx2"), draw.random, *shape)
+    options = test_norm_rope.form(
+        draw.pick("model", "wan", "flux", "ltx2", "h3"), draw.random, *shape
+    )
 
     def check(out):
         test_norm_rope.assert_rounded_once(out, test_norm_rope.expected(x, **options))
