@@ -23,6 +23,8 @@ from fovea.integrations._runtime.swap import subclass
 from fovea.integrations._runtime.transformer import Transformer
 from fovea.parallel import Mesh
 
+_DENOISER, _CONTROLNET = re.compile(r"transformer|(^|_)unet(_|$)"), re.compile("controlnet")
+
 
 class Handle(AbstractContextManager["Handle"]):
     """The result of `accelerate`. As a context manager, it calls `remove` on leaving."""
@@ -76,8 +78,8 @@ def accelerate(
     already accelerated gets the new config in place of the old.
 
     Args:
-        pipeline_or_transformer: A diffusers pipeline, or a transformer or UNet on its own. Any
-            other module will do if it calls PyTorch's attention.
+        pipeline_or_transformer: A diffusers pipeline, modular or not, or a transformer or UNet on
+            its own. Any other module will do if it calls PyTorch's attention.
         config: "exact", "8bit", "fast", the path of a YAML file, or a `fovea.Config`.
         mesh: A `fovea.parallel.Mesh`. The default is the config's `parallel` section.
     """
@@ -94,7 +96,7 @@ def accelerate(
         )
     # Ranks of `tp` each keep their own residuals, which would drift apart if their tuners differed.
     own = Config(kernel="sdpa") if mesh is not None and mesh.tp > 1 else config
-    controlnets = _parts(pipeline_or_transformer, "controlnet")  # They run at every step too.
+    controlnets = _parts(pipeline_or_transformer, _CONTROLNET)  # They run at every step too.
     companions = [name for name in controlnets if name not in models]
     for name in companions:
         every.append(Schedule(Adapter(controlnets[name], name), own, clock, beside=every))
@@ -150,13 +152,13 @@ def _mesh(wanted: Parallel, mesh: Mesh | None) -> Mesh | None:
     return mesh if mesh.sequence_size * mesh.tp * mesh.cfg > 1 else None
 
 
-def _parts(target: Any, names: str) -> dict[str, nn.Module]:
+def _parts(target: Any, names: re.Pattern[str]) -> dict[str, nn.Module]:
     """Those of a pipeline's models whose names match, from inside any `torch.compile` wrapper."""
     parts = {} if isinstance(target, nn.Module) else getattr(target, "components", {})
     return {
         name: _torch.uncompiled(part)
         for name, part in parts.items()
-        if isinstance(part, nn.Module) and re.search(names, name)
+        if isinstance(part, nn.Module) and names.search(name)
     }
 
 
@@ -164,7 +166,12 @@ def denoisers(target: Any) -> dict[str, nn.Module]:
     """A pipeline's transformers or UNet by name, or a model on its own."""
     if isinstance(target, nn.Module):
         return {"transformer": _torch.uncompiled(target)}
-    if not (parts := _parts(target, r"transformer|(^|_)unet(_|$)")):
+    if not (parts := _parts(target, _DENOISER)):
+        if empty := [name for name in getattr(target, "components", ()) if _DENOISER.search(name)]:
+            raise ValueError(
+                f"the pipeline's {empty[0]} is not loaded; load it first, "
+                "as a modular pipeline's load_components does"
+            )
         expected = "a diffusers transformer or UNet, or a pipeline that has one"
         raise wrong_type("pipeline_or_transformer", target, expected)
     # One model may fill two places.

@@ -275,6 +275,15 @@ def pipeline(name):
     return pipe
 
 
+def modular(pipe):
+    """The modular pipeline that has the parts of `pipe`, a "wan" or a "wan2.2"."""
+    is_pair = pipe.transformer_2 is not None
+    made = (diffusers.Wan22Blocks if is_pair else diffusers.WanBlocks)().init_pipeline()
+    made.update_components(**{name: x for name, x in pipe.components.items() if x is not None})
+    made.set_progress_bar_config(disable=True)
+    return made
+
+
 def load(folder, dtype=torch.float32):
     pipe = diffusers.DiffusionPipeline.from_pretrained(folder, dtype=dtype)
     pipe.set_progress_bar_config(disable=True)
