@@ -98,7 +98,8 @@ class Gate(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         # Offloading that was set up before the gate was added does not bring it to the device.
-        return nn.functional.linear(input, self.weight.to(input), self.bias.to(input))
+        bias = None if self.bias is None else self.bias.to(input)
+        return nn.functional.linear(input, self.weight.to(input), bias)
 
 
 def streams(attn: Any, x: Tensor, fused: str, *norms: nn.Module | None) -> list[Stream]:

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from fovea.integrations._adapter import Inputs, Shards, WeightCut, cut, even_shards
 from fovea.integrations._layout import TokenLayout
-from fovea.integrations._models import fast_wan
+from fovea.integrations._models._gates import gates_of
+from fovea.integrations._models.fast_wan import FastWan
 from fovea.integrations._processor import Operand, Processor, Rope, Stream, project_out, streams
 from fovea.integrations._runtime.choice import NO_GATES
 from fovea.parallel import Mesh
@@ -29,9 +30,11 @@ class WanProcessor(Processor):
         if encoder_hidden_states is not None:
             out = self._cross(attn, hidden_states, encoder_hidden_states, attention_mask, size)
             return project_out(attn, out)
-        rope = rotary_emb and Rope(rotary_emb[0][..., ::2], rotary_emb[1][..., ::2])
+        # The tables hold each angle twice. Packed, the kernel reads eight angles in one load.
+        cos_sin = [table[..., ::2].contiguous() for table in rotary_emb or ()]
+        rope = Rope(cos_sin[0], cos_sin[1]) if cos_sin else None
         q, k, v = streams(attn, hidden_states, "to_qkv", attn.norm_q, attn.norm_k, None)
-        gates = fast_wan.apply(attn, hidden_states, size) if self.sites[0].is_gated else NO_GATES
+        gates = gates_of(attn, hidden_states, size) if self.sites[0].is_gated else NO_GATES
         operands = Operand([q], size, rope), Operand([k], size, rope), Operand([v], size)
         return project_out(attn, self.attend(*operands, attention_mask, gates))
 
@@ -48,7 +51,7 @@ class WanProcessor(Processor):
         return out + self.attend(q, Operand([k], size), Operand([v], size), role="image")
 
 
-class Wan(fast_wan.GatedAdapter):
+class Wan(FastWan):
     models = ("diffusers.WanTransformer3DModel",)
     processors = {"diffusers.WanAttnProcessor": WanProcessor}
     split_after = {"rope": 1, "patch_embedding": 2}
