@@ -13,7 +13,16 @@ from fovea.config import _values as read
 from fovea.config._algorithms import is_for_self_alone, read_sparse
 from fovea.config._values import HERE, Count, Flag, Size, one_of
 
-ROLES = ("self", "cross", "image", "audio_self", "audio_cross", "audio_to_video", "video_to_audio")
+ROLES = (
+    "self",
+    "cross",
+    "image",
+    "audio_self",
+    "audio_cross",
+    "audio_to_video",
+    "video_to_audio",
+    "refiner",
+)
 PHASES = ("early", "late")
 KERNELS = ("auto", "fovea", "sdpa")
 

@@ -74,8 +74,11 @@ class Adapter:
     #: The forward's arguments that both branches of guidance share.
     latents_argument: ClassVar[str] = "hidden_states"
     timestep_argument: ClassVar[str] = "timestep"
-    #: The timestep argument's value at pure noise.
+    #: The timestep argument's values at pure noise and at none. Either may be the larger.
     noisiest: ClassVar[float] = 1000.0
+    cleanest: ClassVar[float] = 0.0
+    #: False if its arguments cannot be shared out among ranks, as when they hold a cache.
+    takes_mesh: ClassVar[bool] = True
     #: Whether its pipelines put both branches of guidance in one batch.
     doubles_batch: ClassVar[bool] = False
     #: For a sharded sequence: the streams of each role's queries and keys. The keys of any other
@@ -93,7 +96,8 @@ class Adapter:
     def attention_modules(self) -> Iterator[AttentionModule]:
         """By default, those that have a diffusers processor or whose code calls attention.
 
-        Layers are the blocks in their order, so FLUX's single blocks follow its double ones.
+        Layers are the blocks in their order, so FLUX's single blocks follow its double ones. A
+        "refiner", which prepares some of the tokens for the blocks, is in no layer.
         """
         found = {name: each for name, each in _torch.named_modules(self.model) if attends(each)}
         is_plain = bool(self.models) and not any(map(has_processor, found.values()))
@@ -101,7 +105,9 @@ class Adapter:
         for name, module in found.items():
             if not (is_plain or has_processor(module)):
                 yield AttentionModule(module, None, _BY_SHAPE)
-            elif roles := self.roles(name, module):
+            elif (roles := self.roles(name, module)) == ("refiner",):
+                yield AttentionModule(module, None, roles)
+            elif roles:
                 # The name up to its last index: "blocks.3" for "blocks.3.attn1".
                 block = re.sub(r"(\.[0-9]+)(\.[^.0-9][^.]*)+$", r"\1", name)
                 yield AttentionModule(module, layers.setdefault(block, len(layers)), roles)
@@ -126,10 +132,11 @@ class Adapter:
             raise ValueError(
                 f"{name} is {given!r:.40}, but disabled_until_timestep and routers need a tensor"
             )
-        # Conditioning tokens are held at 0, and must not end the dense phase.
-        if not math.isfinite(largest := given.max().item()):
-            raise ValueError(f"{name} holds {largest}; it must be finite")
-        return largest / self.noisiest
+        # Conditioning tokens are held clean, and must not end the dense phase.
+        value = (given.max() if self.noisiest > self.cleanest else given.min()).item()
+        if not math.isfinite(value):
+            raise ValueError(f"{name} holds {value}; it must be finite")
+        return (value - self.cleanest) / (self.noisiest - self.cleanest)
 
     def is_trained_sparse(self) -> bool:
         """Whether the weights were trained with a sparse method, and rely on it."""

@@ -15,6 +15,7 @@ from fovea.integrations._runtime.choice import NO_GATES, Gates
 from fovea.integrations._runtime.scope import Scope, as_mask
 from fovea.integrations._runtime.site import Site
 
+_DIFFUSERS_NORMS = "diffusers.models.normalization"
 #: diffusers' projections, by the name of the layer that they can be fused into.
 _PROJECTIONS = {
     "to_qkv": ("to_q", "to_k", "to_v"),
@@ -74,7 +75,8 @@ class Operand(NamedTuple):
         if _is_plain(norm):
             options = {"weight": norm.weight, "eps": norm.eps}
         elif norm is not None:
-            is_by_head = norm.normalized_shape == (self.head_dim,)
+            size = norm.normalized_shape if hasattr(norm, "normalized_shape") else norm.dim
+            is_by_head = size == (self.head_dim,)
             # Under autocast a norm gives fp32.
             x = norm(x if is_by_head else x.flatten(2)).reshape(x.shape).to(x.dtype)
         if rope is not None:
@@ -83,10 +85,12 @@ class Operand(NamedTuple):
         return norm_rope(x, **options, out=out) if options or out is not None else x
 
 
-def _is_plain(norm: nn.Module | None) -> bool:
+def _is_plain(norm: Any) -> bool:
     """Whether its weight says all that it does. Offloading replaces `forward` to fetch that."""
+    kind = type(norm)
+    is_diffusers = kind.__name__ == "RMSNorm" and kind.__module__ == _DIFFUSERS_NORMS
     return (
-        type(norm) is nn.RMSNorm
+        (kind is nn.RMSNorm or (is_diffusers and norm.bias is None))
         and norm.weight is not None
         and norm.eps is not None
         and not ("forward" in norm.__dict__ or has_forward_hooks(norm))

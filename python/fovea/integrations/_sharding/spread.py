@@ -34,6 +34,9 @@ class Spread:
         self._shards: Shards = {}
         #: Whether a rank has only some of a call's tokens or heads.
         self.splits_attention = mesh.sequence_size * mesh.tp > 1
+        if not adapter.takes_mesh:
+            kind = type(adapter.model).__name__
+            raise NotImplementedError(f"a {kind} cannot run on a mesh; use one rank")
         if mesh.sequence_size > 1 and type(adapter).split is Adapter.split:
             raise self._refusal(f"{type(adapter).__name__} has no split, to shard the sequence")
         if mesh.tp > 1 and not adapter.weight_cuts():
