@@ -14,6 +14,7 @@ import torch
 from fovea import Clustered, Config, Sage, Sol, accelerate
 from fovea._measure.problem import Problem, accuracy
 from fovea._pretrained.pipeline import Pipeline
+from fovea._sparse import _sinks
 from fovea.config import Override
 from fovea.config._policy import Setting
 from fovea.config._sections import PHASES
@@ -90,7 +91,9 @@ def observing(
 
     def relay(model: Schedule, site: Site, problem: Problem) -> None:
         if (layout := model.layout) is not None and layout.tokens == problem.q.shape[1]:
-            problem = replace(problem, grid=layout.grid, sink=layout.sink)
+            sink = _sinks.hull(layout.sink)  # A problem has one range, and a grid of all the rest.
+            grid = layout.grid if _sinks.count(sink) == _sinks.count(layout.sink) else None
+            problem = replace(problem, grid=grid, sink=sink)
         see(model, site.place.layer or 0, problem)
 
     with accelerate(pipe, config) as handle:
@@ -125,7 +128,10 @@ def measure(
         phased = config.disabled_until_timestep is not None
         cell = Cell(model.name, (model.log.phase or PHASES[-1]) if phased else ALL_STEPS, layer)
         sample = problem.sample_rows(rows)
-        reference, work = problem.reference(sample), Local(problem)
+        layout = (
+            model.layout if model.layout and model.layout.tokens == problem.k.shape[1] else None
+        )
+        reference, work = problem.reference(sample), Local(problem, layout=layout)
         for name in names(cell):
             try:
                 choice = work.choose(SETTINGS[name])

@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 
-from fovea._checks import to_ints, to_number, wrong_type
+from fovea._checks import to_number
 from fovea._sparse._method import Method
+from fovea._sparse._sinks import Sink, cover, ranges, to_sink
 
 #: With more of the blocks, ordering and routing cost about what they save.
 _MOST_DENSITY = 0.7
+_MOST_SINKS = 8
 
 
 @dataclass(frozen=True)
@@ -36,13 +38,14 @@ class Clustered(Method):
 
     def __post_init__(self) -> None:
         if not torch.compiler.is_compiling():  # A list would not hash.
-            object.__setattr__(self, "sink", _to_sink(self.sink))
+            object.__setattr__(self, "sink", to_sink(self.sink))
         Method.__post_init__(self)
 
     def _settings(self) -> dict[str, Any]:
-        return {"density": to_number("density", self.density), "sink": _to_sink(self.sink)}
+        return {"density": to_number("density", self.density), "sink": to_sink(self.sink)}
 
-    def _fit(self, grid: Sequence[int] | None, sink: tuple[int, int] | None) -> tuple[Method, str]:
+    def _fit(self, grid: Sequence[int] | None, sink: Sink) -> tuple[Method, str]:
+        sink = cover(sink, _MOST_SINKS) if len(ranges(sink)) > _MOST_SINKS else sink
         return replace(self, sink=sink), f"density {self.density:g}"
 
     def _denser(self, halvings: float) -> Method | None:
@@ -51,14 +54,3 @@ class Clustered(Method):
 
     def _densest(self) -> Method:
         return replace(self, density=1.0)
-
-
-def _to_sink(sink: object) -> tuple[Any, ...] | None:
-    """The same ranges, in tuples."""
-    if sink is None:
-        return None
-    if not isinstance(sink, (tuple, list)):
-        raise wrong_type("sink", sink, "a tuple (start, stop), a sequence of those, or None")
-    if len(sink) > 0 and not isinstance(sink[0], (tuple, list)):
-        return to_ints("sink", sink, "start", "stop")
-    return tuple(to_ints(f"sink[{i}]", each, "start", "stop") for i, each in enumerate(sink))

@@ -8,6 +8,7 @@ import torch
 
 from fovea._checks import to_ints, to_number, to_str
 from fovea._sparse._method import Method
+from fovea._sparse._sinks import Sink, count, hull
 
 
 @dataclass(frozen=True)
@@ -55,12 +56,13 @@ class Sol(Method):
     def _needs_grid(self) -> bool:
         return self.token_order != "native"
 
-    def _fit(self, grid: Sequence[int] | None, sink: tuple[int, int] | None) -> tuple[Method, str]:
-        why = f"tau {self.tau:g}"
-        if grid is None and self._needs_grid:
+    def _fit(self, grid: Sequence[int] | None, sink: Sink) -> tuple[Method, str]:
+        fitted, why = replace(self, sink=hull(sink)), f"tau {self.tau:g}"
+        # Its one range may take in tokens of the grid.
+        if self._needs_grid and (grid is None or count(fitted.sink) != count(sink)):
             why += ", in native order, since the tokens are not one grid"
-            return replace(self, sink=sink, token_order="native"), why
-        return replace(self, sink=sink), why
+            return replace(fitted, token_order="native"), why
+        return fitted, why
 
     def _denser(self, halvings: float) -> Method | None:
         # Below a tau of 0 most blocks are kept.

@@ -9,6 +9,7 @@ import torch
 
 from fovea._checks import to_number
 from fovea._sparse._method import Method
+from fovea._sparse._sinks import Sink
 
 _TILE_SIDE = 4
 
@@ -46,5 +47,5 @@ class Vsa(Method):
     def _count_slots(self, tokens: int, grid: Sequence[int] | None) -> int:
         return self._count_blocks(tokens, grid) * self._block_size
 
-    def _fit(self, grid: Sequence[int] | None, sink: tuple[int, int] | None) -> tuple[Method, str]:
+    def _fit(self, grid: Sequence[int] | None, sink: Sink) -> tuple[Method, str]:
         return self, f"sparsity {self.sparsity:g}"

@@ -12,7 +12,7 @@ from torch.nn.attention.flex_attention import create_block_mask
 
 import fovea
 from fovea import Config, Sol, _core, _launch
-from fovea.integrations._runtime import choice, local
+from fovea.integrations._runtime import choice, local, masks
 
 from ..support import models, reference
 from ..support.models import (  # noqa: F401
@@ -211,8 +211,8 @@ def spelt_out(form, keep):
 @pytest.mark.parametrize("config", [Config(), EXACT])
 @pytest.mark.parametrize("form", ["heads", "rows", "HunyuanVideo 1.5", "Chroma", "Ideogram 4"])
 def test_mask_that_pads_runs_as_a_key_mask(form, config, random, monkeypatch):
-    monkeypatch.setattr(local, "_MIN_GPU_OPERATIONS", 0)
-    monkeypatch.setattr(local, "_CHUNK", 9999)
+    monkeypatch.setattr(masks, "_MIN_GPU_OPERATIONS", 0)
+    monkeypatch.setattr(masks, "_CHUNK", 9999)
     model, (q, k, v) = Calls(), random.qkv(2, 200, 2, 64)
     handle = fovea.accelerate(model, config)
     # The last is no key mask, though it has the form of one that was.

@@ -47,7 +47,7 @@ class Caller:
         layout, sparse = self.layout, self.setting.sparse
         if layout is None or sparse is None:
             return self, None
-        if q.shape[1] == k.shape[1] == layout.tokens:
+        if k.shape[1] == layout.tokens and (q.shape[1] == k.shape[1] or not sparse._reads_tokens):
             return self._route(sparse, layout, q, k) if isinstance(sparse, Routed) else (self, None)
         # The grid and the sink would fall on the wrong tokens.
         why = (

@@ -18,18 +18,11 @@ from fovea._routing import route
 from fovea._sparse import BlockSparse
 from fovea.config._policy import Setting
 from fovea.integrations._diffusers import SDPA, run_backend
-from fovea.integrations._runtime import guard
+from fovea.integrations._layout import TokenLayout
+from fovea.integrations._runtime import guard, masks
 from fovea.integrations._runtime.choice import IN_CAPTURE, NO_GATES, Choice, Gates, Work, label
 from fovea.integrations._runtime.guarded import Caller, attend
 from fovea.tuning import Candidate
-from fovea.tuning._shape import is_key_mask
-
-#: Reading a mask waits for a GPU, which only a call of this many operations makes up for.
-_MIN_GPU_OPERATIONS = 2e11
-_MAX_ODD_SHARE = 0.25
-_VOTERS = 9
-#: The most comparisons that are held at once.
-_CHUNK = 2**28
 
 
 class Host(NamedTuple):
@@ -47,13 +40,15 @@ class Local(Work):
     host: Host | None = None
     #: What its router returned.
     pattern: BlockSparse | None = None
+    layout: TokenLayout | None = None
 
     def __post_init__(self) -> None:
         problem = self.problem
         q, k, mask = problem.q, problem.k, problem.mask
         self.device, self.queries = q.device, q.shape[1]
         form = None if mask is None else (mask.shape, mask.stride(), mask.dtype)
-        tokens = (problem.causal, problem.grid, problem.sink)
+        self.grid, self.sink = (self.layout.grid, self.layout.sink) if self.layout else (None, None)
+        tokens = (problem.causal, self.grid, self.sink)
         others = (self.host and self.host.name, self.pattern and self.pattern.block_size)
         self.kind = (q.shape, k.shape, q.dtype, q.device, form, tokens, others)
 
@@ -63,7 +58,7 @@ class Local(Work):
 
     def _options(self, choice: Choice) -> dict[str, Any]:
         sparse = self.pattern or choice.sparse
-        return {"quant": choice.candidate.quant, "sparse": sparse, "grid": self.problem.grid}
+        return {"quant": choice.candidate.quant, "sparse": sparse, "grid": self.grid}
 
     def run(self, choice: Choice) -> Tensor:
         if self.host is not None and choice.host is not None:
@@ -98,7 +93,7 @@ class Local(Work):
             host = None
         if setting.sparse is None:
             return self._dense(setting, host)
-        sparse, why = setting.sparse._fit(problem.grid, problem.sink)
+        sparse, why = setting.sparse._fit(self.grid, self.sink)
         options = self._options(Choice(Candidate("auto", setting.quant), why, sparse))
         # A router's pattern that does not fit is a mistake in it, which its author must see.
         is_required = setting.insists or self.pattern is not None
@@ -195,41 +190,20 @@ def _refusal(problem: Problem, **options: Any) -> str | None:
 def attend_locally(caller: Caller, problem: Problem, gates: Gates, host: str | Host) -> Tensor:
     """Under a key mask, if that is what the model's mask spells out for most of the queries."""
     caller, pattern = caller.fit(problem.q, problem.k)
-    if caller.layout is not None:
-        problem = replace(problem, grid=caller.layout.grid, sink=caller.layout.sink)
     if isinstance(host, str):
         host = Host(host, partial(run_backend, host, problem))
-    work = Local(problem, gates, None if host.name == SDPA else host, pattern)
-    setting, kind, mask = caller.setting, (caller.key, work.kind), problem.mask
-    if mask is None or setting.kernel == "sdpa" or setting.sparse is not None:
+    work = Local(problem, gates, None if host.name == SDPA else host, pattern, caller.layout)
+    setting, kind = caller.setting, (caller.key, work.kind)
+    is_sparse = setting.sparse is not None
+    is_settled = setting.kernel == "sdpa" or kind in caller.log.whole_masks
+    if is_settled or not masks.is_worth_reading(problem, is_sparse=is_sparse):
         return attend(caller, work)
-    if kind in caller.log.whole_masks or not _is_worth_reading(mask, problem):
-        return attend(caller, work)
-    keys, odd = _split(mask, work.queries)
-    if len(odd) > _MAX_ODD_SHARE * work.queries:
+    if (found := masks.read(problem, is_sparse=is_sparse)) is None:
         caller.log.whole_masks.add(kind)
         return attend(caller, work)
+    keys, odd = found
     out = attend(caller.noting("as a key mask"), replace(work, problem=replace(problem, mask=keys)))
     if len(odd):
         exact = Candidate("auto" if setting.kernel == "fovea" else None)
         out[:, odd] = exact(**guard.part(problem, odd).arguments)
     return out
-
-
-def _is_worth_reading(mask: Tensor, problem: Problem) -> bool:
-    if is_key_mask(mask) or problem.causal or not mask.numel():
-        return False
-    return (problem.q.is_cpu or problem.operations >= _MIN_GPU_OPERATIONS) and _torch.can_wait()
-
-
-def _split(mask: Tensor, queries: int) -> tuple[Tensor, Tensor]:
-    """The commonest key mask, and the queries that have another in any head, as padding may."""
-    mask = mask[(None,) * (4 - mask.dim())]
-    mask = mask[tuple(slice(None if stride else 1) for stride in mask.stride()[:3])]
-    rows = mask.shape[2]
-    voters = mask[:, :1, :: max(rows // _VOTERS, 1)]
-    keys = voters.float().median(2, keepdim=True).values.to(mask.dtype)
-    parts = mask.split(max(_CHUNK * rows // mask.numel(), 1), 2)
-    differs = torch.cat([(part != keys).any(3) for part in parts], 2).flatten(0, 1).any(0)
-    # A mask may have one row, which then stands for every query.
-    return keys, differs.expand(queries).nonzero()[:, 0]

@@ -98,7 +98,7 @@ class Site:
         self.is_ordered, self.has_router = self.shares is not None, router is not None
         self.is_required = setting.kernel == "fovea"
         self.is_gated = sparse is not None and sparse._is_trained
-        tokens = (layout.grid if takes_grid else None, layout.sink) if layout else ()
+        tokens = (layout.grid if takes_grid else None, *layout.sink_ranges) if layout else ()
         parts = (*tokens, *(self.shares or ()))
         self.sizes = tuple(size for part in parts for size in part or ())
 
