@@ -49,12 +49,13 @@ class WeightCut:
     Attributes:
         modules: A regular expression for their whole names.
         side: Each rank keeps a slice of the "outputs", or of the "inputs" and sums with the others.
+            With "gathered" it keeps a slice of the outputs, and the ranks join them again.
         parts: The relative widths of what is packed along that side, such as (1, 1, 1) for Q, K
             and V. Each part is divided by itself.
     """
 
     modules: str
-    side: Literal["outputs", "inputs"]
+    side: Literal["outputs", "inputs", "gathered"]
     parts: tuple[int, ...] = (1,)
 
 
@@ -84,6 +85,9 @@ class Adapter:
     #: For a sharded sequence: the streams of each role's queries and keys. The keys of any other
     #: role are whole on every rank.
     exchanged: ClassVar[Mapping[str, tuple[str, str]]] = {"self": ("main", "main")}
+    #: The modules, as regular expressions, whose named arguments are cut like "main" along these
+    #: axes, unless they have been cut already.
+    split_before: ClassVar[Mapping[str, Mapping[str, int]]] = {}
     #: The modules whose outputs are cut like "main", each with the axis where its tokens begin.
     split_after: ClassVar[Mapping[str, int]] = {}
     #: The modules whose outputs are gathered, each with its stream.

@@ -8,11 +8,12 @@ from fovea._checks import wrong_type
 from fovea.integrations._adapter import Adapter, ClassName, names_of
 from fovea.integrations._models.flux import Flux, Flux2
 from fovea.integrations._models.ltx2 import Ltx2
+from fovea.integrations._models.minimax_h3 import MiniMaxH3
 from fovea.integrations._models.wan import Wan
 
 _Kind = TypeVar("_Kind", bound=type[Adapter])
 
-_ADAPTERS: list[type[Adapter]] = [Wan, Flux, Flux2, Ltx2]
+_ADAPTERS: list[type[Adapter]] = [Wan, Flux, Flux2, Ltx2, MiniMaxH3]
 
 
 def register(adapter: _Kind) -> _Kind:

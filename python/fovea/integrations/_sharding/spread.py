@@ -1,5 +1,8 @@
 """One model on a mesh: what each axis needs of it, and what the ranks must agree on."""
 
+import inspect
+import re
+from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -12,7 +15,7 @@ from fovea import _torch
 from fovea.config._policy import Limits, Routed
 from fovea.config._sections import PHASES
 from fovea.integrations import _diffusers
-from fovea.integrations._adapter import Adapter, Inputs, Shards
+from fovea.integrations._adapter import Adapter, Inputs, Shards, cut
 from fovea.integrations._runtime.guard import Errors
 from fovea.integrations._runtime.schedule import Schedule
 from fovea.integrations._runtime.site import RoleShards, Site
@@ -79,8 +82,29 @@ class Spread:
             hooks += [(name, partial(self._join, s)) for name, s in adapter.gather_after.items()]
             for name, hook in hooks:
                 undo.enter_context(adapter.model.get_submodule(name).register_forward_hook(hook))
+            for name, module in _torch.named_modules(adapter.model):
+                for pattern, axes in adapter.split_before.items():
+                    if re.fullmatch(pattern, name):
+                        names = tuple(inspect.signature(type(module).forward).parameters)[1:]
+                        before = partial(self._cut_arguments, names, axes)
+                        undo.enter_context(
+                            module.register_forward_pre_hook(before, with_kwargs=True)
+                        )
         if mesh.cfg > 1:
             GuidanceSplit(adapter, mesh, self._check_same_input).install(parameters, undo)
+
+    def _cut_arguments(
+        self,
+        names: tuple[str, ...],
+        axes: Mapping[str, int],
+        module: nn.Module,
+        args: tuple[Any, ...],
+        kwargs: Inputs,
+    ) -> tuple[tuple[Any, ...], Inputs]:
+        """Each argument keeps its place, since other hooks may look for it there."""
+        given = {**dict(zip(names, args, strict=False)), **kwargs}
+        cut(given, self._mesh, self._shards["main"], axes)
+        return tuple(given[n] for n in names[: len(args)]), {n: given[n] for n in kwargs}
 
     def _cut(self, axis: int, module: nn.Module, args: object, out: Any) -> Any:
         if isinstance(out, tuple):

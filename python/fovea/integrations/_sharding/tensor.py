@@ -23,6 +23,19 @@ class _Summed(nn.Linear):
         return out if self.bias is None else out + self.bias.to(out.dtype)
 
 
+class _Gathered(nn.Linear):
+    """For outputs so few that a sum with zeros costs no more than gathering them."""
+
+    group: Any
+    #: How many outputs the ranks before this one have, and those after it.
+    margins: tuple[int, int]
+
+    def forward(self, input: Tensor) -> Tensor:
+        out = nn.functional.pad(super().forward(input), self.margins)
+        dist.all_reduce(out, group=self.group)
+        return out
+
+
 class _SharedNorm(nn.Module):
     """An RMS norm over all heads, of which this rank has some."""
 
@@ -73,13 +86,17 @@ def _linear(name: str, whole: Any, cut: WeightCut, mesh: Mesh) -> Any:
             f"tp is {mesh.tp}, but {name} is no plain linear layer; fuse and unload any LoRA, "
             "and use neither quantised weights nor offloading of layers"
         )
-    weight, is_summed = _slice(name, whole.weight, cut, mesh), cut.side == "inputs"
+    weight = _slice(name, whole.weight, cut, mesh)
     assert weight is not None
     outputs, inputs = weight.shape
-    part = (_Summed if is_summed else type(whole))(inputs, outputs, bias=False, device="meta")
+    kind = {"outputs": type(whole), "inputs": _Summed, "gathered": _Gathered}[cut.side]
+    part: Any = kind(inputs, outputs, bias=False, device="meta")
     part.weight = weight
-    if is_summed:
+    if cut.side != "outputs":
         part.group = mesh.group("tp")
+    if cut.side == "gathered":
+        part.margins = (mesh.tp_rank * outputs, (mesh.tp - 1 - mesh.tp_rank) * outputs)
+    if cut.side == "inputs":
         part.bias = None if whole.bias is None else nn.Parameter(whole.bias.detach().clone(), False)
     else:
         part.bias = _slice(name, whole.bias, cut, mesh)
@@ -89,7 +106,7 @@ def _linear(name: str, whole: Any, cut: WeightCut, mesh: Mesh) -> Any:
 def _slice(name: str, x: Tensor | None, cut: WeightCut, mesh: Mesh) -> nn.Parameter | None:
     if x is None:
         return None
-    axis = {"outputs": 0, "inputs": 1}[cut.side]
+    axis = int(cut.side == "inputs")
     widths = [x.shape[axis] * part // sum(cut.parts) for part in cut.parts]
     if any(width % mesh.tp for width in widths):
         raise ValueError(f"tp is {mesh.tp}; it must divide the widths {widths} of {name}")
