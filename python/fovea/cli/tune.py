@@ -14,7 +14,6 @@ from fovea._measure.workloads import Workload
 from fovea._pretrained.pipeline import Request, libraries
 from fovea.cli import options
 from fovea.cli.tune_model import tune_model
-from fovea.config._policy import SOL_CUTOFF
 from fovea.tuning._shape import Shape, describe
 
 _METHODS: dict[str, str | Sage] = {
@@ -42,7 +41,7 @@ def tune(
     quick: bool = False,
     max_error: float | None = None,
     output: Path | None = None,
-    cutoff: float = SOL_CUTOFF,
+    cutoff: float = 0.6,
     rows: int = 256,
     prompt: str | None = None,
     label: int | None = None,

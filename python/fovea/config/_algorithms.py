@@ -1,6 +1,6 @@
 """The values of a config's `sparse`: an algorithm with its keys, or a function."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeAlias
 
@@ -12,7 +12,7 @@ from fovea.config._values import HERE, Fraction, Number, one_of
 
 #: The type of each key of each algorithm. The keys are the arguments of its class in `METHODS`.
 ALGORITHMS: Mapping[str, Mapping[str, object]] = {
-    "auto": {},
+    "auto": {"method": Any},
     "vsa": {"sparsity": Fraction},
     "sol": {
         "tau": Number,
@@ -47,9 +47,33 @@ class Calibrated:
         read.parse_fields(self, vars(self))
 
 
+@dataclass(frozen=True)
+class Auto:
+    """`sparse="auto"`, with another method for weights that were not trained with one.
+
+    Attributes:
+        method: Such as `fovea.Clustered(0.1)`. The guard and the dense steps and layers apply.
+    """
+
+    method: Any
+
+    _name, _amount = "auto", None
+
+    def __post_init__(self) -> None:
+        # Its own keys alone, so that it cannot nest.
+        method = _read("method", self.method, [key for key in KEYS if key != "method"])
+        if not isinstance(method, Method) or method._is_trained:
+            raise read.bad("method", self.method, "one that needs no training, such as sol")
+        object.__setattr__(self, "method", method)
+
+
+def is_auto(sparse: object) -> bool:
+    return isinstance(sparse, Auto) or sparse == "auto"
+
+
 def is_for_self_alone(sparse: object) -> bool:
     """Whether it needs the layout of the tokens, which only self-attention has."""
-    return callable(sparse) or sparse == "auto" or getattr(sparse, "_reads_tokens", False)
+    return callable(sparse) or is_auto(sparse) or getattr(sparse, "_reads_tokens", False)
 
 
 def is_trained(sparse: object) -> bool:
@@ -57,26 +81,31 @@ def is_trained(sparse: object) -> bool:
 
 
 def read_sparse(value: Any, *, key: str = HERE) -> Any:
-    """A method, a `Calibrated`, a `Router`, "auto" or None."""
+    """A method, a `Calibrated`, a `Router`, an `Auto`, "auto" or None."""
+    return _read(key, value, KEYS)
+
+
+def _read(key: str, value: Any, keys: Collection[str]) -> Any:
     if isinstance(value, type):
         raise ValueError(f"{key} is the class {value.__name__}; give an instance of it")
     if isinstance(value, BlockSparse):
         raise ValueError(f"{key} is a BlockSparse of one shape; give a function that returns it")
     if isinstance(value, Method) and (sink := getattr(value, "sink", None)) is not None:
         raise ValueError(f"{key}.sink is {sink}; leave it out, since the model gives it")
-    if isinstance(value, (Method, Calibrated)) or callable(value):
+    if isinstance(value, (Method, Calibrated, Auto)) or callable(value):
         return value
     if read.is_nothing(value) or read.truth(value) is False:
         return None
     value = {"algorithm": value} if isinstance(value, str) else value
-    values = read.given(read.keys(key, value, KEYS, ALIASES))
+    values = read.given(read.keys(key, value, keys, ALIASES))
     name = read.word(f"{key}.algorithm", values.pop("algorithm", None), [*ALGORITHMS, *_SYNONYMS])
     name = _SYNONYMS.get(name, name)
     if foreign := [each for each in values if each not in ALGORITHMS[name]]:
         raise ValueError(f"{key}.{foreign[0]} is no setting of {name}; leave it out")
     values = {k: read.parse(ALGORITHMS[name][k], f"{key}.{k}", v) for k, v in values.items()}
     if name == "auto":
-        return name
+        with read.within(f"{key}."):
+            return Auto(**values) if values else name
     target = values.pop("target_sparsity", None)  # A factor wins over it.
     with read.within(f"{key}: "):
         is_calibrated = name == Calibrated._name and not values

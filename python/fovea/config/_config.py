@@ -14,9 +14,9 @@ from fovea._checks import wrong_type
 from fovea._files import replacing
 from fovea.config import _sections, _trtllm
 from fovea.config import _values as read
-from fovea.config._algorithms import is_for_self_alone, is_trained, read_sparse
+from fovea.config._algorithms import is_auto, is_for_self_alone, is_trained, read_sparse
 from fovea.config._sections import KERNELS, Override, Parallel, read_override, read_quant
-from fovea.config._values import HERE, Count, Fraction, Positive
+from fovea.config._values import HERE, Count, Fraction, Limit, Steps
 
 PRESETS: Mapping[str, Mapping[str, object]] = {
     "exact": {},
@@ -47,17 +47,20 @@ class Config:
 
     Attributes:
         quant: The `Sage` that self-attention may use, or None. True is `Sage()`.
-        sparse: Self-attention's sparse method, a `fovea.config.Calibrated`, or None. "auto" is VSA
-            where the weights have gates, and else SOL on long sequences. In Python it may also be
-            a function of Q, K and the call's place, which returns a `BlockSparse` or None.
+        sparse: Self-attention's sparse method, a `fovea.config.Calibrated`, or None. "auto" is the
+            method that the weights were trained with, and else `Clustered(0.15)` on long
+            sequences, or the method of a `fovea.config.Auto`. In Python it may also be a function
+            of Q, K and the call's place, which returns a `BlockSparse` or None.
         dense_layers: Layers that are never sparse: a list, or text such as "0,2-4".
-        disabled_until_timestep: Attention is dense until the timestep, which runs from 1 to 0,
-            falls below this. That parts the early phase from the late one.
+        dense_steps: How many of a generation's first steps are dense: a count, or a share below 1.
+            They are its early phase, and the others its late one.
+        disabled_until_timestep: The early phase also lasts until the timestep, which runs from 1
+            to 0, falls below this.
         min_tokens: Shorter sequences are dense.
         kernel: "auto" runs the fastest that is allowed, PyTorch's included. "fovea" runs fovea's
             as set, and "sdpa" PyTorch's.
         max_quant_error: Under the kernel "auto", a layer whose measured error in 8 bits is above
-            this runs exact.
+            this runs exact. False is no limit.
         max_sparse_error: Likewise for the sparsity that "auto" picks, which becomes denser.
         overrides: `fovea.config.Override`s or mappings, for other roles, layers and phases. Later
             ones win.
@@ -67,11 +70,12 @@ class Config:
     quant: Annotated[Any, PlainValidator(read_quant)] = None
     sparse: Annotated[Any, PlainValidator(read_sparse)] = None
     dense_layers: _Layers | None = None
+    dense_steps: Steps | None = None
     disabled_until_timestep: Fraction | None = None
     min_tokens: Count | None = None
     kernel: Annotated[str, read.one_of(*KERNELS)] = "auto"
-    max_quant_error: Positive = 0.06
-    max_sparse_error: Positive = 0.25
+    max_quant_error: Limit = 0.06
+    max_sparse_error: Limit = 0.25
     overrides: Annotated[tuple[_Entry, ...], BeforeValidator(_entries)] = ()
     parallel: Parallel = Parallel()  # noqa: RUF009 (it is frozen)
 
@@ -129,14 +133,18 @@ class Config:
         methods = [self.sparse, *(each.sparse for each in self.overrides)]
         used = [method for method in methods if method not in (None, "inherit")]
         phased = [index for index, each in enumerate(self.overrides) if each.phase]
-        if phased and cutoff is None:
+        if phased and cutoff is None and self.dense_steps is None and not is_auto(self.sparse):
             raise ValueError(
-                f"overrides[{phased[0]}].phase needs disabled_until_timestep, to part the phases"
+                f"overrides[{phased[0]}].phase needs disabled_until_timestep or dense_steps, "
+                "to part the phases"
             )
         if cutoff == 0 and any(is_for_self_alone(each) and not is_trained(each) for each in used):
             raise read.bad("disabled_until_timestep", cutoff, "above 0, or nothing would be sparse")
-        for name in ("dense_layers", "disabled_until_timestep", "min_tokens"):
-            if getattr(self, name) in (None, ()) or (phased and name == "disabled_until_timestep"):
+        parting = () if phased else ("dense_steps", "disabled_until_timestep")
+        for name in ("dense_layers", *parting, "min_tokens"):
+            if getattr(self, name) in (None, ()) or (
+                name == "dense_steps" and not self.dense_steps
+            ):
                 continue
             if not used:
                 raise ValueError(f"{name} is set but sparse is not; set sparse, or leave it out")

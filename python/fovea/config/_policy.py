@@ -1,5 +1,6 @@
 """A config applied to one model: the setting of each call site, and why."""
 
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -7,17 +8,21 @@ from functools import partial
 from typing import Any
 
 from fovea._sage import Sage
-from fovea._sparse import Method, SkipSoftmax, Sol, _calibration
+from fovea._sparse import Clustered, Method, SkipSoftmax, Sol, _calibration
 from fovea.config import _values as read
-from fovea.config._algorithms import Calibrated, Router
+from fovea.config._algorithms import Auto, Calibrated, Router, is_auto, is_for_self_alone
 from fovea.config._config import Config
+from fovea.config._phases import Moment, Phases
 from fovea.config._sections import Override
 
-# What "auto" takes with SOL: TensorRT-LLM's documented recipe for Wan.
-SOL_DENSE_LAYERS = (0, 2, 3, 4)
-SOL_CUTOFF = 0.6
-# Routing has a fixed cost and a block's neighbours are always exact: short sequences gain little.
-SOL_MIN_TOKENS = 8192
+# What "auto" takes for weights that were not trained to be sparse.
+_AUTO_METHOD = Clustered(0.15)
+_AUTO_DENSE_LAYERS = (0,)
+_AUTO_DENSE_STEPS = 0.2
+# Ordering and routing take time in proportion to the length, so short sequences gain nothing.
+_AUTO_MIN_TOKENS = 8192
+# Without an adapter, only its length tells attention over the picture from that over a prompt.
+_UNADAPTED_MIN_TOKENS = 2048
 
 
 @dataclass(frozen=True)
@@ -80,7 +85,7 @@ class Traits:
     """What a config's meaning depends on."""
 
     name: str = "transformer"
-    #: Whether the timestep and the tokens' layout are known, without which nothing is sparse.
+    #: Whether the timestep and the tokens' layout are known. If not, the calls show their length.
     adapted: bool = True
     #: Gives the method that the weights were trained with, if any. It may read their files.
     trained_method: Callable[[], Method | None] = lambda: None
@@ -90,14 +95,18 @@ class Traits:
     kind: str = "model"
     #: Such as a ControlNet. The config's sparsity, layers and phases are not meant for it.
     is_companion: bool = False
+    #: Whether a rank holds only some of a head's queries, as under a ring.
+    splits_queries: bool = False
 
 
 class Policy:
     def __init__(self, config: Config, traits: Traits) -> None:
         self.config, self.name = config, traits.name
-        self.cutoff = config.disabled_until_timestep
+        self._cutoff, self._dense_steps = config.disabled_until_timestep, config.dense_steps or 0
         self._dense_layers = config.dense_layers or ()
-        self.min_tokens = config.min_tokens or 0
+        self.min_tokens = 0 if traits.adapted else _UNADAPTED_MIN_TOKENS
+        #: What the report says of the config's own `sparse`.
+        self._remark = ""
         self._ignored: list[str] = []
         self._traits = traits
         self.routers: dict[Routed, Router] = {}
@@ -111,8 +120,14 @@ class Policy:
         self.methods = {method for method in named if method is not None}
         #: One that the weights must have been trained with, if there is any.
         self.trained = next((m for m in named if isinstance(m, Method) and m._is_trained), None)
-        if not (self.methods or any(each.phase for _, each, _ in self._overrides)):
-            self.cutoff = None  # Reading the timestep would wait for the device for nothing.
+        if config.min_tokens is not None:
+            self.min_tokens = config.min_tokens
+        # Weights that were trained to be sparse run as they were trained, in every step.
+        is_phased = any(each.phase for _, each, _ in self._overrides)
+        is_parted = self._dense_steps or self._cutoff is not None
+        is_phased |= bool(is_parted and any(not each._is_trained for each in self.methods))
+        #: None if no setting depends on the step, which then need not be known.
+        self.phases = Phases(self._dense_steps, self._cutoff) if is_phased else None
 
     def _shares(self, override: Override) -> bool:
         is_general = override.layers is None and override.phase is None
@@ -124,26 +139,29 @@ class Policy:
         """Exact attention is no measure of a method that the weights were trained with."""
         if setting.insists or setting.kernel == "sdpa":
             return Limits()
-        is_picked = self.config.sparse == "auto" and setting.sparse is self._sparse
+        is_picked = is_auto(self.config.sparse) and setting.sparse is self._sparse
         return Limits(
-            self.config.max_quant_error if setting.quant else None,
-            self.config.max_sparse_error if setting.sparse and is_picked else None,
+            (self.config.max_quant_error or math.inf) if setting.quant else None,
+            (self.config.max_sparse_error or math.inf) if setting.sparse and is_picked else None,
             reports_sparse=isinstance(setting.sparse, Routed),
         )
 
-    def phase(self, timestep: float) -> str | None:
-        """`timestep` runs from 1, which is noise, to 0."""
-        if self.cutoff is None:
-            return None
-        return "late" if timestep < self.cutoff else "early"
+    def phase(self, moment: Moment) -> str | None:
+        return self.phases and self.phases.at(moment)
 
-    def setting(self, place: Place, phase: str | None, tokens: int | None) -> tuple[Setting, str]:
+    def call_min_tokens(self, setting: Setting) -> int:
+        """The fewest queries that a sparse call has, if no layout tells `setting` their number."""
+        is_judged = self._traits.adapted or setting.sparse is None or setting.sparse._is_trained
+        return 0 if is_judged else self.min_tokens
+
+    def setting(
+        self, place: Place, phase: str | None, tokens: int | None, *, knows_steps: bool = True
+    ) -> tuple[Setting, str]:
         """With what set it, or kept it dense. `tokens` is None where the layout is unknown."""
         config, is_main = self.config, place.role == "self"
         quant, kernel = config.quant if is_main else None, config.kernel
-        sparse, source, why = self._sparse if is_main else None, Override(), ""
-        if is_main and config.sparse == "auto" and not self._traits.adapted:
-            why = f"dense: fovea has no adapter for a {self._traits.kind}"
+        sparse, why = (self._sparse, self._remark) if is_main else (None, "")
+        source = Override()
         for index, each, method in self._overrides:
             if not _matches(each, place, phase):
                 continue
@@ -154,20 +172,27 @@ class Policy:
                 sparse, source = method, each
         if kernel == "sdpa":
             return Setting(kernel=kernel), why
-        may_be_dense = sparse is not None and (tokens is None or not sparse._is_trained)
-        if may_be_dense and (reason := self._why_dense(place, phase, tokens, source)):
-            sparse, why = None, f"dense: {reason}"
+        if sparse is not None:
+            reason = self._why_too_short(sparse, tokens)
+            if not (reason or sparse._is_trained):
+                reason = self._why_not_yet(phase, source, knows_steps=knows_steps)
+                reason = reason or self._why_excluded(place, source)
+            if reason:
+                sparse, why = None, f"dense: {reason}"
         return Setting(quant, sparse, kernel), why
 
-    def _why_dense(
-        self, place: Place, phase: str | None, tokens: int | None, source: Override
-    ) -> str | None:
+    def _why_too_short(self, sparse: Sparsity, tokens: int | None) -> str | None:
         if tokens is None:
-            return "the layout of the tokens is unknown"
-        if tokens < self.min_tokens:
-            return f"under {self.min_tokens:,} tokens"
-        if phase == "early" and source.phase is None:
-            return f"the timestep is not below {self.cutoff}"
+            return "the layout of the tokens is unknown" if self._traits.adapted else None
+        is_short = tokens < self.min_tokens and not sparse._is_trained
+        return f"under {self.min_tokens:,} tokens" if is_short else None
+
+    def _why_not_yet(self, phase: str | None, source: Override, *, knows_steps: bool) -> str | None:
+        if self.phases is None or phase != "early" or source.phase is not None:
+            return None
+        return self.phases.why_early(knows_steps=knows_steps, knows_timestep=self._traits.adapted)
+
+    def _why_excluded(self, place: Place, source: Override) -> str | None:
         if self._dense_layers and source.layers is None:
             if place.layer is None:
                 return "the layer is unknown"
@@ -179,12 +204,14 @@ class Policy:
         return None
 
     def _resolve(self, key: str, method: Any) -> Sparsity | None:
-        if isinstance(method, str) or method is None:
-            return self._automatic() if method == "auto" else None
-        if not self._traits.adapted:
+        if is_auto(method):
+            return self._automatic(method.method if isinstance(method, Auto) else None)
+        if method in (None, "inherit"):
+            return None
+        if not self._traits.adapted and is_for_self_alone(method):
             raise NotImplementedError(
-                f"{key} is set, but sparse attention needs an adapter, and fovea has none for a "
-                f"{self._traits.kind}; use exact or 8bit, or register a fovea.integrations.Adapter"
+                f"{key} is set to a method that needs an adapter, and fovea has none for a "
+                f"{self._traits.kind}; use clustered, or register a fovea.integrations.Adapter"
             )
         if callable(method):
             routed = Routed(key, _name_of(method))
@@ -195,18 +222,22 @@ class Policy:
         with read.within(f"{key}, in the config.json of {self.name}: "):
             return self._calibrate(method)
 
-    def _automatic(self) -> Method | None:
-        if not self._traits.adapted:
+    def _automatic(self, method: Method | None) -> Sparsity | None:
+        """It guesses no method for a model that has no adapter."""
+        config, traits = self.config, self._traits
+        if not traits.adapted and (method is None or method._reads_tokens):
+            self._remark = f"dense: fovea has no adapter for a {traits.kind}"
             return None
-        if (trained := self._traits.trained_method()) is not None:
-            self.cutoff = self.cutoff if any(each.phase for each in self.config.overrides) else None
+        if config.dense_steps is None and self._cutoff is None:
+            self._dense_steps = _AUTO_DENSE_STEPS
+        if (trained := traits.trained_method()) is not None:
             return trained
-        if self.config.dense_layers is None:
-            self._dense_layers = SOL_DENSE_LAYERS
-        if self.config.min_tokens is None:
-            self.min_tokens = SOL_MIN_TOKENS
-        self.cutoff = self.cutoff or SOL_CUTOFF
-        return Sol()
+        if config.dense_layers is None:
+            self._dense_layers = _AUTO_DENSE_LAYERS
+        self.min_tokens = _AUTO_MIN_TOKENS
+        if method is None and traits.splits_queries:
+            method, self._remark = Sol(), "this mesh cannot run Clustered"
+        return self._resolve("sparse.method", method or _AUTO_METHOD)
 
     def _calibrate(self, method: SkipSoftmax | Calibrated) -> SkipSoftmax | None:
         section = self._traits.checkpoint.get("sparse_attention_config")
@@ -215,8 +246,9 @@ class Policy:
         beside = _calibration._fields("sparse_attention_config", section)
         for patterns in (group.get("ignore"), beside.get("ignore")):
             self._ignored += [str(pattern).strip() for pattern in read.items(patterns or [])]
-        if self.cutoff is None and (cutoff := group.get("disabled_until_timestep")) is not None:
-            self.cutoff = read.fraction("disabled_until_timestep", cutoff)
+        is_parted = self._cutoff is not None or self.config.dense_steps is not None
+        if not is_parted and (cutoff := group.get("disabled_until_timestep")) is not None:
+            self._cutoff = read.fraction("disabled_until_timestep", cutoff)
         if isinstance(method, Calibrated):
             method = SkipSoftmax.from_checkpoint(checkpoint, method.target_sparsity)
         return method if method.threshold_scale_factor > 0 else None

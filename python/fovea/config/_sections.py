@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, PlainValidator
 
 from fovea._sage import Sage
 from fovea.config import _values as read
-from fovea.config._algorithms import is_for_self_alone, read_sparse
+from fovea.config._algorithms import is_auto, is_for_self_alone, read_sparse
 from fovea.config._values import HERE, Count, Flag, Size, one_of
 
 ROLES = (
@@ -98,7 +98,7 @@ class Override:
         for name in ("roles", "layers"):
             if getattr(self, name) == ():
                 raise ValueError(f"{name} is empty, so nothing matches; name some or leave it out")
-        if self.sparse == "auto":
+        if is_auto(self.sparse):
             raise ValueError("sparse is auto, which is for the whole model; name an algorithm")
         if is_for_self_alone(self.sparse) and set(self.roles) != {"self"}:
             raise ValueError(

@@ -102,14 +102,11 @@ def read_attention(key: str, value: object) -> dict[str, object]:
 
 
 def _read_sparse(key: str, value: object) -> dict[str, object]:
-    known = (*_algorithms.KEYS, *_SCHEDULE)
-    values = read.keys(key, value, known, _algorithms.ALIASES, ["first_dense_steps"])
-    if read.parse(Count, f"{key}.first_dense_steps", values.pop("first_dense_steps", 0)):
-        raise ValueError(
-            f"{key}.first_dense_steps counts steps, which a model does not see; give the "
-            "timestep of the last dense one, from 1 to 0, as disabled_until_timestep"
-        )
+    known = (*_algorithms.KEYS, *_SCHEDULE, "first_dense_steps")
+    values = read.given(read.keys(key, value, known, _algorithms.ALIASES))
     schedule = read.given({name: values.pop(name, None) for name in _SCHEDULE})
+    if count := read.parse(Count, f"{key}.first_dense_steps", values.pop("first_dense_steps", 0)):
+        schedule["dense_steps"] = count
     return {**schedule, "sparse": _algorithms.read_sparse(values, key=key)}
 
 

@@ -7,6 +7,7 @@ the key's path, the value, and what would work.
 import difflib
 import functools
 import itertools
+import math
 import numbers
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -169,8 +170,37 @@ Positive = Annotated[_Finite, Field(gt=0), expecting("a number above 0, such as 
 Fraction = Annotated[_Finite, Field(ge=0, le=1), expecting("a number from 0 to 1, such as 0.9")]
 Count = Annotated[_Whole, Field(ge=0), expecting("a whole number from 0 to 2**31 - 1")]
 Size = Annotated[_Whole, Field(ge=1), expecting("a whole number from 1 to 2**31 - 1")]
+#: The guard's limit for an error. False is none.
+Limit = Annotated[float, PlainValidator(lambda value: truth(value) is not False and _limit(value))]
+Steps = Annotated[float, PlainValidator(lambda value: steps(HERE, value))]
 
 fraction: Callable[[str, object], float] = functools.partial(parse, Fraction)
+
+
+def _limit(value: object) -> float:
+    try:
+        limit: float = parse(Positive, HERE, value)
+    except ValueError:
+        raise bad(HERE, value, "a number above 0, such as 0.1, or false for no limit") from None
+    return limit
+
+
+def steps(key: str, value: object) -> float:
+    """A count, as an int, or a share, as a float between 0 and 1."""
+    if truth(value) is False:
+        return 0
+    is_percentage = isinstance(value, str) and value.strip().endswith("%")
+    try:
+        number = _to_float(str(value).strip()[:-1]) / 100 if is_percentage else _to_float(value)
+    except (ValueError, OverflowError):
+        number = math.nan
+    if 0 < number < 1:
+        return number
+    if number == 1 and not str(value).strip().lstrip("+").isdigit():
+        raise bad(key, value, "1 for one step, or else turn sparse off to keep every step dense")
+    if 0 <= number < 2**31 and number.is_integer() and not (is_percentage and number):
+        return int(number)
+    raise bad(key, value, "a count of steps, such as 4, or a share below 1, such as 0.2 or 20%")
 
 
 def items(value: object) -> list[object]:

@@ -8,7 +8,7 @@ import yaml
 
 from fovea._sage import Sage
 from fovea._sparse import Method
-from fovea.config._algorithms import Calibrated
+from fovea.config._algorithms import Auto, Calibrated
 from fovea.config._values import fold, spell_layers
 
 _MAX_BYTES = 2**18
@@ -100,7 +100,7 @@ def _plain(key: str, value: Any) -> object:
     if not is_dataclass(value):
         return value
     changed = _changes(f"{key}.", value)
-    if isinstance(value, (Method, Calibrated)):
+    if isinstance(value, (Method, Calibrated, Auto)):
         # The amount is written even at its default, since it is what a reader looks for.
         amount = {value._amount: getattr(value, value._amount)} if value._amount else {}
         return {"algorithm": value._name, **amount, **changed}

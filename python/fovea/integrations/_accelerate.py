@@ -13,12 +13,13 @@ from fovea import _torch
 from fovea._checks import check_type, wrong_type
 from fovea.config import Config, Parallel
 from fovea.config._policy import check_places
-from fovea.config._values import fraction, within, word
+from fovea.config._values import Count, Size, fraction, parse, within, word
 from fovea.integrations._adapter import Adapter
 from fovea.integrations._registry import adapter_for
 from fovea.integrations._report import Report
+from fovea.integrations._runtime.clock import Clock
 from fovea.integrations._runtime.log import Summary
-from fovea.integrations._runtime.schedule import Clock, Schedule
+from fovea.integrations._runtime.schedule import Schedule
 from fovea.integrations._runtime.swap import subclass
 from fovea.integrations._runtime.transformer import Transformer
 from fovea.parallel import Mesh
@@ -42,26 +43,33 @@ class Handle(AbstractContextManager["Handle"]):
         self._undo.close()
 
     def phase(self, timestep: float, transformer: str | None = None) -> str | None:
-        """The phase, "early" or "late", at a timestep from 1 to 0. None if there are no phases.
+        """That of a forward made now at a timestep from 1 to 0: "early", "late", or None.
 
         A captured CUDA graph holds one phase, so keep one graph for each.
         """
         named = {each.name: each.schedule for each in self._transformers}
         name = next(iter(named)) if transformer is None else word("transformer", transformer, named)
-        return named[name].policy.phase(fraction("timestep", timestep))
+        schedule = named[name]
+        now = schedule.clock.foresee(schedule.adapter, fraction("timestep", timestep))
+        return schedule.policy.phase(now)
+
+    def at_timestep(self, timestep: float) -> AbstractContextManager[None]:
+        """Within it, forwards are at `timestep`, from 1 to 0, and the device is not asked."""
+        return self._given(timestep=fraction("timestep", timestep))
+
+    def at_step(self, step: int, steps: int) -> AbstractContextManager[None]:
+        """Within it, forwards are at `step`, from 0, of `steps`. It is for a loop of your own."""
+        step, steps = parse(Count, "step", step), parse(Size, "steps", steps)
+        if step >= steps:
+            raise ValueError(f"step is {step}, but steps is {steps}; count from 0")
+        return self._given(step=step, steps=steps)
 
     @contextmanager
-    def at_timestep(self, timestep: float) -> Iterator[None]:
-        """Within it, the phase is that of `timestep`, from 1 to 0, and the device is not asked."""
-        timestep = fraction("timestep", timestep)
+    def _given(self, **known: float) -> Iterator[None]:
         if not any(each.is_installed for each in self._transformers):
             raise RuntimeError("this handle was removed or replaced; use accelerate's latest")
-        given = self._transformers[0].schedule.clock.given
-        token = given.set(timestep)
-        try:
+        with self._transformers[0].schedule.clock.given(**known):
             yield
-        finally:
-            given.reset(token)
 
     def __exit__(self, *_: object) -> None:
         self.remove()
@@ -86,7 +94,9 @@ def accelerate(
     config = Config.load(config)
     models = denoisers(pipeline_or_transformer)
     mesh, clock = _mesh(config.parallel, mesh), Clock()
-    every = [Schedule(adapter_for(each, name), config, clock) for name, each in models.items()]
+    every = [
+        Schedule(adapter_for(each, name), config, clock, mesh=mesh) for name, each in models.items()
+    ]
     transformers = [Transformer(each, mesh) for each in every]
     if not any(each.sites for each in every):
         name, model = next(iter(models.items()))
@@ -109,14 +119,14 @@ def accelerate(
         for each in transformers + others:
             each.install(undo)
         if callable(pipeline_or_transformer) and not isinstance(pipeline_or_transformer, nn.Module):
-            _summarise_after(pipeline_or_transformer, summary, transformers[0].undo)
-        elif not clock.counts_steps:  # A router may keep any number of steps dense.
+            _follow(pipeline_or_transformer, clock, summary, transformers[0].undo)
+        elif not every[0].policy.routers:  # A router may keep any number of steps dense.
             transformers[0].on_last_phase = summary.give
         return Handle(transformers, summary, undo.pop_all())
 
 
-def _summarise_after(pipeline: Any, summary: Summary, undo: ExitStack) -> None:
-    """When the pipeline first returns. A pipeline has no hooks, hence a subclass."""
+def _follow(pipeline: Any, clock: Clock, summary: Summary, undo: ExitStack) -> None:
+    """Tells the clock of each call, and sums up the first. It has no hooks, hence a subclass."""
     stock = type(pipeline)
 
     def restore() -> None:
@@ -125,8 +135,8 @@ def _summarise_after(pipeline: Any, summary: Summary, undo: ExitStack) -> None:
 
     @functools.wraps(stock.__call__)
     def call(pipe: Any, /, *args: Any, **kwargs: Any) -> Any:
-        out = stock.__call__(pipe, *args, **kwargs)
-        restore()
+        with clock.following(pipe):
+            out = stock.__call__(pipe, *args, **kwargs)
         summary.give(has_generated=True)
         return out
 

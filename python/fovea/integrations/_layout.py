@@ -63,8 +63,7 @@ class RouterContext:
     Attributes:
         transformer: The pipeline's component, such as "transformer_2".
         layer: As in `dense_layers`.
-        step: Counted from 0. A forward with a lower timestep than the last begins the next step,
-            and one with a higher timestep begins another generation.
+        step: Counted from 0, as for `dense_steps`.
         timestep: From 1, which is noise, to 0.
         layout: Where the tokens lie.
     """

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fovea.config import Config
 from fovea.config._config import PRESETS
+from fovea.config._phases import Moment
 from fovea.config._policy import Place, Policy, Traits, check_places
 from fovea.config._values import MAX_LAYERS
 from fovea.integrations._diffusers import SDPA
@@ -133,8 +134,12 @@ class AttentionOverride:
         if self._sigmas is not None and self._log.phase != "early":
             self._summary.give()
         self._sigmas, self._unnumbered = sigmas, 0
-        if self._policy.cutoff is not None:
-            self._log.phase = "early" if sigmas is None else self._policy.phase(sigmas.max().item())
+        if self._policy.phases is not None:
+            self._log.phase = (
+                "early"
+                if sigmas is None
+                else self._policy.phase(Moment(timestep=sigmas.max().item()))
+            )
 
 
 def _why_left(q: Tensor, k: Tensor, v: Tensor, precision: torch.dtype | None) -> str | None:

@@ -138,7 +138,7 @@ def test_sol_gets_the_grid_and_the_text(variant, monkeypatch):
 
 def test_sol_says_when_it_cannot_run(kernels):
     model = transformer("ltx2")
-    given = inputs("ltx2") | {"video_self_attention_mask": torch.ones(2, 264, 264)}
+    given = inputs("ltx2") | {"video_self_attention_mask": torch.ones(2, 264, 264).tril()}
     with fovea.accelerate(model, Config(sparse=Sol())) as handle:
         with pytest.warns(UserWarning, match="Sol is not used"):
             forward(model, given)

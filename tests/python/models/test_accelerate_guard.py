@@ -2,12 +2,14 @@
 
 import math
 import re
+from dataclasses import replace
 
 import pytest
 import torch
 
 import fovea
-from fovea import Config, Sage, Sol
+from fovea import Clustered, Config, Sage, Sol
+from fovea.config import Auto
 from fovea.integrations._runtime import guard, guarded
 from fovea.integrations._runtime.swap import TRACES_EACH_BLOCK
 
@@ -240,30 +242,36 @@ def sol_errors(model, given):
     return errors
 
 
-def test_fast_becomes_as_dense_as_it_must(device):
+@pytest.mark.parametrize(
+    ("method", "auto", "amount"),
+    [(Clustered(0.15), "auto", "density 0.15;"), (Sol(), Auto(Sol()), "tau 1;")],
+)
+def test_fast_becomes_as_dense_as_it_must(method, auto, amount, device):
+    name, fast = type(method).__name__, replace(FAST, sparse=auto)
     model = models.soften(transformer("wan", num_layers=3))
-    # SOL keeps what all the values share, so that sets the relative error.
+    # Both keep what all the values share, so that sets the relative error.
     for block, shared in zip(model.blocks, (30, 0.05, 0), strict=True):
         block.attn1.to_v.bias.fill_(shared)
         block.attn1.to_v.weight -= block.attn1.to_v.weight.mean(1, keepdim=True)
     model.to(device, torch.bfloat16)
     given = wan_inputs(model, 0.1, (4, 16, 16))
-    with fovea.accelerate(model, Config("8bit", sparse=Sol())):
+    with fovea.accelerate(model, Config("8bit", sparse=method)):
         unguarded = sol_errors(model, given)
     limit = 0.85 * min(unguarded[1:])
-    config = Config("fast", min_tokens=0, dense_layers=[], max_sparse_error=limit)
+    config = replace(fast, max_sparse_error=limit)
     with fovea.accelerate(model, config) as handle:
         assert max(sol_errors(model, given)) < 1.05 * limit
     first, *others = self_rows(handle).values()
-    assert (first.layers, first.kernel[:3], first.why[:6]) == ((0,), "Sol", "tau 1;")
-    assert others[0].why.startswith("denser: SOL's error was")
+    assert (first.layers, first.kernel.split()[0]) == ((0,), name)
+    assert first.why.startswith(amount)
+    assert others[0].why.startswith(f"denser: {name}'s error was")
     assert all(first.density < row.density < 1 and row.error <= limit for row in others)
     with fovea.accelerate(
-        model, Config("fast", min_tokens=0, max_sparse_error=limit / 4, dense_layers=[0])
+        model, replace(fast, max_sparse_error=limit / 4, dense_layers=[0])
     ) as handle:
         forward(model, given)
     row = self_rows(handle)["late", (1, 2), "Sage()"]
-    assert "dense: SOL's error was" in row.why
+    assert f"dense: {name}'s error was" in row.why
 
 
 @pytest.mark.parametrize("config", [Config("8bit", sparse=Sol()), FAST])

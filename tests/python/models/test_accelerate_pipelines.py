@@ -50,10 +50,11 @@ def test_each_step_has_its_phase(name, device, saved, kernels):
     pipe, steps = on(device, saved(name)), []
 
     def note(_, index, timestep, tensors):
-        steps.append((timestep.item() < 600, "sol+int8" in kinds(kernels)))
+        steps.append((timestep.item() < 600, "clustered+int8" in kinds(kernels)))
         return tensors
 
-    fovea.accelerate(pipe, Config("fast", min_tokens=0, dense_layers=[], kernel="fovea"))
+    settings = {"min_tokens": 0, "dense_layers": [], "disabled_until_timestep": 0.6}
+    fovea.accelerate(pipe, Config("fast", **settings, kernel="fovea"))
     assert generate(pipe, callback_on_step_end=note).isfinite().all()
     assert set(steps) == {(False, False), (True, True)}
 

@@ -252,7 +252,7 @@ def check_phases(folder, mesh, device):
     for ((wrong, whole, own),) in on(mesh).run(_on_rank_pipeline, *arguments):
         assert wrong < 0.05
         assert list(map(models.kind, own)) == list(map(models.kind, whole))
-        assert {"int8", "sol+int8"} <= models.kinds(own).keys()
+        assert {"int8", "clustered+int8"} <= models.kinds(own).keys()
 
 
 @pytest.mark.parametrize(
@@ -344,7 +344,7 @@ def test_ranks_agree_that_8_bits_are_slower():
 
 def _on_rank_sparse_guard(is_async):
     model, given = models.soften(transformer("wan")), inputs("wan", 0.1, (4, 12, 13), batch=1)
-    model.blocks[1].attn1.to_v.bias += 30  # SOL keeps what all values share.
+    model.blocks[1].attn1.to_v.bias += 30  # Summaries keep what all values share.
     config = Config("fast", min_tokens=0, dense_layers=[], max_sparse_error=0.05)
     config = replace(config, parallel={"ulysses": 2, "async_ulysses": is_async})
     handle = fovea.accelerate(model, config)
@@ -359,7 +359,7 @@ def test_ranks_agree_on_denser_attention(is_async):
     assert first == second
     assert sorted(row[:2] for row in first) == [
         ((0,), "Sage() on cpu"),
-        ((1,), "Sol + Sage() on cpu"),
+        ((1,), "Clustered + Sage() on cpu"),
     ]
 
 

@@ -11,6 +11,7 @@ import torch
 
 from fovea import BlockSparse, Clustered, Config, Sage, SkipSoftmax, Sol, Vsa
 from fovea.config import Calibrated, Override, Parallel
+from fovea.config._phases import Moment
 from fovea.config._policy import Place, Policy, Setting, Traits
 
 pytestmark = pytest.mark.oldest
@@ -214,7 +215,7 @@ def test_tensorrt_llm_sparse(load, section, expected):
         ("cuda_graph_confg: {}", "did you mean cuda_graph_config?"),
         ("parallel: {enable_paralel_vae: true}", "did you mean enable_parallel_vae?"),
         ("preset:\xa08bit\nkernel: auto", "no-break spaces"),
-        ("attention: {sparse_attention_config: {first_dense_steps: 9}}", "as disabled_until"),
+        ("attention: {sparse_attention_config: {first_dense_steps: 0.5}}", "a whole number"),
         ("attention: {backend: CUDN}", "did you mean cudnn?"),
         ("version: 2\nnovel: 1", "version is 2"),
         ("", "use keys and values"),
@@ -380,13 +381,13 @@ def sparse_layers(policy, phase, tokens=10_000):
 
 def test_fast_follows_the_model():
     stock = Policy(Config("fast"), Traits())
-    assert [stock.phase(t) for t in (1, 0.6, 0.599)] == ["early", "early", "late"]
-    assert sparse_layers(stock, "late") == [1, 5]
+    assert [stock.phase(Moment(step, 10)) for step in (0, 1, 2)] == ["early", "early", "late"]
+    assert sparse_layers(stock, "late") == [1, 2, 3, 4, 5]
     assert sparse_layers(stock, "early") == sparse_layers(stock, "late", 4608) == []
-    assert stock.setting(Place("self", 1), "late", 10_000)[0] == Setting(Sage(), Sol())
+    assert stock.setting(Place("self", 1), "late", 10_000)[0] == Setting(Sage(), Clustered(0.15))
     assert stock.setting(Place("cross", 1), "late", 10_000)[0] == Setting()
     gated = Policy(Config("fast"), Traits(trained_method=lambda: Vsa(0.9)))
-    assert gated.phase(1) is None
+    assert gated.phases is None
     assert gated.setting(Place("self", 0), None, 64)[0] == Setting(Sage(), Vsa(0.9))
     assert sparse_layers(Policy(Config("fast"), Traits(adapted=False)), None) == []
 
@@ -426,9 +427,9 @@ def test_checkpoint_gives_the_defaults_of_skip_softmax():
     policy = Policy(Config(sparse="skip_softmax"), traits)
     (method,) = policy.methods
     assert method.threshold_scale_factor == pytest.approx(12182.49)
-    assert (policy.cutoff, sparse_layers(policy, "late")) == (0.8, [2, 3, 4])
+    assert (policy.phases.cutoff, sparse_layers(policy, "late")) == (0.8, [2, 3, 4])
     own = Policy(Config(sparse=Calibrated(0), disabled_until_timestep=0.3), traits)
-    assert (own.methods, own.cutoff) == ({SkipSoftmax(1000)}, 0.3)
+    assert (own.methods, own.phases.cutoff) == ({SkipSoftmax(1000)}, 0.3)
     with pytest.raises(ValueError, match=r"config\.json of transformer: target_sparsity is 0.5"):
         Policy(Config(sparse=Calibrated(0.5)), Traits())
 

@@ -33,6 +33,8 @@ class Caller:
     notes: tuple[str, ...] = ()
     layout: TokenLayout | None = None
     router: Router | None = None
+    #: A call with fewer queries is dense.
+    min_tokens: int = 0
     #: The time that its router has taken, which counts as the call's.
     routing: Timer = lambda: 0.0
 
@@ -45,6 +47,8 @@ class Caller:
     def fit(self, q: Tensor, k: Tensor) -> tuple["Caller", BlockSparse | None]:
         """As it is for a local call, with its router's pattern if it has one."""
         layout, sparse = self.layout, self.setting.sparse
+        if q.shape[1] < self.min_tokens:
+            return self.dense(f"under {self.min_tokens:,} tokens"), None
         if layout is None or sparse is None:
             return self, None
         if k.shape[1] == layout.tokens and (q.shape[1] == k.shape[1] or not sparse._reads_tokens):
@@ -63,8 +67,8 @@ class Caller:
         self, routed: Routed, layout: TokenLayout, q: Tensor, k: Tensor
     ) -> tuple["Caller", BlockSparse | None]:
         now, which = self.log.moment, f"{routed.key} is the function {routed.name}"
-        assert now is not None and self.router is not None
-        if not (_torch.can_wait() or now.is_given):
+        assert now.step is not None and now.timestep is not None and self.router is not None
+        if not (_torch.can_wait() or self.log.is_moment_given):
             raise RuntimeError(
                 f"{which}, which a CUDA graph's replays would not call; compile without CUDA "
                 "graphs, or capture inside `with handle.at_timestep(t):`"
@@ -105,7 +109,7 @@ def attend(caller: Caller, work: Work) -> Tensor:
     entry.count(caller.place, *notes)
     if any(watch.excess):
         entry.excess = Errors(*map(max, entry.excess, watch.excess))
-        entry.eased = label(caller.setting.sparse).upper() if caller.setting.sparse else ""
+        entry.eased = label(caller.setting.sparse) if caller.setting.sparse else ""
     if timer is not None:
         entry.timers.append(lambda: caller.routing() + timer())
         if (density := work.density(choice)) is not None:

@@ -6,8 +6,8 @@ import warnings
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
+from fovea.config._phases import Moment
 from fovea.config._policy import Limits, Place
 from fovea.integrations._report import Report, Row
 from fovea.integrations._runtime.choice import Choice, Timer
@@ -15,13 +15,6 @@ from fovea.integrations._runtime.guard import Errors, Watch
 
 _logger = logging.getLogger("fovea")
 _MAX_REASONS = 3
-
-
-class Moment(NamedTuple):
-    step: int
-    timestep: float
-    #: Whether `Handle.at_timestep` gave it.
-    is_given: bool
 
 
 @dataclass
@@ -92,7 +85,9 @@ class Log:
         self.is_scheduled = is_scheduled
         self.phase: str | None = None
         #: That of the current forward, if a router needs it.
-        self.moment: Moment | None = None
+        self.moment = Moment()
+        #: Whether the handle gave it, as it must for graph capture.
+        self.is_moment_given = False
         self.entries: dict[Hashable, Entry] = {}
         self.watches: defaultdict[tuple[Hashable, str | None], Watch] = defaultdict(Watch)
         #: The kinds of call whose mask was found to be no key mask.

@@ -1,83 +1,68 @@
-"""A model's call sites, which are set before each forward from its timestep and its tokens."""
+"""A model's call sites, which are set before each forward from its step and its tokens."""
 
 import threading
 import warnings
-from collections.abc import Collection
-from contextvars import ContextVar
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from fovea import _torch
 from fovea.config import Config
+from fovea.config._phases import Moment
 from fovea.config._policy import Place, Policy, Traits
 from fovea.config._sections import ROLES
 from fovea.integrations._adapter import Adapter, Inputs
 from fovea.integrations._layout import TokenLayout
 from fovea.integrations._processor import Processor
-from fovea.integrations._runtime.log import Log, Moment
+from fovea.integrations._runtime.clock import Clock
+from fovea.integrations._runtime.log import Log
 from fovea.integrations._runtime.site import RoleShards, Site
-
-
-class Clock:
-    """Where a generation is. A pipeline's transformers share one, since they share its steps."""
-
-    def __init__(self) -> None:
-        #: If set, it stands in for each forward's own timestep.
-        self.given: ContextVar[float | None] = ContextVar("timestep", default=None)
-        #: Whether a router needs the steps, which every transformer must then count.
-        self.counts_steps = False
-        self._last: Moment | None = None
-
-    def read(self, adapter: Adapter, inputs: Inputs) -> Moment:
-        """It waits for the device, unless the timestep was given."""
-        given, last, step = self.given.get(), self._last, 0
-        argument = inputs.get(adapter.timestep_argument)
-        is_on_host = isinstance(argument, Tensor) and argument.is_cpu
-        if given is None and not (is_on_host or _torch.can_wait()):
-            raise RuntimeError(
-                "the timestep cannot be read in CUDA graph capture; "
-                "capture each phase inside `with handle.at_timestep(t):`"
-            )
-        timestep = adapter.timestep(inputs) if given is None else given
-        if last is not None and timestep <= last.timestep:
-            step = last.step + (timestep < last.timestep)
-        self._last = now = Moment(step, timestep, is_given=given is not None)
-        return now
+from fovea.parallel import Mesh
 
 
 class Schedule:
     def __init__(
-        self, adapter: Adapter, config: Config, clock: Clock, beside: Collection["Schedule"] = ()
+        self,
+        adapter: Adapter,
+        config: Config,
+        clock: Clock,
+        beside: Collection["Schedule"] = (),
+        mesh: Mesh | None = None,
     ) -> None:
         """A companion, such as a ControlNet, is `beside` the models whose modules it may share."""
         self.adapter, self.clock = adapter, clock
         self.name, self.model = adapter.name, adapter.model
+        checkpoint = getattr(self.model, "config", None)
         traits = Traits(
             name=self.name,
             adapted=bool(adapter.models),
             trained_method=lambda: (
                 adapter.trained_method() if adapter.is_trained_sparse() else None
             ),
-            checkpoint=getattr(self.model, "config", {}),
+            checkpoint=checkpoint if isinstance(checkpoint, Mapping) else {},
             kind=type(self.model).__name__,
             is_companion=bool(beside),
+            splits_queries=mesh is not None and mesh.sequence_size > mesh.ulysses,
         )
         self.policy = policy = Policy(config, traits)
-        self.log = Log(self.name, is_scheduled=bool(policy.methods) or policy.cutoff is not None)
+        self.log = Log(
+            self.name, is_scheduled=bool(policy.phases or (policy.methods and adapter.models))
+        )
         taken = {module for each in beside for module in each.sites}
         self.sites: dict[Any, list[Site]] = self._find_sites(taken)
         self.every_site = [site for sites in self.sites.values() for site in sites]
         self.places = [site.place for site in self.every_site]
-        clock.counts_steps |= bool(policy.routers)
+        clock.counts_steps |= bool(policy.routers or (policy.phases and policy.phases.dense_steps))
         #: Whether the layout must have its grid, even at the price of waiting for the device.
         self.needs_grid = any(method._needs_grid for method in policy.methods)
         self.layout: TokenLayout | None = None
         self._shards: RoleShards = {}
+        self._knows_steps = False
         #: How often the sites have been set, and what that was when each thread's forward began.
         self._changes, self._seen = 0, threading.local()
-        self.lock, self.log.phase = threading.Lock(), policy.phase(1)
+        self.lock, self.log.phase = threading.Lock(), policy.phase(Moment())
 
     def _find_sites(self, taken: Collection[nn.Module]) -> dict[Any, list[Site]]:
         names = {module: name for name, module in _torch.named_modules(self.model)}
@@ -98,16 +83,23 @@ class Schedule:
     def begin(self, inputs: Inputs, shards: RoleShards) -> None:
         """Sets the sites for the forward that has these arguments."""
         log, policy = self.log, self.policy
-        is_timed = policy.cutoff is not None or (self.clock.counts_steps and self.adapter.models)
-        moment = self.clock.read(self.adapter, inputs) if is_timed else None
-        phase, layout = moment and policy.phase(moment.timestep), self._read_layout(inputs)
+        is_timed = policy.phases or (self.clock.counts_steps and self.adapter.models)
+        moment = (
+            self.clock.read(self.adapter, inputs, self._needs_timestep) if is_timed else Moment()
+        )
+        state = (policy.phase(moment), moment.steps is not None, self._read_layout(inputs), shards)
         with self.lock:
-            if (phase, layout, shards) != (log.phase, self.layout, self._shards):
-                log.phase, self.layout, self._shards = phase, layout, shards
+            if state != (log.phase, self._knows_steps, self.layout, self._shards):
+                log.phase, self._knows_steps, self.layout, self._shards = state
                 self.assign()
             if policy.routers and moment != log.moment:
                 log.moment, self._changes = moment, self._changes + 1
+            log.is_moment_given = self.clock.is_given
             self._seen.changes = self._changes
+
+    def _needs_timestep(self, moment: Moment) -> bool:
+        phases = self.policy.phases
+        return bool(self.policy.routers or (phases and phases.needs_timestep(moment)))
 
     def end(self) -> None:
         """A lock over the whole forward would never be released after Ctrl-C, hence this check."""
@@ -128,7 +120,9 @@ class Schedule:
                 warnings.warn(f"{type(trained).__name__} is not used {where}", stacklevel=1)
             tokens = self.layout.tokens if self.layout and is_known else None
             for site in sites:
-                setting, note = policy.setting(site.place, self.log.phase, tokens)
+                setting, note = policy.setting(
+                    site.place, self.log.phase, tokens, knows_steps=self._knows_steps
+                )
                 site.shares = self._shards.get(site.place.role)
                 site.assign(policy, setting, note, self.layout)
 

@@ -88,12 +88,13 @@ class Site:
         takes_sink = sparse is not None and sparse._takes_sink and role == "self"
         layout = layout if takes_grid or takes_sink else None
         router = policy.routers[sparse] if isinstance(sparse, Routed) else None
-        self.key = key = repr((role, setting, limits, self.log.is_scheduled))
+        fewest = policy.call_min_tokens(setting)
+        self.key = key = repr((role, setting, limits, fewest, self.log.is_scheduled))
         about = (key, setting, limits)
-        self.caller = Caller(self.log, self.place, self, *about, (note,), layout, router)
+        self.caller = Caller(self.log, self.place, self, *about, (note,), layout, router, fewest)
         if key not in _STRAYS:
             log = Log("", is_scheduled=self.log.is_scheduled)
-            _STRAYS[key] = Caller(log, Place(role, None), key, *about)
+            _STRAYS[key] = Caller(log, Place(role, None), key, *about, min_tokens=fewest)
         # The compiler guards on what it reads, so it reads these and not the caller.
         self.is_ordered, self.has_router = self.shares is not None, router is not None
         self.is_required = setting.kernel == "fovea"

@@ -37,7 +37,8 @@ class Transformer:
         self.schedule, self.name, self.model = schedule, schedule.name, schedule.model
         adapter, policy = schedule.adapter, schedule.policy
         self._check_not_split()
-        for name, value in (("disabled_until_timestep", policy.cutoff), ("mesh", mesh)):
+        cutoff = policy.phases and policy.phases.cutoff
+        for name, value in (("disabled_until_timestep", cutoff), ("mesh", mesh)):
             if value is not None and not adapter.models:
                 raise NotImplementedError(
                     f"{name} needs {_registry.adapted_models()}, not a {type(self.model).__name__};"
