@@ -151,6 +151,11 @@ def has_forward_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_pre_hooks or module._forward_hooks)
 
 
+def forward_hooks(module: torch.nn.Module) -> list[Callable[..., object]]:
+    """Those that see its output."""
+    return list(module._forward_hooks.values())
+
+
 def is_module_call(frame: FrameType) -> bool:
     """Whether it is the frame that runs a module's hooks and its forward."""
     return frame.f_code.co_name == torch.nn.Module._call_impl.__name__

@@ -24,7 +24,9 @@ from fovea.integrations._runtime.swap import subclass
 from fovea.integrations._runtime.transformer import Transformer
 from fovea.parallel import Mesh
 
-_DENOISER, _CONTROLNET = re.compile(r"transformer|(^|_)unet(_|$)"), re.compile("controlnet")
+#: The names of a pipeline's parts.
+_DENOISER = re.compile(r"transformer|(^|_)unet(_|$)")
+_CONTROLNET, _VAE = re.compile("controlnet"), re.compile("vae|movq")
 
 
 class Handle(AbstractContextManager["Handle"]):
@@ -79,6 +81,8 @@ def accelerate(
     pipeline_or_transformer: Any,
     config: Config | str | os.PathLike[str] | Mapping[str, object] = "8bit",
     mesh: Mesh | None = None,
+    *,
+    vae: bool = False,
 ) -> Handle:
     """Makes a model run the fastest attention that `config` allows.
 
@@ -86,12 +90,17 @@ def accelerate(
     already accelerated gets the new config in place of the old.
 
     Args:
-        pipeline_or_transformer: A diffusers pipeline, modular or not, or a transformer or UNet on
-            its own. Any other module will do if it calls PyTorch's attention.
+        pipeline_or_transformer: A diffusers pipeline, modular or not; a transformer or UNet on its
+            own; or a model of transformers. Any other will do if it calls PyTorch's attention.
         config: "exact", "8bit", "fast", the path of a YAML file, or a `fovea.Config`.
         mesh: A `fovea.parallel.Mesh`. The default is the config's `parallel` section.
+        vae: Also accelerate the pipeline's autoencoders, whose attention stays dense.
     """
     config = Config.load(config)
+    check_type("vae", vae, bool)
+    autoencoders = _parts(pipeline_or_transformer, _VAE) if vae else {}
+    if vae and not autoencoders:
+        raise ValueError("vae is True, but this is no pipeline with a VAE; pass a VAE on its own")
     models = denoisers(pipeline_or_transformer)
     mesh, clock = _mesh(config.parallel, mesh), Clock()
     every = [
@@ -102,14 +111,15 @@ def accelerate(
         name, model = next(iter(models.items()))
         raise NotImplementedError(
             f"{name} is a {type(model).__name__}, which has no attention; "
-            "use a diffusers pipeline, transformer or UNet"
+            "use a diffusers pipeline, transformer or UNet, or a model of transformers"
         )
     # Ranks of `tp` each keep their own residuals, which would drift apart if their tuners differed.
     own = Config(kernel="sdpa") if mesh is not None and mesh.tp > 1 else config
-    controlnets = _parts(pipeline_or_transformer, _CONTROLNET)  # They run at every step too.
-    companions = [name for name in controlnets if name not in models]
+    # ControlNets run at every step too.
+    parts = _parts(pipeline_or_transformer, _CONTROLNET) | autoencoders
+    companions = [name for name in parts if name not in models]
     for name in companions:
-        every.append(Schedule(Adapter(controlnets[name], name), own, clock, beside=every))
+        every.append(Schedule(Adapter(parts[name], name), own, clock, beside=every))
     others = [Transformer(each, None) for each in every if each.name in companions]
     check_places(config, {each.name: each.places for each in every}, companions)
     is_stock = config.kernel == "sdpa" and all(o.kernel == "inherit" for o in config.overrides)
@@ -118,6 +128,8 @@ def accelerate(
         undo.callback(summary.give)
         for each in transformers + others:
             each.install(undo)
+        for each in others:  # A later call replaces this one whole, even if it leaves out the VAE.
+            transformers[0].undo.callback(each.undo.close)
         if callable(pipeline_or_transformer) and not isinstance(pipeline_or_transformer, nn.Module):
             _follow(pipeline_or_transformer, clock, summary, transformers[0].undo)
         elif not every[0].policy.routers:  # A router may keep any number of steps dense.

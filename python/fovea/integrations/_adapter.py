@@ -14,7 +14,7 @@ from fovea._sparse import Method
 from fovea.integrations._diffusers import has_processor
 from fovea.integrations._layout import TokenLayout
 from fovea.integrations._processor import Processor
-from fovea.integrations._runtime.scope import attends
+from fovea.integrations._runtime.scope import attends, is_layer
 from fovea.parallel import Mesh
 
 #: A forward's arguments, by name. Those that the caller left out are absent.
@@ -107,7 +107,7 @@ class Adapter:
         is_plain = bool(self.models) and not any(map(has_processor, found.values()))
         layers: dict[str, int] = {}
         for name, module in found.items():
-            if not (is_plain or has_processor(module)):
+            if not (is_plain or is_layer(module)):
                 yield AttentionModule(module, None, _BY_SHAPE)
             elif (roles := self.roles(name, module)) == ("refiner",):
                 yield AttentionModule(module, None, roles)

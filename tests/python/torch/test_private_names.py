@@ -1,4 +1,4 @@
-"""Other libraries' private names change without notice, so two files hold all that fovea uses."""
+"""Other libraries' private names change without notice, so one file for each holds those in use."""
 
 import ast
 import re
@@ -10,7 +10,11 @@ import fovea
 
 PACKAGE = Path(fovea.__file__).parent
 #: The library that each may ask.
-HOMES = {"_torch.py": "torch", "integrations/_diffusers.py": "diffusers"}
+HOMES = {
+    "_torch.py": "torch",
+    "integrations/_diffusers.py": "diffusers",
+    "integrations/_transformers.py": "transformers",
+}
 #: Python documents these, in spite of their spelling.
 DOCUMENTED = {"_replace", "_asdict", "_fields", "_make", "_getframe", "_exit"}
 #: The names that may be missing. No guard rests on them, and the test named fails if one changes.

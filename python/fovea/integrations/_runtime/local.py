@@ -2,7 +2,7 @@
 
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -31,6 +31,10 @@ class Host(NamedTuple):
     name: str
     #: Makes this very call, and returns [B,S,H,D].
     run: Callable[[], Tensor]
+    #: If not, it writes out every score, and any kernel of fovea's is faster.
+    is_fused: bool = True
+    #: The options of `attention` that it applies too, such as `softcap`. PyTorch's kernel has none.
+    modifiers: Mapping[str, Any] = {}
 
 
 @dataclass
@@ -49,7 +53,12 @@ class Local(Work):
         form = None if mask is None else (mask.shape, mask.stride(), mask.dtype)
         self.grid, self.sink = (self.layout.grid, self.layout.sink) if self.layout else (None, None)
         tokens = (problem.causal, self.grid, self.sink)
-        others = (self.host and self.host.name, self.pattern and self.pattern.block_size)
+        self.modifiers = self.host.modifiers if self.host else {}
+        others = (
+            *self.modifiers,
+            self.host and self.host.name,
+            self.pattern and self.pattern.block_size,
+        )
         self.kind = (q.shape, k.shape, q.dtype, q.device, form, tokens, others)
 
     def shape(self) -> tuple[int, ...]:
@@ -58,17 +67,20 @@ class Local(Work):
 
     def _options(self, choice: Choice) -> dict[str, Any]:
         sparse = self.pattern or choice.sparse
-        return {"quant": choice.candidate.quant, "sparse": sparse, "grid": self.grid}
+        options = {"quant": choice.candidate.quant, "sparse": sparse, "grid": self.grid}
+        return {**options, **self.modifiers}
 
     def run(self, choice: Choice) -> Tensor:
         if self.host is not None and choice.host is not None:
             return self.host.run()
         arguments, (gate, fine_gate) = self.problem.arguments, self.gates
-        if choice.sparse is None:
+        if (backend := choice.candidate.backend) is None:
             return choice.candidate(**arguments)
-        out: Tensor = attention(
-            **arguments, **self._options(choice), gate=gate, fine_gate=fine_gate
-        )
+        if choice.sparse is None:
+            options = {"quant": choice.candidate.quant, "backend": backend, **self.modifiers}
+        else:
+            options = self._options(choice) | {"gate": gate, "fine_gate": fine_gate}
+        out: Tensor = attention(**arguments, **options)
         return out
 
     def density(self, choice: Choice) -> float:
@@ -83,7 +95,7 @@ class Local(Work):
     def sample(self, turn: int) -> tuple[slice, Callable[..., Tensor]]:
         rows = guard.sample(self.queries, turn)
         part = guard.part(self.problem, rows).arguments
-        return rows, lambda quant: Candidate("auto", quant)(**part)
+        return rows, partial(attention, **part, **self.modifiers)
 
     def choose(
         self, setting: Setting, *, may_be_dense: bool = False, must_be_exact: bool = False
@@ -117,9 +129,12 @@ class Local(Work):
         if setting.kernel == "fovea":
             backend = explain(**self.problem.arguments, quant=setting.quant).backend
             return Choice(Candidate(backend, setting.quant), "kernel is fovea")
-        tuned = _tuned(setting, self.problem)
+        rivals = ["sdpa"] if host is None or host.is_fused else []
+        tuned = _tuned(setting, self.problem, rivals, self.modifiers)
         if host is None:
             return tuned
+        if not host.is_fused:
+            return tuned if tuned.candidate.backend else replace(tuned, host=host.name)
         try:
             if _torch.can_wait():
                 host.run()
@@ -139,17 +154,19 @@ class Local(Work):
             return replace(choices[-1], why="not timed, for want of memory")
 
 
-def _tuned(setting: Setting, problem: Problem) -> Choice:
+def _tuned(
+    setting: Setting, problem: Problem, rivals: list[str], modifiers: Mapping[str, Any]
+) -> Choice:
     """What cannot be timed stays with PyTorch."""
-    if refusal := _refusal(problem, quant=setting.quant):
+    if refusal := _refusal(problem, quant=setting.quant, **modifiers):
         if setting.quant is None:
             return Choice(Candidate(), refusal)
-        exact = _tuned(replace(setting, quant=None), problem)
+        exact = _tuned(replace(setting, quant=None), problem, rivals, modifiers)
         is_new = refusal not in exact.why
         return replace(exact, why=f"not 8-bit: {refusal}; {exact.why}") if is_new else exact
     q, k, v = problem.q, problem.k, problem.v
     shape = tuning.Shape.of(q, k, v, causal=problem.causal, mask=problem.mask)
-    allow: list[Any] = ["sdpa", "exact", *([setting.quant] if setting.quant else [])]
+    allow: list[Any] = [*rivals, "exact", *([setting.quant] if setting.quant else [])]
     if winner := tuning.lookup(shape, q.device, allow):
         return Choice(winner, "fastest, by the tuning cache")
     if not tuning.can_tune():
@@ -195,7 +212,7 @@ def attend_locally(caller: Caller, problem: Problem, gates: Gates, host: str | H
     work = Local(problem, gates, None if host.name == SDPA else host, pattern, caller.layout)
     setting, kind = caller.setting, (caller.key, work.kind)
     is_sparse = setting.sparse is not None
-    is_settled = setting.kernel == "sdpa" or kind in caller.log.whole_masks
+    is_settled = setting.kernel == "sdpa" or work.modifiers or kind in caller.log.whole_masks
     if is_settled or not masks.is_worth_reading(problem, is_sparse=is_sparse):
         return attend(caller, work)
     if (found := masks.read(problem, is_sparse=is_sparse)) is None:

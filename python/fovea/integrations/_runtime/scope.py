@@ -19,9 +19,10 @@ from torch.fx.experimental import symbolic_shapes
 from torch.overrides import TorchFunctionMode
 
 from fovea._torch import function_modes, is_ordinary, stock_sdpa
-from fovea.integrations import _diffusers
+from fovea.integrations import _diffusers, _transformers
 from fovea.integrations._diffusers import ARGUMENTS, SDPA, Backend, has_processor
 from fovea.integrations._runtime.choice import NO_GATES
+from fovea.integrations._runtime.local import Host
 from fovea.integrations._runtime.site import Site
 
 _PYTORCH, _DISPATCHER = "scaled_dot_product_attention", "dispatch_attention_fn"
@@ -44,10 +45,15 @@ def _mentions(kind: type) -> frozenset[str]:
     return frozenset(name for code in codes for name in code.co_names)
 
 
+def is_layer(module: nn.Module) -> bool:
+    """Whether it attends through a processor of diffusers or the interface of transformers."""
+    return has_processor(module) or _transformers.uses_interface(type(module))
+
+
 def attends(module: nn.Module) -> bool:
-    """Through a processor, or by itself, as many autoencoders' blocks do."""
+    """As a layer does, or by itself, as many autoencoders' blocks do."""
     kind: type = type(module)
-    if has_processor(module) or not _mentions(kind).isdisjoint((_PYTORCH, _DISPATCHER)):
+    if is_layer(module) or not _mentions(kind).isdisjoint((_PYTORCH, _DISPATCHER)):
         return True
     if not re.search(r"(Attention|Attn)(Block|Pool|Pooling|[1-3][dD])?$", kind.__name__):
         return False
@@ -57,6 +63,7 @@ def attends(module: nn.Module) -> bool:
 def may_call_pytorch(kind: type, *, is_layer: bool) -> bool:
     """The mode that catches it slows every operation a little, so others do without."""
     dispatches = _diffusers.takes_backend(kind) or _DISPATCHER in _mentions(kind)
+    dispatches = dispatches or _transformers.uses_interface(kind)
     # A layer is known to attend, if only through a function. Any other module is a guess.
     return _PYTORCH in _mentions(kind) or (is_layer and not dispatches)
 
@@ -96,6 +103,14 @@ class Scope:
             self.site(0, 0).leave((0, 0, 0, 0, 0), "the model's own", why)
         return out
 
+    def run_outside(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Calls `function`, whose attention is the module's and is left as it is."""
+        self.has_attended, outer, _thread.scope = True, _thread.scope, None
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _thread.scope = outer
+
 
 class _Thread(threading.local):
     def __init__(self) -> None:
@@ -103,6 +118,10 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+
+
+def current() -> Scope | None:
+    return _thread.scope
 
 
 def as_mask(mask: Any, batch: int, keys: int) -> Any:
@@ -147,16 +166,17 @@ def _why_left(
     return None
 
 
-def _attend(
-    scope: Scope, host: str, q: Tensor, k: Tensor, v: Tensor, given: dict[str, Any]
+def attend(
+    scope: Scope, host: str | Host, q: Tensor, k: Tensor, v: Tensor, given: dict[str, Any]
 ) -> Tensor | None:
     """Takes and returns [B,S,H,D]. None leaves the call to its host."""
+    name = host if isinstance(host, str) else host.name
     if q.is_nested or k.is_nested:
-        scope.site(0, 0).leave((0, 0, 0, 0, 0), host, "its tensors are nested")
+        scope.site(0, 0).leave((0, 0, 0, 0, 0), name, "its tensors are nested")
         return None
     site = scope.site(q.shape[1], k.shape[1])
-    if (why := _why_left(site, host, q, k, v, given)) is not None:
-        site.leave((q.shape[0], q.shape[1], k.shape[1], q.shape[2], q.shape[3]), host, why)
+    if (why := _why_left(site, name, q, k, v, given)) is not None:
+        site.leave((q.shape[0], q.shape[1], k.shape[1], q.shape[2], q.shape[3]), name, why)
         return None
     kind = q.device.type
     if kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind) and v.dtype != torch.float64:
@@ -169,9 +189,9 @@ def _catch(scope: Scope, given: dict[str, Any]) -> Tensor | None:
     """PyTorch's `scaled_dot_product_attention`."""
     q, k, v = given["query"], given["key"], given["value"]
     if q.is_nested or k.is_nested:
-        return _attend(scope, SDPA, q, k, v, given)
+        return attend(scope, SDPA, q, k, v, given)
     if q.dim() == k.dim() == v.dim() == 4:
-        out = _attend(scope, SDPA, q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), given)
+        out = attend(scope, SDPA, q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), given)
         if out is None:
             return None
         # PyTorch lays its result out like Q, and a model may go on to `view` it.
@@ -207,7 +227,7 @@ def wrap_backend(host: str, stock: Backend) -> Backend:
         scope.has_attended, _thread.scope = True, None
         q, k, v = given["query"], given["key"], given["value"]
         mask = as_mask(given.get("attn_mask"), q.shape[0], k.shape[1])
-        out = _attend(scope, host, q, k, v, {**given, "attn_mask": mask})
+        out = attend(scope, host, q, k, v, {**given, "attn_mask": mask})
         out = stock(**given) if out is None else out
         _thread.scope = scope
         return out

@@ -18,10 +18,13 @@ from fovea import _torch
 from fovea.integrations import _diffusers
 from fovea.integrations._adapter import Adapter
 from fovea.integrations._processor import Processor
+from fovea.integrations._runtime import interface
 from fovea.integrations._runtime.scope import Scope, may_call_pytorch
 from fovea.integrations._runtime.site import Site
 
-_OWN, _CONTEXT = "hidden_states", "encoder_hidden_states"
+_OWN = "hidden_states"
+#: What cross-attention calls the tokens that it attends to.
+_CONTEXTS = ("encoder_hidden_states", "key_value_states")
 #: Before 2.8 the compiler tells processors apart by their identity, so it traces every block.
 TRACES_EACH_BLOCK = torch.__version__ < "2.8"
 
@@ -34,6 +37,7 @@ class Swap:
         self._swapped: dict[Any, tuple[Any, Any, dict[str, object]]] = {}
         undo.callback(self.take_out)
         self.put_in()
+        interface.wrap(adapter.model, sites)
         for module in sites.keys() - self._sites.keys():
             _redirect_module(module, sites[module], undo)
         if TRACES_EACH_BLOCK:
@@ -91,7 +95,8 @@ def subclass(stock: type, **members: object) -> type:
 def _scoped(stock: type, method: str, *, is_layer: bool) -> Callable[..., Any]:
     call, calls_pytorch = getattr(stock, method), may_call_pytorch(stock, is_layer=is_layer)
     names = list(inspect.signature(call).parameters)[1:]
-    own, cross = (names.index(name) if name in names else len(names) for name in (_OWN, _CONTEXT))
+    keyword = next((name for name in _CONTEXTS if name in names), _CONTEXTS[0])
+    own, cross = (names.index(name) if name in names else len(names) for name in (_OWN, keyword))
 
     # Attention modules pass on only the keywords that the signature names.
     @functools.wraps(call)
@@ -102,7 +107,7 @@ def _scoped(stock: type, method: str, *, is_layer: bool) -> Callable[..., Any]:
         if sites is None:  # An offloading hook has kept this method past the handle's remove.
             return call(self, *args, **kwargs)
         x = args[own] if own < len(args) else kwargs.get(_OWN)
-        other: Any = args[cross] if cross < len(args) else kwargs.get(_CONTEXT)
+        other: Any = args[cross] if cross < len(args) else kwargs.get(keyword)
         is_other = isinstance(other, Tensor) and other is not x and other.dim() > 2
         context = other.shape[-2] if is_other else None
         return Scope(sites, context).run(call, (self, *args), kwargs, calls_pytorch)
