@@ -32,6 +32,8 @@ _CHUNKED_TOKENS = 3300
 _MANY_TILES = 541
 #: From 4,096, thread blocks work in teams. Eight such heads leave a last round to be shared.
 _TEAM_QUERIES = 4100
+#: No multiple of a thread's eight, and a factor that takes three heads past a thread block's 64.
+_FEW_ANGLES, _MORE_HEADS = 21, 23
 
 
 def _checked_case(case: Case, device: torch.device, backend: str) -> Iterator[Tensor]:
@@ -49,7 +51,17 @@ def _checked_case(case: Case, device: torch.device, backend: str) -> Iterator[Te
 
 
 def _norm_rope(case: NormRopeCase, device: torch.device, _backend: str) -> Iterator[Tensor]:
-    yield fovea.norm_rope(**case.arguments(device))
+    """Forward and backward: as it is, with narrow tables, and with more heads than a block has."""
+    given = case.arguments(device)
+    x, weight = given["x"].cpu(), given["weight"].cpu()
+    narrow = {name: given[name][..., :_FEW_ANGLES] for name in ("cos", "sin")}
+    wide = {"x": x.repeat(1, 1, _MORE_HEADS, 1).to(device)}
+    wide["weight"] = weight.repeat(_MORE_HEADS if case.across_heads else 1).to(device)
+    for arguments in (given, given | narrow, given | wide):
+        inputs = [arguments[name].requires_grad_() for name in ("x", "weight")]
+        out = fovea.norm_rope(**arguments)
+        yield out
+        yield from torch.autograd.grad(out, inputs, out.detach())
 
 
 class Calls:

@@ -1,6 +1,7 @@
 // What diffusion transformers do to Q and K before attention: an RMS norm, then a rotation.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <optional>
 
@@ -28,5 +29,21 @@ struct NormRope {
 /// The head size is even. Like the stages of attention.hpp, it only queues work.
 void norm_rope(const Tensor& x, const NormRope& how, const Tensor& out,
                Layout layout = Layout::kNHD, Stream stream = {});
+
+/// Each has the shape of the input that it is named for, and any floating-point type and strides.
+struct NormRopeGradients {
+  Tensor x;
+  /// Absent if it is not wanted. The call then needs no workspace.
+  std::optional<Tensor> weight{};
+};
+
+/// The size of the workspace of `norm_rope_backward`.
+[[nodiscard]] std::size_t norm_rope_backward_bytes(const Tensor& x, Layout layout = Layout::kNHD);
+
+/// Writes the gradients of the call `norm_rope(x, how, out)`, given that of its output. Equal
+/// inputs give equal bits. Without a weight, the values of `x` are not read.
+void norm_rope_backward(const Tensor& x, const NormRope& how, const Tensor& out_grad,
+                        const NormRopeGradients& grads, Buffer workspace = {},
+                        Layout layout = Layout::kNHD, Stream stream = {});
 
 }  // namespace fovea

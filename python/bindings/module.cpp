@@ -93,6 +93,9 @@ void bind_plans(nb::module_& module) {
   module.def("plan_attend", [](const KvFormat& format, C call) {
     return plan_attend(format, call.inputs, call.options);
   });
+  module.def("norm_rope_backward_bytes", [](const Array& x, std::string_view layout) {
+    return norm_rope_backward_bytes(to_tensor("x", x), kLayouts.parse(layout));
+  });
   module.def("route_shape", &route_shape);
   module.def("order_shapes", &order_shapes);
   module.def("pool_shape", &pool_shape);
@@ -156,6 +159,18 @@ void bind_stages(nb::module_& module) {
     norm_rope(to_tensor("x", x), how, to_tensor("out", out), kLayouts.parse(layout),
               to_stream(stream));
   });
+  stage("norm_rope_backward",
+        [](const Array& x, const MaybeArray& weight, const MaybeArray& cos, const MaybeArray& sin,
+           const Array& out_grad, const Array& x_grad, const MaybeArray& weight_grad,
+           const MaybeArray& workspace, double eps, std::string_view pairs, std::string_view layout,
+           std::uintptr_t stream) {
+          const NormRope how{to_tensor("weight", weight), eps, to_tensor("cos", cos),
+                             to_tensor("sin", sin), kRopePairs.parse(pairs)};
+          norm_rope_backward(to_tensor("x", x), how, to_tensor("out_grad", out_grad),
+                             {to_tensor("x_grad", x_grad), to_tensor("weight_grad", weight_grad)},
+                             to_buffer("workspace", workspace), kLayouts.parse(layout),
+                             to_stream(stream));
+        });
 }
 
 }  // namespace

@@ -132,6 +132,29 @@ def norm_rope(
     return out
 
 
+def norm_rope_backward(
+    out_grad: Tensor,
+    x: Tensor,
+    weight: Tensor | None,
+    cos: Tensor | None,
+    sin: Tensor | None,
+    eps: float,
+    pairs: str,
+    layout: str,
+    dtype: torch.dtype,
+    wants_weight: bool,
+) -> tuple[Tensor, Tensor | None]:
+    x_grad, weight_grad, workspace = empty_output(x, dtype), None, None
+    if weight is not None and wants_weight:
+        weight_grad = empty_output(weight, None)
+        size = _core.norm_rope_backward_bytes(to_dlpack(x), layout)
+        workspace = x.new_empty(size, dtype=uint8) if size else None
+    inputs = to_dlpack(x), _optional(weight), _optional(cos), _optional(sin), to_dlpack(out_grad)
+    outputs = to_dlpack(x_grad), _optional(weight_grad), _optional(workspace)
+    _core.norm_rope_backward(*inputs, *outputs, eps, pairs, layout, _stream(x))
+    return x_grad, weight_grad
+
+
 def plan_prepare(call: Call) -> str:
     """The header that `prepare` will write, in hexadecimal, since an operator takes no bytes."""
     return _core.plan_prepare(_to_core(call)).header().hex()

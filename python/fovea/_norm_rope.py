@@ -1,5 +1,7 @@
 """QK-norm and RoPE in one pass."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -19,6 +21,8 @@ def norm_rope(
     out: Tensor | None = None,
 ) -> Tensor:
     """Applies an RMS norm and then a rotary embedding to Q or K, in fp32, and rounds once.
+
+    Every tensor has a gradient.
 
     Args:
         x: [B,S,H,D], or [B,H,S,D] with layout "HND". D is even.
@@ -50,9 +54,55 @@ def norm_rope(
     return out.copy_(traced)
 
 
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, weight, cos, sin, *ctx.options, _ = inputs
+    ctx.dtype = x.dtype
+    # The gradient of a rotation by fixed tables does not depend on what was rotated.
+    reads_x = weight is not None or any(ctx.needs_input_grad[2:4])
+    ctx.save_for_backward(x if reads_x else None, weight, cos, sin)
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    x, weight, cos, sin = ctx.saved_tensors
+    eps, pairs, layout = ctx.options
+    wants_x, wants_weight, wants_cos, wants_sin = ctx.needs_input_grad[:4]
+    inputs = tables = None, None
+    if wants_x or wants_weight:
+        arguments = grad if x is None else x, weight, cos, sin, eps, pairs, layout
+        inputs = _backward_operator(grad, *arguments, ctx.dtype, wants_weight)
+    if wants_cos or wants_sin:
+        normed = _operator(x, weight, None, None, eps, pairs, layout, torch.float32)
+        tables = _table_gradients(normed, grad, cos, sin, pairs)
+    return *inputs, *tables, None, None, None, None
+
+
+def _table_gradients(normed: Tensor, grad: Tensor, cos: Tensor, sin: Tensor, pairs: str) -> Any:
+    """Learned tables are rare, so they have no kernel."""
+    axis, shape = (-2, (2, -1)) if pairs == "split" else (-1, (-1, 2))
+    (a, b), (da, db) = (
+        x[..., : 2 * cos.shape[-1]].unflatten(-1, shape).unbind(axis) for x in (normed, grad)
+    )
+    return (da * a + db * b).sum_to_size(cos.shape), (db * a - da * b).sum_to_size(sin.shape)
+
+
+def _empty_gradients(
+    grad: Tensor, x: Tensor, weight: Any, *rest: Any
+) -> tuple[Tensor, Tensor | None]:
+    *_, dtype, wants_weight = rest
+    weight_grad = _launch.empty_output(weight, None) if wants_weight else None
+    return _launch.empty_output(x, dtype), weight_grad
+
+
+_ARGUMENTS = "Tensor x, Tensor? weight, Tensor? cos, Tensor? sin, float eps, str pairs, str layout"
 _operator = _ops.define(
-    "norm_rope(Tensor x, Tensor? weight, Tensor? cos, Tensor? sin, float eps, str pairs,"
-    " str layout, ScalarType? dtype) -> Tensor",
+    f"norm_rope({_ARGUMENTS}, ScalarType? dtype) -> Tensor",
     _launch.norm_rope,
     lambda x, weight, cos, sin, eps, pairs, layout, dtype: _launch.empty_output(x, dtype),
+    gradient=_ops.Gradient(_save, _backward),
+)
+_backward_operator = _ops.define(
+    f"norm_rope_backward(Tensor grad, {_ARGUMENTS}, ScalarType dtype, bool wants_weight)"
+    " -> (Tensor, Tensor?)",
+    _launch.norm_rope_backward,
+    _empty_gradients,
 )

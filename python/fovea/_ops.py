@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -17,6 +17,13 @@ _Result = TypeVar("_Result")
 library = torch.library.Library("fovea", "DEF")
 #: Tags that keep an operator out of the compiler's CUDA graphs, whose replays skip the host's work.
 UNCAPTURED = [torch.Tag.cudagraph_unsafe] if hasattr(torch.Tag, "cudagraph_unsafe") else []
+
+
+class Gradient(NamedTuple):
+    """The `setup_context` and the `backward` of `torch.library.register_autograd`."""
+
+    save: Callable[..., None]
+    backward: Callable[..., tuple[object, ...]]
 
 
 def can_bypass(*tensors: Tensor | None) -> bool:
@@ -40,9 +47,13 @@ def dispatch(operator: Any, real: Callable[..., _Result], call: Call, *more: Any
 
 
 def define(
-    schema: str, real: Callable[..., object], fake: Callable[..., object], *tags: torch.Tag
+    schema: str,
+    real: Callable[..., object],
+    fake: Callable[..., object],
+    *tags: torch.Tag,
+    gradient: Gradient | None = None,
 ) -> Any:
-    """Registers an operator whose backward pass raises.
+    """Registers an operator. Without a `gradient`, its backward pass raises.
 
     The schema may begin with the argument `Call call`. `real` and `fake` then get a `Call`, and
     the operator takes `*call.flatten()`.
@@ -65,7 +76,8 @@ def define(
     operator = getattr(torch.ops.fovea, name).default
     library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(operator, fake, lib=library)
-    torch.library.register_autograd(operator, _backward, setup_context=_note_sizes, lib=library)
+    save, backward = gradient or (_note_sizes, _backward)
+    torch.library.register_autograd(operator, backward, setup_context=save, lib=library)
     if "Tensor[]" in schema:  # PyTorch has a loop of its own for the others.
         torch.library.register_vmap(operator, functools.partial(_loop, operator), lib=library)
     return operator

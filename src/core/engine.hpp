@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "core/sequences.hpp"
@@ -157,6 +158,24 @@ struct NormRopeArgs {
   bool split_pairs = false;
 };
 
+struct NormRopeBackwardArgs {
+  /// Its `out` receives the gradient of x. Without a weight, `x` is absent.
+  NormRopeArgs forward;
+  View out_grad;
+  /// An engine deals the tokens into at most this many parts. It is 0 only if x is empty.
+  int most_parts = 0;
+  /// Both or neither: the weight's gradient, as one row of channels, and contiguous fp32 scratch
+  /// of [1, most_parts, H, D] for each part's share of it.
+  View weight_grad{}, shares{};
+};
+
+/// The rows and columns of the matrix of shares whose column sums are the weight's gradient.
+constexpr std::pair<std::int64_t, std::int64_t> shares_to_sum(const NormRopeArgs& args, int parts) {
+  const Shape& shape = args.shape;
+  if (args.across_heads) return {parts, shape.heads * shape.head_dim};
+  return {parts * shape.heads, shape.head_dim};
+}
+
 class Engine {
  public:
   virtual ~Engine() = default;
@@ -184,6 +203,7 @@ class Engine {
   /// Writes `SparseArgs::query_order` and `key_order`. Only an order by content has a workspace.
   virtual void order(const Task& task) const = 0;
   virtual void norm_rope(const NormRopeArgs& args, Queue queue) const = 0;
+  virtual void norm_rope_backward(const NormRopeBackwardArgs& args, Queue queue) const = 0;
   /// Waits for the queue and copies device memory to the host, for FOVEA_CHECK. Returns false,
   /// and copies nothing, while the stream is being captured into a graph.
   virtual bool read(void* host, const void* source, std::size_t bytes, Queue queue) const = 0;

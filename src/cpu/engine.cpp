@@ -88,6 +88,11 @@ class CpuEngine final : public detail::Engine {
     norm_rope_tokens(args);
   }
 
+  void norm_rope_backward(const detail::NormRopeBackwardArgs& args,
+                          detail::Queue /*queue*/) const override {
+    norm_rope_gradients(args);
+  }
+
   bool read(void* host, const void* source, std::size_t bytes,
             detail::Queue /*queue*/) const override {
     std::memcpy(host, source, bytes);

@@ -22,5 +22,6 @@ void merge_parts(std::span<const detail::Result> parts, const detail::Shape& sha
                  const detail::Result& merged);
 
 void norm_rope_tokens(const detail::NormRopeArgs& args);
+void norm_rope_gradients(const detail::NormRopeBackwardArgs& args);
 
 }  // namespace fovea::cpu

@@ -46,6 +46,7 @@ fovea_family(sm80 "${sm80_options}")
 
 fovea_cuda_objects(fovea_cuda "${codes};-Xcompiler=-Werror=switch"
   ../ops/norm_rope/cuda.cu
+  ../ops/norm_rope/cuda_backward.cu
   division.cpp
   engine.cpp
   family.cpp

@@ -193,6 +193,11 @@ class GpuEngine final : public detail::Engine {
     cuda::norm_rope(args, stream_of(queue));
   }
 
+  void norm_rope_backward(const detail::NormRopeBackwardArgs& args, Queue queue) const override {
+    const DeviceScope scope(queue.device.index);
+    cuda::norm_rope_backward(args, gpu(queue.device.index).multiprocessors, stream_of(queue));
+  }
+
   bool read(void* host, const void* source, std::size_t bytes, Queue queue) const override {
     const DeviceScope scope(queue.device.index);
     cudaStream_t stream = stream_of(queue);

@@ -17,6 +17,8 @@ void route_requests(const detail::Problem& problem, const detail::AttendArgs& ar
                     const Division& division, const Requests& requests, cudaStream_t stream);
 
 void norm_rope(const detail::NormRopeArgs& args, cudaStream_t stream);
+void norm_rope_backward(const detail::NormRopeBackwardArgs& args, int multiprocessors,
+                        cudaStream_t stream);
 
 void write_header(const KvFormat& format, void* prepared, cudaStream_t stream);
 

@@ -128,7 +128,7 @@ def test_no_tokens(random):
 
 
 @pytest.mark.usefixtures("fresh_compiler")
-def test_compiles_and_has_no_backward(random):
+def test_compiles(random):
     x = random.normal(1, 10, 2, 64)
     arguments = form("ltx2", random, *x.shape)
 
@@ -138,8 +138,6 @@ def test_compiles_and_has_no_backward(random):
     assert_same_bits(torch.compile(call, fullgraph=True, backend="aot_eager")(x), call(x))
     ((operator, given),) = fovea_operator_calls(call, x)
     torch.library.opcheck(operator, given, test_utils=("test_schema", "test_faketensor"))
-    with pytest.raises(NotImplementedError, match="no backward pass"):
-        call(x.requires_grad_()).sum().backward()
 
 
 X = torch.zeros(2, 5, 3, 32)

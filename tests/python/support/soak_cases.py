@@ -11,7 +11,7 @@ import torch
 
 import fovea
 
-from ..kernels import test_norm_rope
+from ..kernels import test_norm_rope, test_norm_rope_backward
 from . import reference, sparse_methods
 from .modes import MODES, Random, additive, assert_matches, assert_result, modes_on
 from .packed import E4M3, Requests, run
@@ -339,10 +339,17 @@ def _norm_rope(draw):
         draw.pick("model", "wan", "flux", "ltx2", "h3"), draw.random, *shape
     )
 
-    def check(out):
-        test_norm_rope.assert_rounded_once(out, test_norm_rope.expected(x, **options))
+    grad = draw.random.normal(*shape, dtype=draw.dtype)
 
-    return lambda: fovea.norm_rope(x, **options), check
+    def call():
+        gradients = test_norm_rope_backward.gradients(fovea.norm_rope, grad, x, options)
+        return fovea.norm_rope(x, **options), *gradients
+
+    def check(results):
+        test_norm_rope.assert_rounded_once(results[0], test_norm_rope.expected(x, **options))
+        test_norm_rope_backward.assert_right(results[1:], grad, x, options)
+
+    return call, check
 
 
 KINDS = {
