@@ -47,6 +47,7 @@ add_library(fovea STATIC
   src/core/parallel/schedule.cpp
   src/core/parallel/mesh.cpp
   src/core/parallel/scheme.cpp
+  src/core/plan/backward.cpp
   src/core/plan/blocks.cpp
   src/core/plan/format.cpp
   src/core/plan/gpu_table.cpp

@@ -49,6 +49,12 @@ struct Outputs {
   Tensor out{};
   /// fp32 [B,H,Sq], the natural log of each row's softmax denominator; -inf for a row with no keys.
   std::optional<Tensor> lse{};
+  /// For `backward`, if the call has routes: contiguous int32 of `route_bits_shape`. Bit r of word
+  /// w says that a block of 64 queries visited the 64 keys from slot 64 * (32w + r).
+  std::optional<Tensor> routes{};
+  /// For `backward`, if the call has gates: the fine term before them, like Q in shape and type.
+  /// With it, `lse` is allowed beside gates, and is the fine term's.
+  std::optional<Tensor> ungated{};
 };
 
 namespace detail {
@@ -85,6 +91,9 @@ Plan plan_route(const Inputs& inputs, const Options& options);
 
 /// [B,H,Nq,Nk]: the shape of a sparse plan's routes.
 std::array<std::int64_t, 4> route_shape(const Plan& plan);
+
+/// [B,H,Nq,ceil(Nk/32)], in blocks of 64 whatever the method's: the shape of `Outputs::routes`.
+std::array<std::int64_t, 4> route_bits_shape(const Plan& plan);
 
 /// Fills the contiguous boolean `routes` with the blocks that `attention` computes exactly for
 /// these inputs and options. Blocks are counted in the mode's own token order.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "fovea/attention.hpp"
+#include "fovea/backward.hpp"
 #include "fovea/blocks.hpp"
 #include "fovea/errors.hpp"
 #include "fovea/info.hpp"

@@ -61,6 +61,9 @@ struct Options {
   Window window{};
   /// A positive c: a scaled score s becomes c * tanh(s / c), before any mask is added.
   std::optional<double> softcap{};
+  /// Only for `plan_backward`: sum in a fixed order, so that equal inputs give equal bits. The
+  /// forward pass and the CPU always do.
+  bool deterministic = false;
 };
 
 /// Throws ValueError unless `recipe` is one that fovea has. Returns it with `k_block` filled in.

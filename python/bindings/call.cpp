@@ -133,6 +133,7 @@ constexpr auto kOptions = std::to_array<Field>({
     {"softcap", [](Call& c, V v) { c.options.softcap = v.as<double>(); }},
     {"grid", [](Call& c, V v) { c.options.grid = v.counts<Grid, 3>(); }},
     {"backend", [](Call& c, V v) { c.options.backend = kBackends.parse(v.text()); }},
+    {"deterministic", [](Call& c, V v) { c.options.deterministic = v.as<bool>(); }},
     {"max_q_len", [](Call& c, V v) { requests(c).max_q_len = v.as<std::int64_t>(); }},
     {"max_kv_len", [](Call& c, V v) { requests(c).max_kv_len = v.as<std::int64_t>(); }},
     {"k_scale", [](Call& c, V v) { pages(c).k_scale = v.as<double>(); }},

@@ -2,6 +2,7 @@
 // The caller keeps every tensor alive, as in C++.
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/pair.h>
+#include <nanobind/stl/tuple.h>
 
 #include <exception>
 #include <utility>
@@ -18,6 +19,28 @@ Stream to_stream(std::uintptr_t handle) {
 
 Outputs to_outputs(const Array& out, const MaybeArray& lse) {
   return {to_tensor("out", out), to_tensor("lse", lse)};
+}
+
+/// The members of `Outputs`, `OutputGradients` and `InputGradients`, in their order.
+using OutputArrays = std::tuple<Array, Array, MaybeArray, MaybeArray>;
+using OutputGradientArrays = std::tuple<Array, MaybeArray>;
+using InputGradientArrays = std::tuple<Array, Array, Array, MaybeArray, MaybeArray>;
+
+Outputs to_outputs(const OutputArrays& arrays) {
+  const auto& [out, lse, routes, ungated] = arrays;
+  return {to_tensor("out", out), to_tensor("lse", lse), to_tensor("routes", routes),
+          to_tensor("ungated", ungated)};
+}
+
+OutputGradients to_gradients(const OutputGradientArrays& arrays) {
+  const auto& [out, lse] = arrays;
+  return {to_tensor("d_out", out), to_tensor("d_lse", lse)};
+}
+
+InputGradients to_gradients(const InputGradientArrays& arrays) {
+  const auto& [q, k, v, gate, fine_gate] = arrays;
+  return {to_tensor("dq", q), to_tensor("dk", k), to_tensor("dv", v), to_tensor("d_gate", gate),
+          to_tensor("d_fine_gate", fine_gate)};
 }
 
 PoolInputs to_pool_inputs(const Call& call) {
@@ -84,6 +107,7 @@ void bind_descriptions(nb::module_& module) {
 void bind_plans(nb::module_& module) {
   using C = const Call&;
   module.def("plan", [](C call) { return plan(call.inputs, call.options); });
+  module.def("plan_backward", [](C call) { return plan_backward(call.inputs, call.options); });
   module.def("plan_route", [](C call) { return plan_route(call.inputs, call.options); });
   module.def("plan_pool", [](C call) { return plan_pool(to_pool_inputs(call), call.options); });
   module.def("plan_select", [](C call, const MaybeArray& counts, std::int64_t first_block) {
@@ -97,6 +121,7 @@ void bind_plans(nb::module_& module) {
     return norm_rope_backward_bytes(to_tensor("x", x), kLayouts.parse(layout));
   });
   module.def("route_shape", &route_shape);
+  module.def("route_bits_shape", &route_bits_shape);
   module.def("order_shapes", &order_shapes);
   module.def("pool_shape", &pool_shape);
   module.def("calibrated_threshold", &calibrated_threshold);
@@ -110,6 +135,17 @@ void bind_stages(nb::module_& module) {
                         const MaybeArray& workspace, std::uintptr_t stream) {
     attention(plan, call.inputs, to_outputs(out, lse), to_buffer("workspace", workspace),
               to_stream(stream));
+  });
+  stage("forward", [](const Plan& plan, const Call& call, const OutputArrays& outputs,
+                      const MaybeArray& workspace, std::uintptr_t stream) {
+    attention(plan, call.inputs, to_outputs(outputs), to_buffer("workspace", workspace),
+              to_stream(stream));
+  });
+  stage("backward", [](const Plan& plan, const Call& call, const OutputArrays& outputs,
+                       const OutputGradientArrays& d_outputs, const InputGradientArrays& d_inputs,
+                       const MaybeArray& workspace, std::uintptr_t stream) {
+    backward(plan, call.inputs, to_outputs(outputs), to_gradients(d_outputs),
+             to_gradients(d_inputs), to_buffer("workspace", workspace), to_stream(stream));
   });
   stage("route", [](const Plan& plan, const Call& call, const Array& routes,
                     const MaybeArray& workspace, std::uintptr_t stream) {

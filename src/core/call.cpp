@@ -1,6 +1,7 @@
 #include "core/call.hpp"
 
 #include <bit>
+#include <tuple>
 
 #include "core/check/memory.hpp"
 
@@ -81,6 +82,12 @@ Vector vector_view(const std::optional<Tensor>& tensor) {
 CountsView counts_view(const std::optional<Tensor>& counts) {
   if (!counts) return {};
   return {static_cast<std::int32_t*>(counts->data), stride_of(*counts, 0), stride_of(*counts, 1)};
+}
+
+/// The first word of a call's route bits, if it has any, and the words to a batch entry.
+std::pair<std::uint32_t*, std::int64_t> words_of(const std::optional<Tensor>& bits) {
+  if (!bits || is_empty(*bits)) return {};
+  return {static_cast<std::uint32_t*>(bits->data), stride_of(*bits, 0)};
 }
 
 const float* factor_of(const Scale& scale) {
@@ -188,6 +195,12 @@ Task task_of(const Call& call, const Problem& problem, const KernelChoice& kerne
                        .means = optional_view(call.means),
                        .counts = counts_view(call.counts)},
             .queue = queue};
+  if (call.stage == Stage::kBackward) {
+    task.args.result = {};
+  } else {
+    task.sparse.ungated = optional_view(call.ungated);
+    std::tie(task.sparse.route_bits, task.sparse.route_batch_stride) = words_of(call.route_bits);
+  }
   if (call.routes) task.sparse.routes = static_cast<std::uint8_t*>(call.routes->data);
   if (call.query_order && call.key_order) {
     task.sparse.query_order = static_cast<std::int32_t*>(call.query_order->data);
@@ -200,6 +213,24 @@ Task task_of(const Call& call, const Problem& problem, const KernelChoice& kerne
   }
   if (inputs.requests) add_requests(*inputs.requests, task.keys, task.args);
   return task;
+}
+
+BackwardArgs backward_args(const Call& call, const Gradients& gradients) {
+  const auto view = [&](const std::optional<Tensor>& tensor) {
+    return tensor ? view_of(*tensor, call.layout) : View{};
+  };
+  const auto [route_bits, route_batch_stride] = words_of(call.route_bits);
+  return {.out = view(call.ungated ? call.ungated : call.out),
+          .lse = lse_view(call.lse),
+          .d_out = view(gradients.outputs.out),
+          .d_lse = lse_view(gradients.outputs.lse),
+          .route_bits = route_bits,
+          .dq = view(gradients.inputs.q),
+          .dk = view(gradients.inputs.k),
+          .dv = view(gradients.inputs.v),
+          .d_gate = view(gradients.inputs.gate),
+          .d_fine_gate = view(gradients.inputs.fine_gate),
+          .route_batch_stride = route_batch_stride};
 }
 
 }  // namespace fovea::detail

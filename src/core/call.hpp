@@ -4,19 +4,35 @@
 
 #include "core/check/tensors.hpp"
 #include "core/engine.hpp"
-#include "fovea/attention.hpp"
+#include "fovea/backward.hpp"
 
 namespace fovea::detail {
 
 /// The public function that is called.
-enum class Stage : std::uint8_t { kAttention, kPrepare, kAttend, kRoute, kPool, kSelect };
+enum class Stage : std::uint8_t {
+  kAttention,
+  kPrepare,
+  kAttend,
+  kRoute,
+  kPool,
+  kSelect,
+  kBackward
+};
+
+struct Gradients {
+  OutputGradients outputs;
+  InputGradients inputs;
+};
 
 struct Call {
   Stage stage = Stage::kAttention;
   Layout layout = Layout::kNHD;
   /// Only those that the stage reads. A Q, K or V of no dimensions is absent.
   Inputs inputs{};
-  std::optional<Tensor> out{}, lse{}, routes{}, means{}, counts{}, query_order{}, key_order{};
+  /// The members of `Outputs`, which a backward pass reads.
+  std::optional<Tensor> out{}, lse{}, route_bits{}, ungated{};
+  std::optional<Tensor> routes{}, means{}, counts{}, query_order{}, key_order{};
+  std::optional<Gradients> gradients{};
 };
 
 enum class Role : std::uint8_t { kRead, kWritten };
@@ -54,13 +70,28 @@ template <class C, class Visit>
 void for_each_tensor(C& call, Visit visit) {
   const auto given = [](auto& optional) { return optional ? &*optional : nullptr; };
   const auto shaped = [](auto& tensor) { return tensor.rank != 0 ? &tensor : nullptr; };
-  auto& [stage, layout, inputs, out, lse, routes, means, counts, query_order, key_order] = call;
+  auto& [stage, layout, inputs, out, lse, route_bits, ungated, routes, means, counts, query_order,
+         key_order, gradients] = call;
   auto& [q, k, v, mask, kv_lengths, gate, fine_gate, pattern, sinks, requests] = inputs;
   const int heads = layout == Layout::kHND ? 3 : 2;
   const int query_heads = requests ? 2 : heads;
+  const Role result = stage == Stage::kBackward ? Role::kRead : Role::kWritten;
 
-  visit({{"out"}, query_heads, Role::kWritten}, given(out));
-  visit({{"lse"}, 2, Role::kWritten}, given(lse));
+  if (gradients) {
+    auto& [d_out, d_lse] = gradients->outputs;
+    auto& [dq, dk, dv, d_gate, d_fine_gate] = gradients->inputs;
+    visit({{"d_outputs.out"}, query_heads}, &d_out);
+    visit({{"d_outputs.lse"}, 2}, given(d_lse));
+    visit({{"d_inputs.q"}, query_heads, Role::kWritten}, &dq);
+    visit({{"d_inputs.k"}, heads, Role::kWritten}, &dk);
+    visit({{"d_inputs.v"}, heads, Role::kWritten}, &dv);
+    visit({{"d_inputs.gate"}, heads, Role::kWritten}, given(d_gate));
+    visit({{"d_inputs.fine_gate"}, heads, Role::kWritten}, given(d_fine_gate));
+  }
+  visit({{"out"}, query_heads, result}, given(out));
+  visit({{"lse"}, 2, result}, given(lse));
+  visit({{"routes"}, 3, result}, given(route_bits));
+  visit({{"ungated"}, heads, result}, given(ungated));
   visit({{"routes"}, 3, Role::kWritten}, given(routes));
   visit({{"means"}, heads, Role::kWritten}, given(means));
   visit({{"counts"}, 0, Role::kWritten}, given(counts));
@@ -111,5 +142,7 @@ void check_device_header(const Engine& engine, const KvFormat& format, const voi
 /// What an engine needs of a call that has passed its checks.
 Task task_of(const Call& call, const Problem& problem, const KernelChoice& kernel, void* prepared,
              void* scratch, Queue queue);
+/// Likewise for a backward pass, which has `gradients`.
+BackwardArgs backward_args(const Call& call, const Gradients& gradients);
 
 }  // namespace fovea::detail

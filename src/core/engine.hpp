@@ -9,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include "core/backward.hpp"
 #include "core/sequences.hpp"
 #include "core/sparse/sparsity.hpp"
 #include "core/views.hpp"
@@ -67,6 +68,8 @@ struct Problem {
   float out_scale = 1;
   /// The output is E4M3, which saturates.
   bool fp8_output = false;
+  /// A backward pass must sum in a fixed order.
+  bool deterministic = false;
 };
 
 constexpr bool is_sparse(const Problem& problem) {
@@ -195,13 +198,18 @@ class Engine {
   /// they are wanted. If they are not, an engine may leave the work to `attend`.
   virtual void route(const Task& task) const = 0;
   virtual void attend(const Task& task) const = 0;
-  /// A part whose LSE is -inf adds nothing, whatever its output holds.
+  /// A part whose LSE is -inf adds nothing, whatever its output holds. No parts give zeros.
   virtual void finish(std::span<const Result> parts, const Shape& shape, const Result& merged,
                       Queue queue) const = 0;
   /// Writes `SparseArgs::means` and `counts` for K, with the arithmetic of `prepare`.
   virtual void pool(const Task& task) const = 0;
   /// Writes `SparseArgs::query_order` and `key_order`. Only an order by content has a workspace.
   virtual void order(const Task& task) const = 0;
+  /// For a problem that is not quantized, and has queries and keys. `scratch_bytes` is the whole
+  /// workspace. Throws NotImplementedError if this engine has no kernel for it.
+  [[nodiscard]] virtual KernelChoice choose_backward(const Problem& problem) const = 0;
+  /// The task has no prepared buffer, pattern or result.
+  virtual void backward(const Task& task, const BackwardArgs& args) const = 0;
   virtual void norm_rope(const NormRopeArgs& args, Queue queue) const = 0;
   virtual void norm_rope_backward(const NormRopeBackwardArgs& args, Queue queue) const = 0;
   /// Waits for the queue and copies device memory to the host, for FOVEA_CHECK. Returns false,

@@ -20,10 +20,32 @@ Result check_result(const Outputs& result, int part, const Tensor& like, Layout 
   return {.out = view_of(result.out, layout), .lse = lse_view(result.lse)};
 }
 
+void check_contiguous(Name name, const Tensor& tensor, DType dtype, const char* axes, Dims shape,
+                      const Place& place) {
+  check_typed(name, tensor, dtype, place);
+  check_shape(name, tensor, axes, shape);
+  if (is_empty(tensor)) return;
+  std::int64_t stride = 1;
+  for (int axis = tensor.rank - 1; axis >= 0; stride *= shape[axis--]) {
+    if (shape[axis] > 1 && tensor.strides[axis] != stride) {
+      fail(name, " has strides ", strides_of(tensor), "; it must be contiguous");
+    }
+  }
+}
+
+/// Checks the type, shape and device of a tensor that goes with `like`, an input of that `owner`.
+void check_like(Name name, const Tensor& tensor, Name owner, const Tensor& like) {
+  const Place place{like.device, owner};
+  check_typed(name, tensor, like.dtype, place);
+  check_same_shape(name, tensor, like, place);
+}
+
+bool has_gates(const Inputs& inputs) { return inputs.gate || inputs.fine_gate; }
+
 /// Checks the outputs of `attention` or `attend`, and adds them to the call.
-void add_outputs(const Outputs& outputs, Call& call) {
+void add_outputs(const Plan& plan, const Outputs& outputs, Call& call) {
   const Inputs& inputs = call.inputs;
-  if (outputs.lse && (inputs.gate || inputs.fine_gate)) {
+  if (outputs.lse && has_gates(inputs) && !outputs.ungated) {
     fail(inputs.gate ? "gate" : "fine_gate", " is given with return_lse, but a gated output is no ",
          "softmax and has no LSE; leave out one of the two");
   }
@@ -37,21 +59,62 @@ void add_outputs(const Outputs& outputs, Call& call) {
     fail<TypeError>("out has dtype ", outputs.out.dtype, "; expected float32 or that of q, ",
                     inputs.q.dtype);
   }
+  if (outputs.routes) {
+    check_contiguous({"routes"}, *outputs.routes, DType::kInt32,
+                     "[batch, heads, query blocks, ceil(key blocks / 32)]", route_bits_shape(plan),
+                     place_of(inputs));
+  }
+  if (outputs.ungated) {
+    if (!has_gates(inputs)) fail("ungated is given but there is no gate; leave it out");
+    check_like({"ungated"}, *outputs.ungated, {"q"}, inputs.q);
+  }
   call.out = outputs.out;
   call.lse = outputs.lse;
+  call.route_bits = outputs.routes;
+  call.ungated = outputs.ungated;
 }
 
-void check_contiguous(Name name, const Tensor& tensor, DType dtype, const char* axes, Dims shape,
-                      const Place& place) {
-  check_typed(name, tensor, dtype, place);
-  check_shape(name, tensor, axes, shape);
-  if (is_empty(tensor)) return;
-  std::int64_t stride = 1;
-  for (int axis = tensor.rank - 1; axis >= 0; stride *= shape[axis--]) {
-    if (shape[axis] > 1 && tensor.strides[axis] != stride) {
-      fail(name, " has strides ", strides_of(tensor), "; it must be contiguous");
-    }
+/// Checks what a backward pass reads of the forward one's outputs, and adds that to the call.
+void add_saved_outputs(const Plan& plan, Outputs outputs, Call& call) {
+  const auto require = [](bool present, const char* name) {
+    if (!present) fail(name, " is missing; backward needs it from this call's forward pass");
+  };
+  require(outputs.lse.has_value(), "lse");
+  require(outputs.routes || !is_sparse(plan.data().problem), "routes");
+  require(outputs.ungated || !has_gates(call.inputs), "ungated");
+  if (outputs.ungated) outputs.out = *outputs.ungated;
+  check_like({outputs.ungated ? "ungated" : "out"}, outputs.out, {"q"}, call.inputs.q);
+  add_outputs(plan, outputs, call);
+  if (outputs.ungated) call.out.reset();
+}
+
+void check_gradients(const Gradients& gradients, const Inputs& inputs, const Outputs& outputs) {
+  const auto check_optional = [](Name name, const std::optional<Tensor>& tensor, Name owner,
+                                 const std::optional<Tensor>& like) {
+    if (!tensor) return;
+    if (!like) fail(name, " is given but ", owner, " is not; leave it out");
+    check_like(name, *tensor, owner, *like);
+  };
+  const InputGradients& d = gradients.inputs;
+  check_like({"d_outputs.out"}, gradients.outputs.out, {"q"}, inputs.q);
+  check_optional({"d_outputs.lse"}, gradients.outputs.lse, {"lse"}, outputs.lse);
+  check_like({"d_inputs.q"}, d.q, {"q"}, inputs.q);
+  check_like({"d_inputs.k"}, d.k, {"k"}, inputs.k);
+  check_like({"d_inputs.v"}, d.v, {"v"}, inputs.v);
+  check_optional({"d_inputs.gate"}, d.gate, {"gate"}, inputs.gate);
+  check_optional({"d_inputs.fine_gate"}, d.fine_gate, {"fine_gate"}, inputs.fine_gate);
+}
+
+/// For a call without a single score. A merge of no parts is zero.
+void clear_gradients(const PlanData& plan, const BackwardArgs& args, Queue queue) {
+  const auto clear = [&](const View& gradient, const Shape& shape) {
+    if (gradient.data == nullptr || !has_rows(shape)) return;
+    plan.engine->finish({}, shape, {.out = gradient, .lse = {}}, queue);
+  };
+  for (const View& gradient : {args.dq, args.d_gate, args.d_fine_gate}) {
+    clear(gradient, stored_queries(plan.problem));
   }
+  for (const View& gradient : {args.dk, args.dv}) clear(gradient, stored_keys(plan.problem));
 }
 
 void check_fits_format(const Inputs& inputs, Layout layout, const KvFormat& given,
@@ -137,8 +200,30 @@ void run_routes(const Plan& plan, Call call, const Tensor& routes, Buffer worksp
 void attention(const Plan& plan, const Inputs& inputs, const Outputs& outputs, Buffer workspace,
                Stream stream) {
   Call call = planned_call(plan, Stage::kAttention, inputs);
-  add_outputs(outputs, call);
+  add_outputs(plan, outputs, call);
   run(plan.data(), call, workspace, stream);
+}
+
+void backward(const Plan& plan, const Inputs& inputs, const Outputs& outputs,
+              const OutputGradients& d_outputs, const InputGradients& d_inputs, Buffer workspace,
+              Stream stream) {
+  const PlanData& data = plan.data();
+  Call call = planned_call(plan, Stage::kBackward, inputs);
+  call.inputs.pattern.reset();  // The routes stand for it.
+  add_saved_outputs(plan, outputs, call);
+  const Gradients& gradients = call.gradients.emplace(d_outputs, d_inputs);
+  check_gradients(gradients, inputs, outputs);
+  check_memory(call, {"workspace"}, used_bytes({"workspace"}, workspace, data.workspace_bytes),
+               nullptr);
+  const Queue queue{inputs.q.device, stream};
+  if (data.passes == 0) return clear_gradients(data, backward_args(call, gradients), queue);
+  check_still_in_place(data, call.inputs);
+  check_device_data(*data.engine, data.problem, call.inputs, queue);
+  for (int pass = 0; pass < data.passes; ++pass) {
+    const Call part = heads_of_pass(call, pass, data.passes);
+    data.engine->backward(task_of(part, data.pass, data.kernel, nullptr, workspace.data, queue),
+                          backward_args(part, part.gradients.value_or(gradients)));
+  }
 }
 
 void route(const Plan& plan, const Inputs& inputs, const Tensor& routes, Buffer workspace,
@@ -212,7 +297,7 @@ void attend(const Plan& plan, const Inputs& inputs, Buffer prepared, const Outpu
             Buffer workspace, Stream stream) {
   const PlanData& data = plan.data();
   Call call = planned_call(plan, Stage::kAttend, inputs);
-  add_outputs(outputs, call);
+  add_outputs(plan, outputs, call);
   const Tensor used = used_bytes({"workspace"}, workspace, data.workspace_bytes);
   const Tensor keys = used_bytes({"prepared"}, prepared, data.problem.kv.bytes);
   if (data.passes == 0) return;
@@ -231,6 +316,9 @@ void finish(std::span<const Outputs> parts, const Outputs& outputs, Layout layou
   const Tensor& first = parts.front().out;
   const Place place{first.device, {"out", 0}};
   const Shape shape = check_activation(place.owner, first, layout, place);
+  if (outputs.routes || outputs.ungated) {
+    fail(outputs.routes ? "routes" : "ungated", " is given but finish writes none; leave it out");
+  }
   const Result merged = check_result(outputs, -1, first, layout, place);
   MemoryCheck memory;
   memory.writes({"out"}, outputs.out);

@@ -3,6 +3,9 @@ add_library(fovea_cpu OBJECT
   ../ops/norm_rope/cpu.cpp
   attend/attend.cpp
   attend/query_tile.cpp
+  backward/backward.cpp
+  backward/coarse.cpp
+  backward/sums.cpp
   engine.cpp
   finish/merge.cpp
   kernels/portable.cpp

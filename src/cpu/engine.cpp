@@ -31,6 +31,26 @@ std::optional<int> forced_kernel() {
       "\", which is no kernel that this processor can run; unset it or use one of: " + names);
 }
 
+/// The kernel and the threads for so many `jobs`. The kernel's name ends in `work`.
+detail::KernelChoice choose_kernel(const std::string& work, std::int64_t jobs) {
+  const std::optional<int> forced = forced_kernel();
+  const int index = forced.value_or(0);
+  const std::string& name = runnable_kernels()[index].name;
+  const auto threads = static_cast<int>(std::clamp<std::int64_t>(jobs, 1, omp_get_max_threads()));
+  const std::string why = forced ? std::string("the kernel that ") + kKernelVariable + " names"
+                                 : "the fastest kernel that this processor can run";
+  return {.name = name + "_" + work,
+          .reason = name + " is " + why + ". It runs on " + std::to_string(threads) +
+                    (threads == 1 ? " thread." : " threads."),
+          .token = threads * kKernelSlots + index};
+}
+
+int threads_of(const detail::KernelChoice& choice) { return choice.token / kKernelSlots; }
+
+const Kernel& kernel_of(const detail::KernelChoice& choice) {
+  return *runnable_kernels()[choice.token % kKernelSlots].kernel;
+}
+
 class CpuEngine final : public detail::Engine {
  public:
   [[nodiscard]] Backend backend() const override { return Backend::kCpu; }
@@ -48,19 +68,11 @@ class CpuEngine final : public detail::Engine {
   }
 
   [[nodiscard]] detail::KernelChoice choose(const detail::Problem& problem) const override {
-    const std::optional<int> forced = forced_kernel();
-    const int index = forced.value_or(0);
-    const std::string& name = runnable_kernels()[index].name;
-    const auto threads =
-        static_cast<int>(std::clamp<std::int64_t>(tile_count(problem), 1, omp_get_max_threads()));
-    const std::string why = forced ? std::string("the kernel that ") + kKernelVariable + " names"
-                                   : "the fastest kernel that this processor can run";
-    return {.name = name + "_" + arithmetic_of(problem.kv) + problem.sparse.suffix,
-            .reason = name + " is " + why + ". It runs on " + std::to_string(threads) +
-                      (threads == 1 ? " thread." : " threads."),
-            .prepared_bytes = Prepared(problem, nullptr).bytes,
-            .scratch_bytes = threads * scratch_bytes_per_thread(problem),
-            .token = threads * kKernelSlots + index};
+    detail::KernelChoice choice =
+        choose_kernel(arithmetic_of(problem.kv) + problem.sparse.suffix, tile_count(problem));
+    choice.prepared_bytes = Prepared(problem, nullptr).bytes;
+    choice.scratch_bytes = threads_of(choice) * scratch_bytes_per_thread(problem);
+    return choice;
   }
 
   void prepare(const detail::Task& task) const override { prepare_blocks(task); }
@@ -71,8 +83,7 @@ class CpuEngine final : public detail::Engine {
   }
 
   void attend(const detail::Task& task) const override {
-    const int token = task.kernel.token;
-    run_tiles(task, *runnable_kernels()[token % kKernelSlots].kernel, token / kKernelSlots);
+    run_tiles(task, kernel_of(task.kernel), threads_of(task.kernel));
   }
 
   void finish(std::span<const detail::Result> parts, const detail::Shape& shape,
@@ -83,6 +94,18 @@ class CpuEngine final : public detail::Engine {
   void pool(const detail::Task& task) const override { pool_blocks(task); }
 
   void order(const detail::Task& task) const override { write_orders(task); }
+
+  [[nodiscard]] detail::KernelChoice choose_backward(
+      const detail::Problem& problem) const override {
+    detail::KernelChoice choice =
+        choose_kernel(std::string("backward") + problem.sparse.suffix, backward_job_count(problem));
+    choice.scratch_bytes = backward_bytes(problem, threads_of(choice));
+    return choice;
+  }
+
+  void backward(const detail::Task& task, const detail::BackwardArgs& args) const override {
+    run_backward(task, args, kernel_of(task.kernel), threads_of(task.kernel));
+  }
 
   void norm_rope(const detail::NormRopeArgs& args, detail::Queue /*queue*/) const override {
     norm_rope_tokens(args);

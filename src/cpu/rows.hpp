@@ -32,6 +32,19 @@ inline Quad load_quad(const float* source) {
 }
 inline void store_quad(float* target, Quad quad) { std::memcpy(target, &quad, sizeof quad); }
 
+inline float dot(const float* a, const float* b, int count) {
+  Quad sums{};
+  int i = 0;
+  for (; i + 4 <= count; i += 4) sums += load_quad(a + i) * load_quad(b + i);
+  for (; i < count; ++i) sums[0] += a[i] * b[i];
+  return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+}
+
+inline void add_scaled(float* sums, const float* row, float factor, int count) {
+#pragma omp simd
+  for (int i = 0; i < count; ++i) sums[i] += factor * row[i];
+}
+
 /// One token of one head.
 struct Place {
   std::int64_t batch, token, head;

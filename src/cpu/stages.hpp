@@ -18,6 +18,12 @@ std::size_t scratch_bytes_per_thread(const detail::Problem& problem);
 /// Finds each tile's route, and attends along it or, with `routes_only`, writes it.
 void run_tiles(const detail::Task& task, const Kernel& kernel, int threads);
 
+/// How many pieces a backward pass can work on at once.
+std::int64_t backward_job_count(const detail::Problem& problem);
+std::size_t backward_bytes(const detail::Problem& problem, int threads);
+void run_backward(const detail::Task& task, const detail::BackwardArgs& args, const Kernel& kernel,
+                  int threads);
+
 void merge_parts(std::span<const detail::Result> parts, const detail::Shape& shape,
                  const detail::Result& merged);
 

@@ -166,6 +166,10 @@ class GpuEngine final : public detail::Engine {
   }
 
   void attend(const Task& task) const override {
+    if (task.sparse.route_bits != nullptr || task.sparse.ungated.data != nullptr) {
+      fail<NotImplementedError>("routes or ungated is given, but backend ", backend(),
+                                " writes neither");
+    }
     const DeviceScope scope(task.queue.device.index);
     const bool has_routes = task.problem.sparse.walk == Walk::kRouted;
     (has_routes ? routed::attend : attend_in_order)(task, family_, multiprocessors_,
@@ -186,6 +190,16 @@ class GpuEngine final : public detail::Engine {
   void order(const Task& task) const override {
     const DeviceScope scope(task.queue.device.index);
     routed::order(task, stream_of(task.queue));
+  }
+
+  [[nodiscard]] detail::KernelChoice choose_backward(
+      const detail::Problem& /*problem*/) const override {
+    fail<NotImplementedError>("backend is ", backend(), ", for which fovea has no backward pass; ",
+                              "train this call with PyTorch's attention");
+  }
+
+  void backward(const Task& /*task*/, const detail::BackwardArgs& /*args*/) const override {
+    fail<NotImplementedError>("backend ", backend(), " has no backward kernel");
   }
 
   void norm_rope(const detail::NormRopeArgs& args, Queue queue) const override {

@@ -28,8 +28,8 @@ class MemoryCheck {
  private:
   void check_apart(const Footprint& other) const;
 
-  /// The output, the LSE and the workspace.
-  std::array<Footprint, 3> written_{};
+  /// At most five gradients and the workspace.
+  std::array<Footprint, 6> written_{};
   std::size_t count_ = 0;
 };
 

@@ -88,8 +88,38 @@ bool reads_keys_in_place(const Engine& engine, const Problem& problem, const Cal
 
 /// Plans `attention` or `route`, which both start from the caller's K.
 Plan plan_whole(Stage stage, const Inputs& given, const Options& options) {
-  const Layout layout = options.layout;
-  const Call call{.stage = stage, .layout = layout, .inputs = inputs_of(stage, given)};
+  const Call call{.stage = stage, .layout = options.layout, .inputs = inputs_of(stage, given)};
+  Problem problem = check_call(call, options);
+  const Engine& engine = fit_to_engine(problem, call, options.backend);
+  int passes = stage == Stage::kRoute ? int{problem.kv.tokens > 0} : count_passes(problem);
+  if (!has_rows(stored_queries(problem))) passes = 0;
+  return make_plan(engine, problem, call, options.backend, passes);
+}
+
+const char* function_of(Stage stage) {
+  switch (stage) {
+    case Stage::kPrepare:
+      return "prepare";
+    case Stage::kAttend:
+      return "attend";
+    case Stage::kRoute:
+      return "route";
+    case Stage::kPool:
+      return "pool";
+    case Stage::kSelect:
+      return "select";
+    case Stage::kBackward:
+      return "backward";
+    case Stage::kAttention:
+      break;
+  }
+  return "attention";
+}
+
+}  // namespace
+
+Problem check_call(const Call& call, const Options& options) {
+  const Layout layout = call.layout;
   const Inputs& inputs = call.inputs;
   const Place place = place_of(inputs);
   Problem problem = inputs.requests ? check_requests(inputs, *inputs.requests, options)
@@ -115,37 +145,19 @@ Plan plan_whole(Stage stage, const Inputs& given, const Options& options) {
   // V's mean would take in values that such a mask hides, and round the visible ones coarsely.
   if (problem.dense_mask) kv.smooth_v = false;
   problem.sparse = plan_sparsity(problem, call, options);
-  problem.sparse.routes_only = stage == Stage::kRoute;
+  problem.sparse.routes_only = call.stage == Stage::kRoute;
+  return problem;
+}
 
-  const Engine& engine = engine_for(options.backend, place.device);
+const Engine& fit_to_engine(Problem& problem, const Call& call, Backend requested) {
+  const Engine& engine = engine_for(requested, call.inputs.q.device);
+  KvFormat& kv = problem.kv;
   kv.backend = engine.backend();
   kv.in_place = reads_keys_in_place(engine, problem, call);
   kv = engine.complete(kv);
   problem.q_in_place = reads_queries_in_place(engine, problem, call);
-  int passes = stage == Stage::kRoute ? int{kv.tokens > 0} : count_passes(problem);
-  if (!has_rows(stored_queries(problem))) passes = 0;
-  return make_plan(engine, problem, call, options.backend, passes);
+  return engine;
 }
-
-const char* function_of(Stage stage) {
-  switch (stage) {
-    case Stage::kPrepare:
-      return "prepare";
-    case Stage::kAttend:
-      return "attend";
-    case Stage::kRoute:
-      return "route";
-    case Stage::kPool:
-      return "pool";
-    case Stage::kSelect:
-      return "select";
-    case Stage::kAttention:
-      break;
-  }
-  return "attention";
-}
-
-}  // namespace
 
 Plan make_plan(const Engine& engine, const Problem& problem, const Call& call, Backend requested,
                int passes) {
@@ -153,12 +165,15 @@ Plan make_plan(const Engine& engine, const Problem& problem, const Call& call, B
   for_each_tensor(plan->call, [](Argument, Tensor* tensor) {
     if (tensor != nullptr) tensor->data = nullptr;
   });
+  const bool is_backward = call.stage == Stage::kBackward;
   if (passes == 0) {
-    plan->kernel = {.name = "none", .reason = "The output is empty, so nothing runs."};
+    plan->kernel = {.name = "none",
+                    .reason = is_backward ? "No query has a key, so every gradient is zero."
+                                          : "The output is empty, so nothing runs."};
     return Plan(std::move(plan));
   }
   plan->pass = problem_of_pass(engine, problem, passes);
-  plan->kernel = engine.choose(plan->pass);
+  plan->kernel = is_backward ? engine.choose_backward(plan->pass) : engine.choose(plan->pass);
   Arena workspace(call.stage == Stage::kAttend ? 0 : plan->kernel.prepared_bytes);
   plan->scratch_offset = workspace.take(plan->kernel.scratch_bytes);
   plan->workspace_bytes = workspace.size();
@@ -189,6 +204,7 @@ Inputs inputs_of(Stage stage, const Inputs& inputs) {
     case Stage::kAttention:
     case Stage::kPool:
     case Stage::kSelect:
+    case Stage::kBackward:
       break;
   }
   return inputs;
@@ -247,6 +263,18 @@ std::array<std::int64_t, 4> route_shape(const Plan& plan) {
   if (!is_sparse(problem)) fail("plan is for dense attention; only a sparse plan has routes");
   return {problem.q.batch, problem.q.heads, problem.sparse.blocks(problem.q.tokens),
           problem.sparse.blocks(problem.kv.tokens)};
+}
+
+std::array<std::int64_t, 4> route_bits_shape(const Plan& plan) {
+  const Problem& problem = plan.data().problem;
+  if (problem.sparse.walk != Sparsity::Walk::kRouted) {
+    fail("routes is wanted but ", is_sparse(problem) ? problem.sparse.name : "dense attention",
+         " follows none; leave it out");
+  }
+  const Ordering& order = problem.sparse.order;
+  return {problem.q.batch, problem.q.heads,
+          ceil_div<std::int64_t>(order.slots(problem.q.tokens), kBlock),
+          ceil_div<std::int64_t>(order.slots(problem.kv.tokens), std::int64_t{kBlock} * kWordBits)};
 }
 
 std::array<std::array<std::int64_t, 3>, 2> order_shapes(const Plan& plan) {
@@ -322,6 +350,10 @@ std::string Plan::reason() const {
                          ? concat("Tensors on ", device, " use backend ", backend(), ". ")
                          : concat("Backend ", backend(), " was asked for. ");
   text += data_->kernel.reason;
+  if (data_->call.stage == Stage::kBackward) {
+    if (data_->passes > 1) text += concat(" The heads take ", data_->passes, " passes.");
+    return text;
+  }
   if (problem.sparse.means) text.append(" ").append(problem.sparse.name) += " chooses the routes.";
   if (data_->passes > 1) text += " The heads take two passes, which halves the workspace.";
   if (problem.kv.key_mask != KeyMask::kNone) {

@@ -15,7 +15,7 @@ struct PlanData {
   Backend requested = Backend::kAuto;
   const Engine* engine = nullptr;
   Problem problem;
-  /// None if there is nothing to write. Only `attention` may take several.
+  /// None if there is nothing to write. Only `attention` and `backward` may take several.
   int passes = 0;
   /// What `kernel` computes in each.
   Problem pass{};
@@ -24,6 +24,11 @@ struct PlanData {
   std::size_t scratch_offset = 0;
   std::size_t workspace_bytes = 0;
 };
+
+/// Checks a call that starts from the caller's Q, K and V, and says what it computes.
+Problem check_call(const Call& call, const Options& options);
+/// Finds the engine for such a problem, and records how that will read its tensors.
+const Engine& fit_to_engine(Problem& problem, const Call& call, Backend requested);
 
 /// Chooses the kernel, and lays out the workspace.
 Plan make_plan(const Engine& engine, const Problem& problem, const Call& call, Backend requested,

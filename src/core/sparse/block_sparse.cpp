@@ -5,8 +5,6 @@
 namespace fovea::detail {
 namespace {
 
-constexpr std::int64_t kWordBits = 32;
-
 /// The batch axis of `pattern.blocks`: negative if it is left out, as leading axes may be.
 int batch_axis(const BlockPattern& pattern) {
   return pattern.blocks.rank - (pattern.format == PatternFormat::kBsr ? 3 : 4);
@@ -64,7 +62,7 @@ void check_pattern(const BlockPattern& pattern, const Problem& problem, int bloc
          " = ", Dims(shape), ". The batch axis may be 1, and the head axis 1 or the key heads, ",
          problem.kv.heads);
   };
-  const std::int64_t words = ceil_div(columns, kWordBits);
+  const std::int64_t words = ceil_div<std::int64_t>(columns, kWordBits);
   switch (pattern.format) {
     case PatternFormat::kMask:
       return require(broadcasts(2, rows) && broadcasts(3, columns),

@@ -17,6 +17,9 @@ constexpr std::int64_t kMaxSparseKeys = kMaxSparseBlocks * kBlock;
 /// A voted walk decides on tiles of kBlock queries by this many keys, counted from key 0.
 constexpr int kSkipKeys = 128;
 
+/// Blocks to a word of a route's bits.
+constexpr int kWordBits = 32;
+
 /// The default is dense attention.
 struct Sparsity {
   /// How the loop comes by its key blocks: it takes all that a query can see; it scores all, and
@@ -93,6 +96,12 @@ struct SparseArgs {
   PatternView pattern{};
   View k_summary{}, v_summary{};
   View gate{}, fine_gate{};
+  /// What `attend` also writes for a backward pass. The routes as bits, in blocks of kBlock slots
+  /// each way: [H,Nq,ceil(Nk/32)] for each batch entry, contiguous, and every word set.
+  std::uint32_t* route_bits = nullptr;
+  std::int64_t route_batch_stride = 0;
+  /// The result before the gates, in Q's type.
+  View ungated{};
   /// What `route` and `select` write: contiguous [B,H,Nq,Nk], every byte set to 0 or 1.
   std::uint8_t* routes = nullptr;
   /// What `order` writes: contiguous [B,H,slots] and [B,Hkv,slots].

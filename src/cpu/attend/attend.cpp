@@ -6,6 +6,7 @@
 
 #include "cpu/attend/loop.hpp"
 #include "cpu/prepare/prepared.hpp"
+#include "cpu/route/bits.hpp"
 #include "cpu/route/route.hpp"
 #include "cpu/stages.hpp"
 
@@ -67,14 +68,16 @@ class Worker {
   void attend(const TileJob& job) {
     const bool foreign = job.args.check_header &&
                          std::memcmp(job.args.prepared, &job.problem.kv, sizeof(KvFormat)) != 0;
+    const detail::SparseArgs& args = routing_.args;
+    Gates gates{.gate = args.gate, .fine_gate = args.fine_gate, .ungated = args.ungated};
     if (foreign || !job.has_valid_length() || !find_route(job)) {
-      for (int i = 0; i < job.count; ++i) {
-        fill_result(job.args.result, job.query(i), job.head_dim(), kNaN, kNaN);
-      }
+      for (int i = 0; i < job.count; ++i) fill_query(job, gates, i, kNaN, kNaN);
       return;
     }
+    if (args.route_bits != nullptr) {
+      RouteBits(job.problem, args.route_batch_stride).write(job, routing_.route, args.route_bits);
+    }
     walk(job);
-    Gates gates{.gate = routing_.args.gate, .fine_gate = routing_.args.fine_gate};
     if (!job.problem.sparse.coarse) return loop_.close(job, gates);
     const Row coarse = coarse_attention(job, routing_);
     gates.coarse = coarse.data();
@@ -131,6 +134,9 @@ void run_tiles(const detail::Task& task, const Kernel& kernel, int threads) {
   const Prepared prepared(problem, task.keys.prepared);
   const Scratch scratch(problem);
   const Tiling tiling(problem);
+  if (task.sparse.route_bits != nullptr) {
+    RouteBits(problem, task.sparse.route_batch_stride).clear(problem, task.sparse.route_bits);
+  }
 #pragma omp parallel num_threads(threads)
   {
     Worker worker(

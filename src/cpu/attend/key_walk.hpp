@@ -16,6 +16,26 @@ concept KeyWalk = requires(const W walk, int step) {
   { walk.biases(step) } -> std::same_as<const Biases&>;
 };
 
+/// The first `count` keys of a step, in a buffer with the job's storage.
+template <KeyWalk Walk>
+KeyBlock block_of(const TileJob& job, const void* prepared, const Walk& walk, int step,
+                  ScoreRow* scores, int count) {
+  const KvStorage& storage = job.storage;
+  const int index = walk.block(step);
+  const int next = walk.block(std::min(step + 1, walk.steps() - 1));
+  const std::size_t start = storage.block_at(job.first.batch, job.kv_head, index);
+  return {
+      .keys = &object_at<std::byte>(prepared, start),
+      .key_scales = job.problem.kv.quantized
+                        ? &object_at<float>(prepared, start + storage.key_scales)
+                        : nullptr,
+      .values = &object_at<std::byte>(prepared, start + storage.values),
+      .scores = scores,
+      .count = count,
+      .ahead = (next - index) * static_cast<std::ptrdiff_t>(storage.block_bytes),
+  };
+}
+
 /// The blocks from the first key that the tile can see to the last: dense, causal and windowed
 /// attention.
 class RangeWalk {

@@ -79,24 +79,10 @@ class Loop {
   /// the result's `count` is zero.
   template <KeyWalk Walk>
   KeyBlock score(const TileJob& job, const Walk& walk, int step, int row) {
-    const int index = walk.block(step);
-    mask_.read(job, index, walk.biases(step));
+    mask_.read(job, walk.block(step), walk.biases(step));
     if (mask_.keys() == 0) return {};
-
-    const KvStorage& storage = job.storage;
-    const void* prepared = job.args.prepared;
-    const std::size_t start = storage.block_at(job.first.batch, job.kv_head, index);
-    const int next = walk.block(std::min(step + 1, walk.steps() - 1));
-    const KeyBlock block{
-        .keys = &object_at<std::byte>(prepared, start),
-        .key_scales = job.problem.kv.quantized
-                          ? &object_at<float>(prepared, start + storage.key_scales)
-                          : nullptr,
-        .values = &object_at<std::byte>(prepared, start + storage.values),
-        .scores = tile_.scores + row,
-        .count = mask_.keys(),
-        .ahead = (next - index) * static_cast<std::ptrdiff_t>(storage.block_bytes),
-    };
+    const KeyBlock block =
+        block_of(job, job.args.prepared, walk, step, tile_.scores + row, mask_.keys());
     kernel_.score(tile_, block);
     if (job.problem.softcap != 0) kernel_.cap(tile_, block, job.problem.softcap * detail::kLog2E);
     mask_.apply(job, block.scores);
@@ -147,6 +133,7 @@ class Tiling {
         count_(problem.q.batch * problem.q.heads * per_head_) {}
 
   [[nodiscard]] std::int64_t count() const { return count_; }
+  [[nodiscard]] std::int64_t per_head() const { return per_head_; }
 
   /// Head by head, so that threads share its keys in the cache; within a head from the last tile,
   /// which is the longest when causal. Past the end of a packed request a tile has no queries.

@@ -1,7 +1,5 @@
 #include "cpu/attend/query_tile.hpp"
 
-#include "cpu/columns.hpp"
-
 namespace fovea::cpu {
 namespace {
 
@@ -28,18 +26,6 @@ void quantize(const TileJob& job, const Kernel& kernel, Columns& queries, int la
   for (int i = 0; i < kPanel; ++i) {
     tile.factor[lane + i] *= scales[i] / rotation_gain;
     if (coding == Coding::kInt8) tile.excess[lane + i] = kKeyOffset * static_cast<int>(sums[i]);
-  }
-}
-
-void store_queries(const Kernel& kernel, const Columns& queries, int lane, Tile& tile) {
-  void* target = &tile.queries[0][lane];
-  constexpr std::size_t kPitchBytes = sizeof tile.queries[0];
-  if (tile.key_coding == Coding::kBFloat16 && kernel.multiplies_bf16) {
-    queries.pack_as<Bf16>(target, kPitchBytes);
-  } else if (tile.key_coding == Coding::kInt8 && kernel.multiplies_int8) {
-    queries.pack_as<Int8<0>>(target, kPitchBytes);
-  } else {
-    queries.pack_as<Fp32>(target, kPitchBytes);
   }
 }
 
@@ -76,8 +62,8 @@ void write_query(const TileJob& job, const Tile& tile, const Gates& gates, int l
   const float sum = tile.sum[lane];
   const detail::SinksView& sinks = job.args.sinks;
   const float sink = sinks.data != nullptr ? sinks.data[query.head * sinks.stride] : -kInfinity;
-  if (std::isnan(sum) || std::isnan(sink)) return fill_result(result, query, channels, kNaN, kNaN);
-  if (sum == 0) return fill_result(result, query, channels, 0, sink);
+  if (std::isnan(sum) || std::isnan(sink)) return fill_query(job, gates, lane, kNaN, kNaN);
+  if (sum == 0) return fill_query(job, gates, lane, 0, sink);
 
   const float share = 1 / tile.rounded_sum[lane];
   for (int c = 0; c < channels; ++c) row[c] *= share;
@@ -96,12 +82,25 @@ void write_query(const TileJob& job, const Tile& tile, const Gates& gates, int l
   if (gain != 1) {
     for (int c = 0; c < channels; ++c) row[c] *= gain;
   }
+  if (gates.ungated.data != nullptr) store_row(gates.ungated, query, channels, row.data());
   blend(gates, query, channels, row);
   store_row(result.out, query, channels, row.data());
   if (result.lse.data != nullptr) result.lse.at(query.batch, query.token, query.head) = lse;
 }
 
 }  // namespace
+
+void store_queries(const Kernel& kernel, const Columns& queries, int lane, Tile& tile) {
+  void* target = &tile.queries[0][lane];
+  constexpr std::size_t kPitchBytes = sizeof tile.queries[0];
+  if (tile.key_coding == Coding::kBFloat16 && kernel.multiplies_bf16) {
+    queries.pack_as<Bf16>(target, kPitchBytes);
+  } else if (tile.key_coding == Coding::kInt8 && kernel.multiplies_int8) {
+    queries.pack_as<Int8<0>>(target, kPitchBytes);
+  } else {
+    queries.pack_as<Fp32>(target, kPitchBytes);
+  }
+}
 
 LseOffsets open_tile(const TileJob& job, const Kernel& kernel, Tile& tile) {
   const KvStorage& storage = job.storage;
@@ -129,6 +128,12 @@ LseOffsets open_tile(const TileJob& job, const Kernel& kernel, Tile& tile) {
     store_queries(kernel, queries, lane, tile);
   }
   return offsets;
+}
+
+void fill_query(const TileJob& job, const Gates& gates, int index, float out, float lse) {
+  fill_result(job.args.result, job.query(index), job.head_dim(), out, lse);
+  if (gates.ungated.data == nullptr) return;
+  fill_result({.out = gates.ungated, .lse = {}}, job.query(index), job.head_dim(), out, lse);
 }
 
 void close_tile(const TileJob& job, const LseOffsets& offsets, const Tile& tile,

@@ -1,6 +1,7 @@
 // The two ends of a tile's life: its queries come in, and its results go out.
 #pragma once
 
+#include "cpu/columns.hpp"
 #include "cpu/prepare/slots.hpp"
 #include "cpu/prepare/storage.hpp"
 
@@ -65,14 +66,21 @@ struct TileJob {
 /// The blend of a tile's result with its coarse term. Null `data` leaves a gate out.
 struct Gates {
   detail::View gate, fine_gate;
+  /// Where the result goes before the blend, if it is wanted.
+  detail::View ungated;
   const float* coarse = nullptr;
 };
 
 /// Per query, what smoothing the keys took out of the LSE.
 using LseOffsets = std::array<float, kTileQueries>;
 
+/// Puts a panel's worth of queries into the tile from `lane` on, in the form that `kernel`
+/// multiplies.
+void store_queries(const Kernel& kernel, const Columns& queries, int lane, Tile& tile);
 /// Loads the queries in the form that `kernel` multiplies, and clears the running softmax.
 LseOffsets open_tile(const TileJob& job, const Kernel& kernel, Tile& tile);
+/// Gives one of the tile's queries the same number in every channel of its results.
+void fill_query(const TileJob& job, const Gates& gates, int index, float out, float lse);
 /// Normalises, and writes the output and the LSE.
 void close_tile(const TileJob& job, const LseOffsets& offsets, const Tile& tile,
                 const Gates& gates);

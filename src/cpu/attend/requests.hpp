@@ -9,13 +9,27 @@ struct QuerySpan {
   std::int64_t origin, count;
 };
 
-/// A request with more queries than the plan allows owns none.
+/// Whether a request has more queries than the plan allows.
+inline bool is_too_long(const detail::Problem& problem, const detail::AttendArgs& args,
+                        std::int64_t batch) {
+  return problem.sequences.ragged() &&
+         args.q_offsets.at(batch + 1) - args.q_offsets.at(batch) > problem.q.tokens;
+}
+
+/// Whether the offsets of so many `requests` ascend within the `tokens`.
+inline bool ascend(const detail::OffsetsView& offsets, std::int64_t requests, std::int64_t tokens) {
+  for (std::int64_t i = 0; i < requests; ++i) {
+    if (offsets.at(i) > offsets.at(i + 1)) return false;
+  }
+  return offsets.at(0) >= 0 && offsets.at(requests) <= tokens;
+}
+
+/// A request that is too long owns none.
 inline QuerySpan queries_of(const detail::Problem& problem, const detail::AttendArgs& args,
                             std::int64_t batch) {
   if (!problem.sequences.ragged()) return {0, problem.q.tokens};
   const std::int64_t origin = args.q_offsets.at(batch);
-  const std::int64_t count = args.q_offsets.at(batch + 1) - origin;
-  return {origin, count <= problem.q.tokens ? count : 0};
+  return {origin, is_too_long(problem, args, batch) ? 0 : args.q_offsets.at(batch + 1) - origin};
 }
 
 /// Writes the rows of a packed call that no tile will: zeros outside the requests, and NaN for one
@@ -32,16 +46,14 @@ inline bool fill_unowned_rows(const detail::Problem& problem, const detail::Atte
     }
   };
 
-  bool ascend = offsets.at(0) >= 0 && offsets.at(q.batch) <= tokens;
-  for (std::int64_t i = 0; i < q.batch; ++i) ascend = ascend && offsets.at(i) <= offsets.at(i + 1);
-  if (!ascend) {
+  if (!ascend(offsets, q.batch, tokens)) {
     fill(0, tokens, kNaN, kNaN);
     return false;
   }
   fill(0, offsets.at(0), 0, -kInfinity);
   fill(offsets.at(q.batch), tokens, 0, -kInfinity);
   for (std::int64_t i = 0; i < q.batch; ++i) {
-    if (queries_of(problem, args, i).count == 0) fill(offsets.at(i), offsets.at(i + 1), kNaN, kNaN);
+    if (is_too_long(problem, args, i)) fill(offsets.at(i), offsets.at(i + 1), kNaN, kNaN);
   }
   return true;
 }

@@ -62,6 +62,22 @@ struct alignas(64) Tile {
   Coding key_coding, value_coding;
 };
 
+/// The state of a tile of queries in a backward pass.
+struct alignas(64) GradientTile {
+  /// Its scores are those of the forward pass.
+  Tile forward;
+  /// Attention with K and V exchanged. Its queries are dO, its scores dP and then dS, and its
+  /// output is dQ.
+  Tile reverse;
+  /// Q and dO again, as floats with the channels along the lanes.
+  ScoreRow q_rows[kTileQueries], d_out_rows[kTileQueries];
+  /// In log2 units, and +inf for a query with no keys.
+  float lse[kTileQueries];
+  /// The mean of dP under a query's weights, less the gradient of its LSE, times the scale.
+  float delta[kTileQueries];
+};
+static_assert(detail::kMaxBackwardHeadDim <= kPitch, "a token must fit a ScoreRow");
+
 /// The value of each E4M3 code.
 struct Fp8Table {
   float values[256];
@@ -90,6 +106,13 @@ struct KeyBlock {
   std::ptrdiff_t ahead;
 };
 
+/// A block in a backward pass: as each of the two tiles scored it, and its keys' sums of dK and dV,
+/// in rows of `Tile::channels`.
+struct GradientBlock {
+  KeyBlock forward, reverse;
+  float *dk, *dv;
+};
+
 struct Kernel {
   /// Which codings it multiplies as they are. It widens the others to floats.
   bool multiplies_bf16, multiplies_int8;
@@ -101,6 +124,8 @@ struct Kernel {
   void (*cap)(const Tile&, const KeyBlock&, float limit);
   /// Folds the block's scores and values into the running softmax.
   void (*accumulate)(Tile&, const KeyBlock&);
+  /// Adds what the tile and the block give each other's gradients.
+  void (*differentiate)(GradientTile&, const GradientBlock&);
   /// Adds a block's E4M3 weights times its values to a row of sums for each channel, as Hopper
   /// does. All must be finite.
   void (*multiply_truncating)(const ScoreRow* weights, const ValuePanel&, ScoreRow* sums,

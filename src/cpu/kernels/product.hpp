@@ -59,17 +59,39 @@ class Product {
                               });
       }
     }
+    multiply_floats(tile, in, take);
+  }
+
+  /// Likewise where the rows are floats whatever the panel's coding.
+  template <class Take>
+  static void multiply_floats(Tile& tile, const Operands& in, Take take) {
+    const Prefetch next{in.panel + in.ahead, in.depth * kPanel * bytes_of(in.coding)};
     sweep<FloatDot>(widen(tile, in), in.depth, in.rows, tile.count, next, take);
   }
 
+  /// Likewise with `kPanel` rows of scores for a panel: sums over `queries`, and over as many of
+  /// `rows`, whose first `channels` are the lanes.
+  template <class Take>
+  static void multiply_over_queries(const ScoreRow* scores, int queries, const ScoreRow* rows,
+                                    int channels, Take take) {
+    sweep<ScoreDot>(scores, queries, rows[0], channels, {nullptr, 0}, take);
+  }
+
  private:
-  struct FloatDot {
+  /// Words from one row of the broadcast operand to the next, and from one depth to the next.
+  struct InPanel {
+    static constexpr std::ptrdiff_t kRowStep = 1, kDepthStep = kPanel;
+  };
+  struct FloatDot : InPanel {
     using Word = float;
     using Words = Floats;
     using Sums = Floats;
     static Sums add(Sums sums, Word packed, Words lanes) { return sums + packed * lanes; }
   };
-  struct Bf16Dot {
+  struct ScoreDot : FloatDot {
+    static constexpr std::ptrdiff_t kRowStep = kPitch, kDepthStep = 1;
+  };
+  struct Bf16Dot : InPanel {
     using Word = std::int32_t;
     using Words = Ints;
     using Sums = Floats;
@@ -77,7 +99,7 @@ class Product {
       return Isa::dot_bf16(sums, Ints{} + packed, lanes);
     }
   };
-  struct Int8Dot {
+  struct Int8Dot : InPanel {
     using Word = std::int32_t;
     using Words = Ints;
     using Sums = Ints;
@@ -151,8 +173,9 @@ class Product {
     for (; lane + (kVectors - 1) * V::kLanes < count; lane += kVectors * V::kLanes) {
       for (int row = 0; row < kPanel; row += Isa::kRows) {
         next.issue();
-        register_block<Dot, kVectors>(static_cast<const typename Dot::Word*>(panel) + row, words,
-                                      rows + lane, row, lane, take);
+        register_block<Dot, kVectors>(
+            static_cast<const typename Dot::Word*>(panel) + row * Dot::kRowStep, words, rows + lane,
+            row, lane, take);
       }
     }
     if constexpr (kVectors > 1)
@@ -166,7 +189,7 @@ class Product {
                                                     Take take) {
     typename Dot::Sums sums[Isa::kRows][kVectors] = {};
 #pragma GCC unroll 2
-    for (int word = 0; word < words; ++word, packed += kPanel, rows += kPitch) {
+    for (int word = 0; word < words; ++word, packed += Dot::kDepthStep, rows += kPitch) {
       typename Dot::Words lanes[kVectors];
 #pragma GCC unroll 16
       for (int v = 0; v < kVectors; ++v) {
@@ -174,7 +197,7 @@ class Product {
       }
 #pragma GCC unroll 16
       for (int r = 0; r < Isa::kRows; ++r) {
-        const auto one = V::template load<typename Dot::Word>(packed + r);
+        const auto one = V::template load<typename Dot::Word>(packed + r * Dot::kRowStep);
 #pragma GCC unroll 16
         for (int v = 0; v < kVectors; ++v) sums[r][v] = Dot::add(sums[r][v], one, lanes[v]);
       }

@@ -1,6 +1,7 @@
 // One step of flash attention (arXiv 2205.14135): a tile of queries meets one block of keys.
 #pragma once
 
+#include "cpu/kernels/gradient.hpp"
 #include "cpu/kernels/product.hpp"
 #include "cpu/kernels/truncating.hpp"
 
@@ -20,6 +21,7 @@ class Step {
             .score = score,
             .cap = cap,
             .accumulate = accumulate,
+            .differentiate = Gradient<Isa>::differentiate,
             .multiply_truncating = Truncating<Isa>::multiply};
   }
 
