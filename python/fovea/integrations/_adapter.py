@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from fovea import _torch
 from fovea._sparse import Method
 from fovea.integrations._diffusers import has_processor
-from fovea.integrations._layout import TokenLayout
+from fovea.integrations._layout import Ranges, TokenLayout
 from fovea.integrations._processor import Processor
 from fovea.integrations._runtime.scope import attends, is_layer
 from fovea.parallel import Mesh
@@ -127,6 +127,10 @@ class Adapter:
     def read_grid(self, inputs: Inputs) -> tuple[int, int, int] | None:
         """A grid that `layout` leaves out because it must be read from the device."""
         return None
+
+    def read_conditions(self, inputs: Inputs) -> Ranges:
+        """Likewise, any more `conditions`, such as the tokens whose own timestep is 0."""
+        return ()
 
     def timestep(self, inputs: Inputs) -> float:
         """From 1, which is noise, to 0. It is asked only for phases and routers."""

@@ -1,11 +1,14 @@
 """Where a model's tokens lie, and what a router is told of them."""
 
+import functools
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fovea._checks import to_int, to_ints
 from fovea._sparse import _sinks
+
+Ranges = tuple[_sinks.Range, ...]
 
 
 @dataclass(frozen=True)
@@ -15,13 +18,19 @@ class TokenLayout:
     Attributes:
         tokens: How many there are in all. A cached prefix counts, though it makes no queries.
         grid: The (frames, rows, columns) of those outside `sink`, if they fill one in raster order.
-        sink: The (start, stop) of the tokens that stay exact, such as text, audio and conditions.
-            Or several such ranges, in ascending order, of which the empty ones are dropped.
+        sink: The (start, stop) of the tokens that stay exact, such as text and audio. Or several
+            such ranges, in ascending order, of which the empty ones are dropped.
+        conditions: More ranges, which hold given images or frames and may lie within the grid.
+            Clustered attention keeps them exact. A method that cuts blocks by position does not.
+        droppable: How many of the sink's tokens, at the very end, a call may lack. It is for a
+            model that cuts off its text's padding, where others mask it.
     """
 
     tokens: int
     grid: tuple[int, int, int] | None = None
     sink: _sinks.Sink = None
+    conditions: Ranges = ()
+    droppable: int = 0
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "tokens", to_int("tokens", self.tokens))
@@ -46,11 +55,53 @@ class TokenLayout:
                 f"grid is {self.grid}, but {outside} tokens lie outside the sink; "
                 "leave it out if they do not fill one grid"
             )
+        self._check_conditions()
+        self._check_droppable()
+
+    def _check_conditions(self) -> None:
+        given = (to_ints("a range of conditions", x, "start", "stop") for x in self.conditions)
+        object.__setattr__(self, "conditions", ranges := tuple(given))
+        if not all(0 <= start <= stop <= self.tokens for start, stop in ranges):
+            raise ValueError(f"conditions is {ranges}; use ranges within the {self.tokens} tokens")
+
+    def _check_droppable(self) -> None:
+        object.__setattr__(self, "droppable", to_int("droppable", self.droppable))
+        last = sum(stop - start for start, stop in self.sink_ranges if stop == self.tokens)
+        if not 0 <= self.droppable <= last:
+            raise ValueError(
+                f"droppable is {self.droppable}, but the tokens end with {last} of the sink's"
+            )
 
     @property
     def sink_ranges(self) -> tuple[tuple[int, int], ...]:
         """`sink` as a tuple of ranges, however many it has."""
         return _sinks.ranges(self.sink)
+
+    @functools.cached_property
+    def _gridless(self) -> "TokenLayout":
+        """For a method that reads no grid, and so can take the conditions into its sink."""
+        if not self.conditions:
+            return self
+        joined: list[_sinks.Range] = []
+        for start, stop in sorted((*self.sink_ranges, *self.conditions)):
+            if joined and start <= joined[-1][1]:
+                start, stop = joined[-1][0], max(joined.pop()[1], stop)
+            joined.append((start, stop))
+        return TokenLayout(self.tokens, sink=tuple(joined), droppable=self.droppable)
+
+    def _cut_to(self, tokens: int) -> "TokenLayout":
+        """For a call of this length, if it lacks only droppable tokens. Otherwise as it is."""
+        if not self.tokens - self.droppable <= tokens < self.tokens:
+            return self
+        sink, conditions = (
+            tuple((min(start, tokens), min(stop, tokens)) for start, stop in ranges)
+            for ranges in (self.sink_ranges, self.conditions)
+        )
+        return replace(self, tokens=tokens, sink=sink, conditions=conditions, droppable=0)
+
+    def _is_prefix(self, keys: int) -> bool:
+        """Whether so many keys are only some of a sink that leads the tokens."""
+        return any(start == 0 and keys <= stop < self.tokens for start, stop in self.sink_ranges)
 
 
 @dataclass(frozen=True)

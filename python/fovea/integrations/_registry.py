@@ -6,14 +6,26 @@ from torch import nn
 
 from fovea._checks import wrong_type
 from fovea.integrations._adapter import Adapter, ClassName, names_of
+from fovea.integrations._models.cogvideox import CogVideoX
+from fovea.integrations._models.cosmos import Cosmos
 from fovea.integrations._models.flux import Flux, Flux2
+from fovea.integrations._models.hunyuan_video import Framepack, HunyuanVideo, HunyuanVideo15
+from fovea.integrations._models.krea2 import Krea2
 from fovea.integrations._models.ltx2 import Ltx2
 from fovea.integrations._models.minimax_h3 import MiniMaxH3
+from fovea.integrations._models.mochi import Mochi
+from fovea.integrations._models.qwen_image import QwenImage, QwenImage21
 from fovea.integrations._models.wan import Wan
+from fovea.integrations._models.wan_kin import SkyReels, WanAnimate, WanVace
+from fovea.integrations._models.z_image import ZImage
 
 _Kind = TypeVar("_Kind", bound=type[Adapter])
 
-_ADAPTERS: list[type[Adapter]] = [Wan, Flux, Flux2, Ltx2, MiniMaxH3]
+_ADAPTERS: list[type[Adapter]] = [
+    *(Wan, WanVace, WanAnimate, SkyReels, Flux, Flux2, Ltx2, MiniMaxH3),
+    *(HunyuanVideo, HunyuanVideo15, Framepack, CogVideoX, Mochi, Cosmos),
+    *(QwenImage, QwenImage21, ZImage, Krea2),
+]
 
 
 def register(adapter: _Kind) -> _Kind:

@@ -118,6 +118,9 @@ def test_text_as_long_as_the_picture_is_still_cross(words):
 )
 def test_models_own_padding_runs_as_a_key_mask(name):
     model, run = zoo.build(name)
+    for module in model.modules():  # Variants, for which no adapter has a replacement.
+        if hasattr(module, "processor"):
+            module.processor = type("Variant", (type(module.processor),), {})()
     handle = fovea.accelerate(model)
     run()
     assert all("as a key mask" in row.why for row in handle.report())

@@ -449,23 +449,30 @@ OTHER_MODELS = {
 MODELS = VIDEO_MODELS | OTHER_MODELS
 
 
-def _named(values, function):
+def named(values, function):
     names = inspect.signature(function).parameters
     return {name: value for name, value in values.items() if name in names}
 
 
-def build(name):
-    """The model, and a function that runs it and gives all of its outputs as one vector."""
-    kind, cls = MODELS[name], getattr(diffusers, name.split()[0], None)
-    if cls is None:
+def instance(name, settings):
+    """With random weights, none of them all zeros."""
+    if (cls := getattr(diffusers, name, None)) is None:
         pytest.skip(f"diffusers {diffusers.__version__} has no {name}")
     with torch.random.fork_rng([]):
         torch.manual_seed(0)
-        model = cls(**_named(SIZES, cls.__init__) | kind.settings).eval().requires_grad_(False)
+        model = cls(**named(SIZES, cls.__init__) | settings).eval().requires_grad_(False)
         # Many models start with gates of zero, which would hide their attention, or with none set.
         for key, x in model.named_parameters():
             if not x.any() or not x.abs().max() < 1e3 or key.endswith("pos_embedding"):
                 x.normal_(std=0.1)
+    return model
+
+
+def build(name):
+    """The model, and a function that runs it and gives all of its outputs as one vector."""
+    kind = MODELS[name]
+    model = instance(name.split()[0], kind.settings)
+    cls = type(model)
     if kind.backend:
         for module in model.modules():
             if hasattr(module, "processor"):
@@ -476,7 +483,7 @@ def build(name):
         with torch.random.fork_rng([]):
             torch.manual_seed(1)
             usual, own = (
-                _named(_usual_inputs(kind.shape, kind.text), cls.forward),
+                named(_usual_inputs(kind.shape, kind.text), cls.forward),
                 kind.inputs(model),
             )
             outs = [model(**usual | each) for each in (own if isinstance(own, list) else [own])]

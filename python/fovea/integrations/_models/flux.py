@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from fovea.integrations._adapter import Adapter, Inputs, Shards, WeightCut, cut, even_shards
-from fovea.integrations._layout import TokenLayout
+from fovea.integrations._layout import Ranges, TokenLayout
+from fovea.integrations._models._tokens import marked
 from fovea.integrations._processor import Operand, Processor, Rope, Stream, project_out, streams
 from fovea.parallel import Mesh
 
@@ -97,8 +98,16 @@ class Flux(Adapter):
         # Reference images add tokens of their own, which lie on no common grid.
         return (1, rows, columns) if rows * columns == inputs["hidden_states"].shape[1] else None
 
+    def read_conditions(self, inputs: Inputs) -> Ranges:
+        """Reference images, which their ids set apart along the first axis."""
+        ids, text = inputs["img_ids"], inputs["encoder_hidden_states"].shape[1]
+        return marked(ids[..., 0].reshape(-1, ids.shape[-2]) != 0, start=text)
+
     def load_gates(self) -> Mapping[tuple[nn.Module, str], nn.Module]:
-        raise ValueError("sparse is vsa, which has no place for FLUX's text tokens; use sol")
+        raise ValueError(
+            "sparse is a method that the weights must have been trained with, and fovea knows of "
+            "no such FLUX; use clustered, which needs no training"
+        )
 
     def split(self, inputs: Inputs, mesh: Mesh) -> Shards:
         """Cuts text and image as one sequence. That keeps its order, which masks and SOL need."""

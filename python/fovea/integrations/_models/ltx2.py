@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from fovea.integrations._adapter import Adapter, Inputs, Shards, WeightCut, cut, even_shards
-from fovea.integrations._layout import TokenLayout
+from fovea.integrations._layout import Ranges, TokenLayout
+from fovea.integrations._models._tokens import held_clean
 from fovea.integrations._processor import Operand, Processor, Rope, Stream, project_out
 from fovea.parallel import Mesh
 
@@ -115,6 +116,10 @@ class Ltx2(Adapter):
         # Conditioning can append tokens to those of the grid.
         grid = (frames, rows, columns)
         return TokenLayout(tokens, grid if math.prod(grid) == tokens else None)
+
+    def read_conditions(self, inputs: Inputs) -> Ranges:
+        """A first frame, keyframes and reference videos."""
+        return held_clean(inputs["timestep"])
 
     def split(self, inputs: Inputs, mesh: Mesh) -> Shards:
         batch, tokens, _ = inputs["hidden_states"].shape

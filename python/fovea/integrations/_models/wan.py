@@ -1,13 +1,15 @@
-"""Wan 2.1 and 2.2."""
+"""Wan 2.1 and 2.2, and ChronoEdit, which differs only in its positions."""
 
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 
-from fovea.integrations._adapter import Inputs, Shards, WeightCut, cut, even_shards
-from fovea.integrations._layout import TokenLayout
+from fovea.integrations._adapter import ClassName, Inputs, Shards, WeightCut, cut, even_shards
+from fovea.integrations._layout import Ranges, TokenLayout
 from fovea.integrations._models._gates import gates_of
+from fovea.integrations._models._tokens import grid_of, held_clean
 from fovea.integrations._models.fast_wan import FastWan
 from fovea.integrations._processor import Operand, Processor, Rope, Stream, project_out, streams
 from fovea.integrations._runtime.choice import NO_GATES
@@ -52,33 +54,44 @@ class WanProcessor(Processor):
 
 
 class Wan(FastWan):
-    models = ("diffusers.WanTransformer3DModel",)
+    models: ClassVar[tuple[ClassName, ...]] = (
+        "diffusers.WanTransformer3DModel",
+        "diffusers.ChronoEditTransformer3DModel",
+    )
     processors = {"diffusers.WanAttnProcessor": WanProcessor}
     split_after = {"rope": 1, "patch_embedding": 2}
     gather_after = {"proj_out": "main"}
+    #: How the names of the blocks' modules begin.
+    _blocks = r"blocks\.\d+\."
 
     def roles(self, name: str, module: Any) -> tuple[str, ...]:
         if not module.is_cross_attention:
             return ("self",)
         return ("cross",) if module.add_k_proj is None else ("cross", "image")
 
-    def layout(self, inputs: Inputs) -> TokenLayout:
-        sides = zip(inputs["hidden_states"].shape[2:], self.model.config.patch_size, strict=True)
-        frames, rows, columns = (side // patch for side, patch in sides)
-        return TokenLayout(frames * rows * columns, (frames, rows, columns))
+    def _grid(self, inputs: Inputs) -> tuple[int, int, int]:
+        return grid_of(inputs["hidden_states"].shape[2:], self.model.config.patch_size)
+
+    def layout(self, inputs: Inputs) -> TokenLayout | None:
+        grid = self._grid(inputs)
+        return TokenLayout(math.prod(grid), grid)
+
+    def read_conditions(self, inputs: Inputs) -> Ranges:
+        """Wan 2.2 5B's first frame. The other sizes are given their image as more channels."""
+        return held_clean(inputs["timestep"])
 
     def split(self, inputs: Inputs, mesh: Mesh) -> Shards:
-        lengths = even_shards(mesh, self.layout(inputs).tokens, "video")
+        lengths = even_shards(mesh, math.prod(self._grid(inputs)), "video")
         cut(inputs, mesh, lengths, {"timestep": 1})
         return {"main": lengths}
 
     def weight_cuts(self) -> Sequence[WeightCut]:
-        attn = r"blocks\.\d+\.attn[12]\."
+        attn = self._blocks + r"attn[12]\."
         return (
             WeightCut(attn + r"(to_[qkv]|add_[kv]_proj|to_gate_\w+|norm_(added_)?[qk])", "outputs"),
             WeightCut(attn + r"to_(added_)?kv", "outputs", (1, 1)),
             WeightCut(attn + r"to_qkv", "outputs", (1, 1, 1)),
             WeightCut(attn + r"to_out\.0", "inputs"),
-            WeightCut(r"blocks\.\d+\.ffn\.net\.0\.proj", "outputs"),
-            WeightCut(r"blocks\.\d+\.ffn\.net\.2", "inputs"),
+            WeightCut(self._blocks + r"ffn\.net\.0\.proj", "outputs"),
+            WeightCut(self._blocks + r"ffn\.net\.2", "inputs"),
         )

@@ -51,6 +51,10 @@ class Caller:
             return self.dense(f"under {self.min_tokens:,} tokens"), None
         if layout is None or sparse is None:
             return self, None
+        if layout._is_prefix(k.shape[1]):
+            return self.dense("all of its keys stay exact"), None
+        if (cut := layout._cut_to(k.shape[1])) is not layout:
+            return replace(self, layout=cut).fit(q, k)
         if k.shape[1] == layout.tokens and (q.shape[1] == k.shape[1] or not sparse._reads_tokens):
             return self._route(sparse, layout, q, k) if isinstance(sparse, Routed) else (self, None)
         # The grid and the sink would fall on the wrong tokens.

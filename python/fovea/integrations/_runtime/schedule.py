@@ -58,6 +58,8 @@ class Schedule:
         #: Whether the layout must have its grid, even at the price of waiting for the device.
         self.needs_grid = any(method._needs_grid for method in policy.methods)
         self.layout: TokenLayout | None = None
+        #: The adapter's last layout, and the same with what was read from the device.
+        self._completed: tuple[TokenLayout | None, TokenLayout | None] = (None, None)
         self._shards: RoleShards = {}
         self._knows_steps = False
         #: How often the sites have been set, and what that was when each thread's forward began.
@@ -135,10 +137,22 @@ class Schedule:
                 f"{type(self.adapter).__name__}.layout returned a {type(layout).__name__}; "
                 "it must return a fovea.integrations.TokenLayout or None"
             )
-        if layout is None or layout.grid is not None or not self.needs_grid:
-            return layout
+        if layout is None:
+            return None
         if _torch.can_wait():
-            return replace(layout, grid=self.adapter.read_grid(inputs))
-        # In graph capture the grid cannot be read, and is that of the warm-up before it.
-        is_same = self.layout is not None and replace(self.layout, grid=None) == layout
-        return self.layout if is_same else layout
+            self._completed = layout, (completed := self._complete(layout, inputs))
+            return completed
+        # In graph capture the device cannot be read, and holds what it did in the warm-up.
+        return self._completed[1] if self._completed[0] == layout else layout
+
+    def _complete(self, layout: TokenLayout, inputs: Inputs) -> TokenLayout:
+        """With what only the device knows, if a method would use it."""
+        if self.needs_grid and layout.grid is None:
+            layout = replace(layout, grid=self.adapter.read_grid(inputs))
+        takes_conditions = self.policy.routers or any(
+            method._takes_sink and not method._reads_tokens for method in self.policy.methods
+        )
+        if takes_conditions and layout.tokens >= self.policy.min_tokens:
+            more = self.adapter.read_conditions(inputs)
+            layout = replace(layout, conditions=(*layout.conditions, *more))
+        return layout

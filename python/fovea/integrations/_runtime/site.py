@@ -86,7 +86,8 @@ class Site:
         # A site's graph must depend on no more of the layout than its method does.
         takes_grid = sparse is not None and sparse._reads_tokens
         takes_sink = sparse is not None and sparse._takes_sink and role == "self"
-        layout = layout if takes_grid or takes_sink else None
+        if not takes_grid:
+            layout = layout._gridless if layout and takes_sink else None
         router = policy.routers[sparse] if isinstance(sparse, Routed) else None
         fewest = policy.call_min_tokens(setting)
         self.key = key = repr((role, setting, limits, fewest, self.log.is_scheduled))
