@@ -267,6 +267,22 @@ def test_each_step_has_its_phase(name, mesh, saved):
     check_phases(saved(name), mesh, "cpu")
 
 
+def _on_rank_fast(axes):
+    model, given = transformer("wan"), inputs("wan", 0.1, batch=1)
+    with fovea.accelerate(model, replace(PHASED, sparse=fovea.Sol())):
+        alone = forward(model, given)
+    handle = fovea.accelerate(model, PHASED, fovea.parallel.Mesh(**axes))
+    return error(forward(model, given), alone), handle.report().rows[0]
+
+
+@pytest.mark.parametrize("mesh", ["ring", slow("attn2d")])
+def test_fast_runs_sol_where_clustered_cannot(mesh):
+    for wrong, row in on(mesh).run(_on_rank_fast, MESHES[mesh]):
+        assert wrong < 0.05
+        assert row.kernel == "Sol + Sage() on cpu"
+        assert row.why.startswith("this mesh cannot run Clustered; tau 1")
+
+
 @pytest.mark.gpu
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", FAMILIES)

@@ -52,7 +52,8 @@ class Clock:
 
     def foresee(self, adapter: Adapter, timestep: float) -> Moment:
         """What `read` would give for a forward at this timestep. It counts as none."""
-        return self._find(copy.copy(self._run.get()), adapter, lambda: timestep, lambda _: True)
+        (run := self._run.get()).follow()  # A replayed forward calls no `read`.
+        return self._find(copy.copy(run), adapter, lambda: timestep, lambda _: True)
 
     def _find(
         self, run: "_Run", adapter: Adapter, timestep: Callable[[], float], needs_timestep: _Need
@@ -102,7 +103,7 @@ class _Run:
         self._last = timestep
         return self._falls
 
-    def _start(self, timesteps: object, index: int | None) -> None:
+    def _start(self, timesteps: Any, index: int | None) -> None:
         self._timesteps = timesteps
         #: The scheduler's index at the last forward, and at the first.
         self._index = self._begin = index
@@ -110,27 +111,34 @@ class _Run:
         self._values: list[float] = []
         self._first: int | None = None
 
-    def locate(self, adapter: Adapter, timestep: Callable[[], float]) -> Moment:
-        """With the step and the steps, or with neither."""
-        scheduler: Any = getattr(self._pipeline, "scheduler", None)
+    def follow(self) -> Any:
+        """Takes note of where the scheduler is, and returns it. None if it has no schedule."""
+        scheduler = getattr(self._pipeline, "scheduler", None)
         timesteps = getattr(scheduler, "timesteps", None)
         if timesteps is None or not len(timesteps):
-            return Moment()
+            return None
         index = getattr(scheduler, "step_index", None)
         went_back = self._index is not None and (index is None or index < self._index)
         if timesteps is not self._timesteps or went_back:
             self._start(timesteps, index)
         self._index = index
-        if index is None:
-            # It has taken no step yet, or does not count them, or copies of it take them.
-            unplaced = Moment(0, len(timesteps)) if hasattr(scheduler, "step_index") else Moment()
-            return self._look_up(adapter, timestep) or unplaced
         if (begin := getattr(scheduler, "begin_index", None)) is not None:
             self._begin = begin
-        elif self._begin is None:  # Not every pipeline that skips steps says so.
-            self._begin = max(index - 1, 0)
+        elif self._begin is None and index is not None:
+            self._begin = max(index - 1, 0)  # Not every pipeline that skips steps says so.
+        return scheduler
+
+    def locate(self, adapter: Adapter, timestep: Callable[[], float]) -> Moment:
+        """With the step and the steps, or with neither."""
+        if (scheduler := self.follow()) is None:
+            return Moment()
+        index, begin, end = self._index, self._begin or 0, len(self._timesteps)
+        if index is None:
+            # It has taken no step yet, or does not count them, or copies of it take them.
+            unplaced = Moment(0, end) if hasattr(scheduler, "step_index") else Moment()
+            return self._look_up(adapter, timestep) or unplaced
         order = getattr(scheduler, "order", 1)  # The entries that a step has in the schedule.
-        return Moment((index - self._begin) // order, -((self._begin - len(timesteps)) // order))
+        return Moment((index - begin) // order, math.ceil((end - begin) / order))
 
     def _look_up(self, adapter: Adapter, timestep: Callable[[], float]) -> Moment | None:
         span = adapter.noisiest - adapter.cleanest
