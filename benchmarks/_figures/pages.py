@@ -34,16 +34,21 @@ def copy(source: Path, folder: Path) -> None:
         shutil.copyfile(source / page, folder / page)
 
 
+def fill(text: str, name: str, table: str, page: Path) -> str:
+    """The page's `text`, with `table` between the markers of that name."""
+    start, end = f"<!-- figures: {name} -->", "<!-- /figures -->"
+    # A lost end marker must not make the block swallow the text up to the next one's.
+    block = re.search(f"{start}((?:(?!<!-- figures:).)*?){end}", text, re.DOTALL)
+    if not block:
+        raise ValueError(f"{page} lacks the markers {start} and {end}")
+    return f"{text[: block.start(1)]}\n\n{table}\n\n{text[block.end(1) :]}"
+
+
 def filled(figures: Figures, folder: Path, page: str) -> str:
     """The page's text with these figures in it."""
     text = (folder / page).read_text(encoding="utf-8")
     for name, table in BLOCKS[page].items():
-        start, end = f"<!-- figures: {name} -->", "<!-- /figures -->"
-        # A lost end marker must not make the block swallow the text up to the next one's.
-        block = re.search(f"{start}((?:(?!<!-- figures:).)*?){end}", text, re.DOTALL)
-        if not block:
-            raise ValueError(f"{folder / page} lacks the markers {start} and {end}")
-        text = f"{text[: block.start(1)]}\n\n{table(figures)}\n\n{text[block.end(1) :]}"
+        text = fill(text, name, table(figures), folder / page)
     return text
 
 

@@ -33,7 +33,7 @@ def _time(cell: Json, *, key: str = "ms", unit: str = "", rate: bool = False) ->
     return text + " **wrong**" * ("wrong" in cell)
 
 
-def _table(header: Sequence[str], rows: Sequence[Sequence[str]], *, labels: int = 1) -> str:
+def markdown(header: Sequence[str], rows: Sequence[Sequence[str]], *, labels: int = 1) -> str:
     def line(cells: Sequence[str]) -> str:
         return "|" + "".join(f" {cell} |" if cell else " |" for cell in cells)
 
@@ -54,7 +54,7 @@ def machines(figures: Figures) -> str:
             software = versions + (f". {run['note']}" if "note" in run else "")
             sections.setdefault((run["device"], software), {})[f"`{section}`"] = None
     rows = [[", ".join(names), *machine] for machine, names in sections.items()]
-    return _table(["Sections", "Device", "Software"], rows)
+    return markdown(["Sections", "Device", "Software"], rows)
 
 
 def dense(figures: Figures) -> str:
@@ -75,7 +75,7 @@ def dense(figures: Figures) -> str:
         ]
         for row in plan.DENSE
     ]
-    table = _table(["Workload", *header, "8-bit's extra memory, of Q, K and V"], rows)
+    table = markdown(["Workload", *header, "8-bit's extra memory, of Q, K and V"], rows)
     return table + _chart(figures, "dense")
 
 
@@ -85,7 +85,7 @@ def inputs(figures: Figures) -> str:
         [f"`{kind}`", _time(cell), _show(cell, "tops"), _show(cell, "error")]
         for kind, cell in cells.items()
     ]
-    return _table(["Input", "ms", "TOPS", "Error"], rows)
+    return markdown(["Input", "ms", "TOPS", "Error"], rows)
 
 
 def recipes(figures: Figures) -> str:
@@ -102,7 +102,7 @@ def recipes(figures: Figures) -> str:
         for mode, cell in cells.items()
     ]
     header = ["Mode", "Q and K", "Keys to a scale", "P and V", "ms", "TOPS", "Error on noise"]
-    return _table(header, rows, labels=4)
+    return markdown(header, rows, labels=4)
 
 
 def sparse(figures: Figures) -> str:
@@ -125,8 +125,8 @@ def sparse(figures: Figures) -> str:
     header = ["Workload", "Input", "cuDNN, dense", *_SPARSE_HEADER, "SOL's density"]
     both = dict.fromkeys(
         (
-            _table(header, times, labels=2),
-            _table(["Extra memory, of Q, K and V", *_SPARSE_HEADER], memory),
+            markdown(header, times, labels=2),
+            markdown(["Extra memory, of Q, K and V", *_SPARSE_HEADER], memory),
         )
     )
     return "\n\n".join(both) + _chart(figures, "sparse")
@@ -140,7 +140,7 @@ def clustered(figures: Figures) -> str:
             [f"`{name}`", f"{density:g}", *map(_time, cells), _show(cells[-1], "extra_share")]
         )
     modes = ["Dense, 8-bit", "Clustered", "Clustered, 8-bit"]
-    return _table(
+    return markdown(
         ["Workload", "Density", *modes, "Its extra memory, of Q, K and V"], rows, labels=2
     )
 
@@ -151,7 +151,7 @@ def skip(figures: Figures) -> str:
         for kind, label in zip(plan.SKIP_INPUTS, ("None", "Three in four"), strict=True)
     ]
     header = ["Tiles skipped", "Exact dense, ms", "Skip-softmax, ms", "Skip-softmax in 8 bits, ms"]
-    return _table(header, rows)
+    return markdown(header, rows)
 
 
 def sm80(figures: Figures) -> str:
@@ -167,7 +167,7 @@ def sm80(figures: Figures) -> str:
         cell = figures.cell("sm80", mode, mode)
         gain = f"{baseline / cell['ms']:.2f}x" if baseline and "ms" in cell else ""
         rows.append([labels[mode], _time(cell), gain * (mode != "fa2"), _show(cell, "error")])
-    return _table(["Call", "ms", "Over FlashAttention-2", "Error on noise"], rows)
+    return markdown(["Call", "ms", "Over FlashAttention-2", "Error on noise"], rows)
 
 
 def norm_and_rope(figures: Figures) -> str:
@@ -175,12 +175,12 @@ def norm_and_rope(figures: Figures) -> str:
         [f"`{call}`", *(_time(figures.cell("norm-rope", name, call)) for name in norm_rope.FORMS)]
         for call in ("norm_rope", "clone")
     ]
-    return _table(["ms", *(form.label for form in norm_rope.FORMS.values())], rows)
+    return markdown(["ms", *(form.label for form in norm_rope.FORMS.values())], rows)
 
 
 def host(figures: Figures) -> str:
     times = [_time(figures.cell("host", "attention", mode), key="us") for mode in ("exact", "8bit")]
-    return _table(["\N{MICRO SIGN}s", "Exact", "8-bit"], [["`fovea.attention`", *times]])
+    return markdown(["\N{MICRO SIGN}s", "Exact", "8-bit"], [["`fovea.attention`", *times]])
 
 
 def headline(figures: Figures) -> str:
@@ -206,7 +206,7 @@ def headline(figures: Figures) -> str:
     ]
     shown = (figures.rows(section).get(row) for section, row in (dense, by_content, sparse))
     devices = dict.fromkeys(figures.runs[row["run"]]["device"] for row in shown if row)
-    return _table([" and ".join(devices), "16-bit", "8-bit"], rows)
+    return markdown([" and ".join(devices), "16-bit", "8-bit"], rows)
 
 
 def scaling(figures: Figures) -> str:

@@ -12,8 +12,9 @@ from fovea.integrations import _processor, _registry
 from ..support import minimax_h3 as h3
 from ..support import models
 from ..support.minimax_h3 import AUDIO, GRID, TEXT
-from ..support.models import forward, kernels_fixture, kinds, replace_dispatch  # noqa: F401
+from ..support.models import forward, kernels_fixture, kinds, replace_dispatch, slow  # noqa: F401
 from ..support.modes import error
+from ..support.sparsity import EAGERLY, sparse_calls
 
 pytestmark = [pytest.mark.usefixtures("kernels"), models.UNCHANGED_IS_FINE]
 
@@ -116,3 +117,27 @@ def test_sparse_forward_in_a_cuda_graph(device):
 def test_timestep_is_the_videos_noise_level():
     adapter = _registry.adapter_for(h3.transformer(), "transformer")
     assert adapter.timestep(h3.inputs(0.75, keyframes=("first",))) == 0.75
+
+
+@pytest.mark.parametrize("how", [None, "compile_repeated_blocks", slow("compile")])
+def test_fast_counts_the_steps_of_the_modular_pipeline(how, device, fresh_compiler):
+    model = h3.transformer().to(device, torch.float32 if device.type == "cpu" else torch.bfloat16)
+    pipe = h3.pipeline(model)
+    stock = h3.generate(pipe, 4)
+    fovea.accelerate(pipe, EAGERLY)
+    if how:
+        getattr(model, how)(fullgraph=True, backend="eager")
+    with sparse_calls() as calls:
+        assert 0 < error(h3.generate(pipe, 4), stock) < 0.05
+        assert calls.layers() == [[], [1], [1], [1]]
+        h3.generate(pipe, 8)
+        assert calls.layers() == 2 * [[]] + 6 * [[1]]
+
+
+def test_without_a_pipeline_fast_goes_by_the_noise():
+    model = h3.transformer()
+    fovea.accelerate(model, EAGERLY)
+    with sparse_calls() as calls:
+        for sigma in (1, 0.9, 0.5):
+            forward(model, h3.inputs(sigma, keyframes=("first",)))
+    assert calls.layers() == [[], [], [1]]
