@@ -147,7 +147,7 @@ class Policy:
         )
 
     def phase(self, moment: Moment) -> str | None:
-        return self.phases and self.phases.at(moment)
+        return None if self.phases is None else self.phases.at(moment)
 
     def call_min_tokens(self, setting: Setting) -> int:
         """The fewest queries that a sparse call has, if no layout tells `setting` their number."""
