@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fovea import _core, _launch, _ops
+from fovea import _backward, _core, _launch, _ops
 from fovea._call import Call, describe
 from fovea._checks import check_copy, check_tensor, check_type
 from fovea._sage import Sage
@@ -36,7 +36,10 @@ def attention(
     out: Tensor | None = None,
     backend: str = "auto",
 ) -> Any:
-    """Computes softmax(scale * q kᵀ + mask) v, for inference.
+    """Computes softmax(scale * q kᵀ + mask) v.
+
+    Q, K, V, the gates and the sinks get gradients. A call that has no backward kernel still runs,
+    and its backward pass raises NotImplementedError.
 
     Args:
         q, k, v: [B,S,H,D] or [B,H,S,D], with any strides; bf16 or fp16, and fp32 on the CPU. K
@@ -112,6 +115,7 @@ _operator = _ops.define(
     "attention(Call call, ScalarType? dtype, bool return_lse) -> (Tensor, Tensor)",
     _launch.attention,
     empty_results,
+    gradient=_backward.record,
 )
 
 
@@ -146,11 +150,6 @@ def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Plan:
 
 def plan_attention(call: Call, return_lse: bool) -> _core.Plan:
     plan = _launch.plan(call)
-    # C++ refuses this when it sees the outputs, which a plan does not.
-    for name in ("gate", "fine_gate"):
-        if return_lse and name in call.tensors:
-            raise ValueError(
-                f"{name} is given with return_lse, but a gated output is no softmax and has no "
-                "LSE; leave out one of the two"
-            )
+    if return_lse:
+        _backward.check_has_lse(call)
     return plan

@@ -63,6 +63,7 @@ _OPTIONS: dict[str, Callable[[str, object], object]] = {
     "softcap": lambda name, value: to_number(name, value, "a number or None"),
     "grid": lambda name, value: to_ints(name, value, "frames", "rows", "columns"),
     "backend": to_str,
+    "deterministic": to_bool,
     "max_q_len": to_int,
     "max_kv_len": to_int,
     "k_scale": lambda name, value: to_number(name, value, "a number, a tensor or None"),

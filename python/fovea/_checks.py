@@ -48,7 +48,7 @@ def to_view(name: str, value: object, dtypes: tuple[torch.dtype, ...]) -> Tensor
         raise ValueError(f"{name} is on the {value.device} device; use cpu or cuda")
     # PyTorch would drop the tangent without a word.
     if _torch.has_tangent(value):
-        raise NotImplementedError(f"{name} has a forward gradient; fovea is for inference only")
+        raise NotImplementedError(f"{name} has a forward gradient; fovea has only a backward pass")
     return value
 
 

@@ -1,6 +1,6 @@
 """Runs the C++ stages on real tensors: allocates with torch, and passes its current stream."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import torch
 from torch import Tensor, contiguous_format, empty_like, uint8
@@ -77,6 +77,47 @@ def attention(
     results = _converter(call)(out), _optional(lse)
     _core.attention(chosen, core, *results, _workspace(chosen, q), _stream(q))
     return out, lse
+
+
+def forward(
+    call: Call, dtype: torch.dtype | None, keep_routes: bool, keep_ungated: bool
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+    core, q = _to_core(call), call.q
+    chosen = _core.plan(core)
+    out, lse = empty_output(q, dtype), empty_call_lse(call)
+    routes = q.new_empty(_core.route_bits_shape(chosen), dtype=torch.int32) if keep_routes else None
+    ungated = empty_output(q, None) if keep_ungated else None
+    results = _converter(call)(out), to_dlpack(lse), _optional(routes), _optional(ungated)
+    _core.forward(chosen, core, results, _workspace(chosen, q), _stream(q))
+    return out, lse, routes, ungated
+
+
+def plan_backward(call: Call) -> _core.Plan:
+    return _core.plan_backward(_to_core(call))
+
+
+def backward(
+    call: Call,
+    out: Tensor,
+    lse: Tensor,
+    routes: Tensor | None,
+    d_out: Tensor,
+    d_lse: Tensor | None,
+    wanted: Collection[str],
+) -> dict[str, Tensor]:
+    core, q = _to_core(call), call.q
+    chosen = _core.plan_backward(core)
+    gates = call.given("gate", "fine_gate")
+    inputs = call.given("q", "k", "v", *(name for name in gates if name in wanted))
+    found = {name: empty_output(x, None) for name, x in inputs.items()}
+    # An output may have been asked for in fp32.
+    result = to_dlpack(out.to(q.dtype))
+    outputs = result, to_dlpack(lse), _optional(routes), result if gates else None
+    d_outputs = to_dlpack(d_out.to(q.dtype)), _optional(d_lse)
+    dq, dk, dv = (to_dlpack(found[name]) for name in "qkv")
+    d_inputs = dq, dk, dv, _optional(found.get("gate")), _optional(found.get("fine_gate"))
+    _core.backward(chosen, core, outputs, d_outputs, d_inputs, _workspace(chosen, q), _stream(q))
+    return found
 
 
 def route(call: Call) -> Tensor:

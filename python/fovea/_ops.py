@@ -26,6 +26,9 @@ class Gradient(NamedTuple):
     backward: Callable[..., tuple[object, ...]]
 
 
+_Rule = Gradient | Callable[..., object] | str | None
+
+
 def can_bypass(*tensors: Tensor | None) -> bool:
     """Whether the dispatcher would do nothing here but cost more host time than the call itself."""
     if _torch.is_tracing():
@@ -51,12 +54,16 @@ def define(
     real: Callable[..., object],
     fake: Callable[..., object],
     *tags: torch.Tag,
-    gradient: Gradient | None = None,
+    gradient: _Rule = None,
 ) -> Any:
-    """Registers an operator. Without a `gradient`, its backward pass raises.
+    """Registers an operator.
 
     The schema may begin with the argument `Call call`. `real` and `fake` then get a `Call`, and
     the operator takes `*call.flatten()`.
+
+    Args:
+        gradient: A formula; or a function of the operator's arguments, which runs in its place
+            whenever autograd records; or what a backward pass raises, by default with its name.
     """
     arguments = re.findall(r"(\S+) (\w+)", schema[schema.index("(") + 1 : schema.index(") ->")])
     tensors = [(index, name) for index, (kind, name) in enumerate(arguments) if "Tensor" in kind]
@@ -76,8 +83,7 @@ def define(
     operator = getattr(torch.ops.fovea, name).default
     library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(operator, fake, lib=library)
-    save, backward = gradient or (_note_sizes, _backward)
-    torch.library.register_autograd(operator, backward, setup_context=save, lib=library)
+    _register_gradient(name, operator, gradient)
     if "Tensor[]" in schema:  # PyTorch has a loop of its own for the others.
         torch.library.register_vmap(operator, functools.partial(_loop, operator), lib=library)
     return operator
@@ -88,6 +94,18 @@ def define_ordered(schema: str, real: Callable[..., object], fake: Callable[...,
     operator = define(schema, real, fake, *UNCAPTURED)
     _torch.keep_in_order(operator)
     return operator
+
+
+def _register_gradient(name: str, operator: Any, gradient: _Rule) -> None:
+    if gradient is None:
+        gradient = f"fovea has no backward pass for {name}; detach its inputs"
+    if isinstance(gradient, str):
+        gradient = Gradient(_note_sizes, functools.partial(_refuse_each, gradient))
+    if isinstance(gradient, Gradient):
+        save, backward = gradient
+        torch.library.register_autograd(operator, backward, setup_context=save, lib=library)
+    else:
+        library.impl(name, _torch.autograd_kernel(operator, gradient), "Autograd", with_keyset=True)
 
 
 def _on_call(function: Callable[..., object]) -> Callable[..., object]:
@@ -123,26 +141,23 @@ def _note_sizes(ctx: Any, inputs: Sequence[object], output: object) -> None:
     ctx.sizes = [size(value) for value in inputs]
 
 
-def _backward(ctx: Any, *grads: Tensor | None) -> tuple[object, ...]:
-    # The compiler traces this while it compiles the forward pass, so raising here would stop that
-    # too. The operator raises only when it is run.
-    def refuse(size: object) -> object:
+def _refuse_each(reason: str, ctx: Any, *grads: Tensor | None) -> tuple[object, ...]:
+    def each(size: object) -> object:
         if isinstance(size, list):
-            return [refuse(item) for item in size]
-        return None if size is None else _no_backward([g for g in grads if g is not None], size)
+            return [each(item) for item in size]
+        return None if size is None else refuse([g for g in grads if g is not None], size, reason)
 
-    return tuple(refuse(size) for size in ctx.sizes)
-
-
-def _refuse_backward(grads: Sequence[Tensor], size: Sequence[int]) -> Tensor:
-    raise NotImplementedError(
-        "fovea is for inference and has no backward pass; "
-        "train with torch.nn.functional.scaled_dot_product_attention"
-    )
+    return tuple(each(size) for size in ctx.sizes)
 
 
-_no_backward = define(
-    "no_backward(Tensor[] grads, SymInt[] size) -> Tensor",
-    _refuse_backward,
-    lambda grads, size: grads[-1].new_empty(size),
+def _raise(grads: Sequence[Tensor], size: Sequence[int], reason: str) -> Tensor:
+    raise NotImplementedError(reason)
+
+
+#: A gradient of this size that does not exist. The compiler traces a backward pass while it
+#: compiles the forward one, so raising there would stop both. This raises only when it is run.
+refuse = define(
+    "no_backward(Tensor[] grads, SymInt[] size, str reason) -> Tensor",
+    _raise,
+    lambda grads, size, reason: grads[-1].new_empty(size),
 )

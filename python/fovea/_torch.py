@@ -89,6 +89,19 @@ def constant_result(function: _Function) -> _Function:
     return function
 
 
+def autograd_kernel(operator: Any, recorded: Callable[..., object]) -> Callable[..., object]:
+    """For the dispatcher: runs `recorded` in the operator's place whenever autograd records."""
+
+    def kernel(keys: Any, *arguments: Any) -> object:
+        state: Any = torch._C
+        if torch.is_grad_enabled() and state._any_requires_grad(*arguments):
+            return recorded(*arguments)
+        with state._AutoDispatchBelowAutograd():
+            return operator.redispatch(keys & state._after_autograd_keyset, *arguments)
+
+    return kernel
+
+
 def keep_in_order(operator: Any) -> None:
     """Tells the compiler that the operator has an effect, so that none of its calls is moved."""
     from torch._higher_order_ops.effects import _EffectType, _register_effectful_op

@@ -33,6 +33,7 @@ class Clustered(Method):
     sink: tuple[int, int] | Sequence[tuple[int, int]] | None = None
 
     _name = "clustered"
+    _has_backward = False
     _amount = "density"
     _takes_sink = True
 

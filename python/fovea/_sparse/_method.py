@@ -22,6 +22,8 @@ class Method(Record):
     _takes_sink: ClassVar[bool] = False
     #: The weights were trained with it. So it takes gates, and dense attention cannot stand in.
     _is_trained: ClassVar[bool] = False
+    #: It attends to the blocks of its routes and no others, so a backward pass can follow them.
+    _has_backward: ClassVar[bool] = True
     #: A block that is not visited stands in as one key: its mean.
     _has_proxies: ClassVar[bool] = False
     #: Tokens to a block.

@@ -21,6 +21,7 @@ class SkipSoftmax(Method):
     threshold_scale_factor: float
 
     _name = "skip_softmax"
+    _has_backward = False
     _amount = "threshold_scale_factor"
 
     @classmethod

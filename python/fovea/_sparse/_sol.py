@@ -34,6 +34,7 @@ class Sol(Method):
     token_order: str = "native"
 
     _name = "sol"
+    _has_backward = False
     _amount = "tau"
     _reads_tokens = True
     _takes_sink = True

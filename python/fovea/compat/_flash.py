@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fovea._attention import attention
+from fovea._attention import run
+from fovea._call import describe
 from fovea._checks import check_tensor, to_ints, to_number
-from fovea._packed import paged_attention, varlen_attention
+from fovea._packed import paged_attention
 from fovea.compat import _alibi
 from fovea.compat._shared import to_host, to_int32
 
@@ -24,9 +25,7 @@ def _options(
     return_attn_probs: bool,
 ) -> dict[str, Any]:
     if to_number("dropout_p", _scalar(dropout_p)) != 0:
-        raise NotImplementedError(
-            f"dropout_p is {dropout_p}, but fovea is for inference and has no dropout; pass 0"
-        )
+        raise NotImplementedError(f"dropout_p is {dropout_p}, but fovea has no dropout; pass 0")
     left, right = _sides(window_size)
     cap = to_number("softcap", _scalar(softcap))
     return {
@@ -73,6 +72,12 @@ def _in_small_pages(k: Tensor, v: Tensor, table: Tensor) -> tuple[Tensor, Tensor
     return k, v, to_int32("block_table", pages.flatten(-2))
 
 
+def _attend(needed: dict[str, Any], deterministic: object, return_lse: bool, **options: Any) -> Any:
+    """`attention` or `varlen_attention`, with a backward pass that is `deterministic` if asked."""
+    call = describe(needed, deterministic=bool(deterministic), **options)
+    return _with_probabilities(run(call, return_lse, None))
+
+
 def _with_probabilities(result: Any) -> Any:
     """Without dropout, the original's third result is empty too."""
     return result if isinstance(result, Tensor) else (*result, result[0].new_empty(0))
@@ -99,7 +104,7 @@ def flash_attn_func(
     options = _options(dropout_p, softmax_scale, causal, window_size, softcap, return_attn_probs)
     if alibi_slopes is not None:
         return _with_probabilities(_alibi.dense(q, k, v, alibi_slopes, **options))
-    return _with_probabilities(attention(q, k, v, **options))
+    return _attend({"q": q, "k": k, "v": v, "layout": "NHD"}, deterministic, **options)
 
 
 def flash_attn_varlen_func(
@@ -131,9 +136,11 @@ def flash_attn_varlen_func(
     if alibi_slopes is not None:
         requests = (q_offsets, k_offsets, table)
         return _with_probabilities(_alibi.packed(q, k, v, alibi_slopes, *requests, **options))
-    options.update(max_q_len=to_host(max_seqlen_q), max_kv_len=to_host(max_seqlen_k))
+    longest = {"max_q_len": to_host(max_seqlen_q), "max_kv_len": to_host(max_seqlen_k)}
     if table is None:
-        return _with_probabilities(varlen_attention(q, k, v, q_offsets, k_offsets, **options))
+        offsets = {"cu_seqlens_q": q_offsets, "cu_seqlens_k": k_offsets}
+        return _attend({"q": q, "k": k, "v": v, **offsets, **longest}, deterministic, **options)
+    options.update(longest)
     k, v, table = _in_small_pages(k, v, table)
     lengths = k_offsets.diff()
     return _with_probabilities(paged_attention(q, k, v, table, lengths, q_offsets, **options))

@@ -9,7 +9,9 @@ from torch.nn.functional import pad
 
 from fovea import _torch
 from fovea._attention import attention
+from fovea._backward import why_no_kernel
 from fovea._checks import MASKS, check_storage
+from fovea._key_bias import is_key_mask
 from fovea.compat._kernels import has_kernel
 from fovea.compat._shared import top_left_causal
 
@@ -30,7 +32,8 @@ def scaled_dot_product_attention(
     """Exact attention over [..., H, S, D], like `torch.nn.functional`'s.
 
     Leading axes broadcast, `is_causal` aligns to the top left, and autocast is followed. PyTorch
-    runs the calls that fovea has no kernel for, such as those with dropout or a gradient.
+    runs the calls that fovea has no kernel for, such as those with dropout, or those that need a
+    gradient and have a mask that varies by head or query.
     """
     if torch.jit.is_scripting():
         return _stock(
@@ -48,13 +51,7 @@ def _is_causal_bias(mask: object) -> bool:
 
 
 def _is_readable(x: Any) -> bool:
-    """Whether it is an ordinary tensor, and nobody will ask for its gradient."""
-    return (
-        _torch.is_ordinary(x)
-        and (x.is_cuda or x.is_cpu)
-        and x.dtype in MASKS
-        and not (x.requires_grad and torch.is_grad_enabled())
-    )
+    return _torch.is_ordinary(x) and (x.is_cuda or x.is_cpu) and x.dtype in MASKS
 
 
 def _is_ours(
@@ -82,10 +79,23 @@ def _is_ours(
         and isinstance(enable_gqa, bool)
         and query.dim() > 0
         and value.dim() > 0
-        and has_kernel(
-            query.device, _autocast(query) or query.dtype, max(query.size(-1), value.size(-1))
-        )
+        and _has_kernels(query, key, value, None if _is_causal_bias(mask) else mask)
     )
+
+
+def _has_kernels(query: Tensor, key: Tensor, value: Tensor, mask: Any) -> bool:
+    """For the forward pass, and for the backward one if autograd records the call."""
+    traits = query.device, _autocast(query) or query.dtype, max(query.size(-1), value.size(-1))
+    if not has_kernel(*traits):
+        return False
+    if not _records(query, key, value, mask):
+        return True
+    takes_mask = mask is None or (is_key_mask(mask) and not mask.requires_grad)
+    return takes_mask and why_no_kernel(*traits) is None
+
+
+def _records(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
 
 
 def _autocast(query: Tensor) -> torch.dtype | None:
@@ -135,6 +145,8 @@ def _by_fovea(
             options["causal"] = True
     if attn_mask is not None:
         check_storage("attn_mask", attn_mask)
+        if _records(query, key, value):
+            attn_mask = _one_row(attn_mask, query, key)
 
     if (dtype := _autocast(query)) is not None:
         query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
@@ -165,6 +177,15 @@ def _by_fovea(
     if tokens_first:
         out = out.transpose(1, 2)
     return out if rank == 4 else out.view((*batch, *out.shape[1:])[-rank:])
+
+
+def _one_row(mask: Tensor, query: Tensor, key: Tensor) -> Tensor:
+    """A key mask without the axes that it was expanded along, which a copy would fill."""
+    if mask.dim() > 1 and mask.shape[-2] == query.shape[-2]:
+        mask = mask[..., :1, :]
+    if mask.dim() > 2 and any(x.dim() > 2 and x.shape[-3] == mask.shape[-3] for x in (query, key)):
+        mask = mask[..., :1, :, :]
+    return mask
 
 
 def _widen(x: Tensor, channels: int) -> Tensor:

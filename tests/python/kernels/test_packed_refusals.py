@@ -120,13 +120,12 @@ def test_head_size_limit_of_skip_softmax(random, form, basic_quant):
         run(given, quant=basic_quant, sparse=fovea.SkipSoftmax(1.0))
 
 
-@pytest.mark.parametrize("form", CASES)
-def test_backward_raises(random, form):
-    given = Requests(random, [9, 20], [33, 100]).arguments(form)
+def test_paged_backward_raises(random):
+    given = Requests(random, [9, 20], [33, 100]).paged()
     expected, _ = run(given)
     out, _ = run(given, q=given["q"].clone().requires_grad_())
     assert out.equal(expected)
-    with pytest.raises(NotImplementedError, match="inference"):
+    with pytest.raises(NotImplementedError, match="pages, for which fovea has no backward pass"):
         out.sum().backward()
 
 

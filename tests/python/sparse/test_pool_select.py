@@ -175,7 +175,7 @@ def test_operator_registrations(random, method):
 
 def test_backward_raises(random):
     means, _ = fovea.pool(random.normal(1, 70, 2, 64).requires_grad_())
-    with pytest.raises(NotImplementedError, match="inference"):
+    with pytest.raises(NotImplementedError, match="no backward pass"):
         means.sum().backward()
 
 

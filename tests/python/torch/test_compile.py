@@ -109,7 +109,7 @@ def test_forward_works_and_backward_raises(random, backend):
     expected = call(q, k, v)
     out = torch.compile(call, fullgraph=True, backend=backend)(q, k.requires_grad_(), v)
     assert_same_bits(out.detach(), expected)
-    with pytest.raises(NotImplementedError, match="inference"):
+    with pytest.raises(NotImplementedError, match="no backward pass"):
         out.sum().backward()
 
 

@@ -136,7 +136,7 @@ def test_generated_code(random):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize("learned", ["q", "gate", "summary"])
+@pytest.mark.parametrize("learned", ["q", "summary"])
 def test_forward_works_and_backward_raises(random, learned, compiled):
     def call(q, gate, summary):
         first = fovea.attention(q, q, q, sparse=Vsa(0.5), grid=(5, 6, 7), gate=gate)
@@ -145,11 +145,11 @@ def test_forward_works_and_backward_raises(random, learned, compiled):
 
     q, gate, summary = (random.normal(1, tokens, 2, 64) for tokens in (210, 210, 4))
     expected = call(q, gate, summary)
-    {"q": q, "gate": gate, "summary": summary}[learned].requires_grad_()
+    {"q": q, "summary": summary}[learned].requires_grad_()
     run = torch.compile(call, fullgraph=True, backend="aot_eager") if compiled else call
     out = run(q, gate, summary)
     assert_same_bits(out.detach(), expected)
-    with pytest.raises(NotImplementedError, match="inference"):
+    with pytest.raises(NotImplementedError, match="no backward pass"):
         out.sum().backward()
 
 
