@@ -12,7 +12,7 @@ import torch
 import fovea
 from fovea import BlockSparse, Config
 from fovea.integrations import TokenLayout
-from fovea.integrations.comfyui import AttentionOverride
+from fovea.integrations.comfyui._override import AttentionOverride
 
 from ..support import models, sparse_reference
 from ..support.models import (  # noqa: F401
