@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import torch
-from _figures import attention, host, norm_rope, pages, plan, rivals
+from _figures import attention, backward, host, norm_rope, pages, plan, rivals
 from _figures.store import Figures, describe_run
 
 from fovea import _display, _files
@@ -48,6 +48,7 @@ def measure(
     _display.say(devices.label(devices.describe(device)))
     rows = itertools.chain(
         attention.measure(plan.attention_rows(sections, list(installed)), installed, scale, device),
+        backward.measure(scale, device) if "backward" in sections else (),
         norm_rope.measure(scale, device) if "norm-rope" in sections else (),
         host.measure(scale, device) if "host" in sections else (),
     )

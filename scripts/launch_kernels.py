@@ -17,7 +17,8 @@ import torch
 from torch import Tensor
 
 import fovea
-from fovea import _core
+from fovea import _backward, _core
+from fovea._call import describe
 from fovea._measure.self_test.attention import CASES, DTYPES, Case
 from fovea._measure.self_test.norm_rope import NORM_ROPE_CASES, NormRopeCase
 
@@ -158,6 +159,37 @@ class Calls:
                 yield from fovea.order(q, k, **call)
         yield from fovea.order(self.q, self.k, fovea.Vsa(0.5), grid=_GRID)
 
+    def backward(self) -> Iterator[Tensor]:
+        """Each walk in both modes, and no keys at all. Autograd would add kernels of its own."""
+        q, k, v = self.q, self.k, self.v
+        masked = {"mask": self.keep(2, 1, 1, _TOKENS), "kv_lengths": self.ints(_TOKENS, 70)}
+        bias = self.noise(2, 1, 1, _TOKENS)[..., 0]
+        gates = {"gate": self.noise(2, _TOKENS, 2), "fine_gate": self.noise(2, _TOKENS, 2)}
+        offsets, long = self.ints(3, 4, 4, 300), self.noise(2, 700, 1)
+        packed = {"q": q.flatten(0, 1), "k": k.flatten(0, 1), "v": v.flatten(0, 1), "causal": True}
+        packed |= {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets}
+        calls: list[dict[str, Any]] = [
+            {"k": long, "v": long},
+            {"q": self.noise(2, 2100, 2)},
+            {"k": k[:, :0], "v": v[:, :0]},
+            {"causal": True, **masked},
+            {"window": (70, 9), "mask": bias},
+            {"max_q_len": 299, "max_kv_len": 299, **packed},
+            {"sparse": fovea.BlockSparse(self.keep(3, 3)), "causal": True, **masked},
+            {"sparse": fovea.BlockSparse(self.keep(2, 2), 128)},
+            {"sparse": fovea.Vsa(0.5), "grid": _GRID},
+            {"sparse": fovea.Vsa(0.5), "grid": _GRID, **gates},
+        ]
+        for given, deterministic in itertools.product(calls, (False, True)):
+            arguments = {"q": q, "k": k, "v": v, "layout": "NHD", **given, **self.options}
+            call = describe({"deterministic": deterministic}, **arguments)
+            if _backward.why_no_backward(call) is not None:
+                continue
+            out, lse, routes, ungated = _backward.forward(call, None)
+            d_lse = self.noise(*lse.shape, dtype=torch.float32)[..., 0] if deterministic else None
+            saved = out if ungated is None else ungated, lse, routes
+            yield from _backward.backward(call, *saved, out, d_lse, gates).values()
+
 
 def _other_calls(dtype: str, head_dim: int, device: torch.device, backend: str) -> Iterator[Tensor]:
     for quant in (None, fovea.Sage(pv="auto" if dtype == "bf16" else "16bit")):
@@ -168,6 +200,12 @@ def _other_calls(dtype: str, head_dim: int, device: torch.device, backend: str) 
         yield from calls.clustered()
 
 
+def _backward_calls(
+    dtype: str, head_dim: int, device: torch.device, backend: str
+) -> Iterator[Tensor]:
+    return Calls(DTYPES[dtype], head_dim, device, backend=backend).backward()
+
+
 def jobs() -> dict[str, Launch]:
     found: dict[str, Launch] = {str(case): functools.partial(_checked_case, case) for case in CASES}
     found |= {str(case): functools.partial(_norm_rope, case) for case in NORM_ROPE_CASES}
@@ -175,6 +213,8 @@ def jobs() -> dict[str, Launch]:
     for dtype, head_dim in itertools.product(DTYPES, (33, 128)):
         name = f"{dtype}, head size {head_dim}, other calls"
         found[name] = functools.partial(_other_calls, dtype, head_dim)
+        name = f"{dtype}, head size {head_dim}, backward"
+        found[name] = functools.partial(_backward_calls, dtype, head_dim)
     return found
 
 

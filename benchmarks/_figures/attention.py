@@ -53,7 +53,7 @@ def _fovea(comparison: Comparison, call: Job) -> Json:
     try:
         result = comparison.measure(call, None, given_routes=True)
     except NotImplementedError as error:
-        return _refusal(error)
+        return refusal(error)
     inputs = sum(tensor.nbytes for tensor in call.problem.tensors.values())
     return cell(
         result.error,
@@ -70,9 +70,9 @@ def _rival(comparison: Comparison, name: str, modules: Mapping[str, ModuleType])
         with rivals.selected(name, comparison.problem):
             result = comparison.rival(name, rivals.call(name, comparison.problem, modules))
     except Exception as error:  # Each library refuses in its own way, even with assertions.
-        return _refusal(error)
+        return refusal(error)
     return cell(result.error, rivals.bound(name), ms=result.ms, tops=result.tops)
 
 
-def _refusal(error: Exception) -> Json:
+def refusal(error: Exception) -> Json:
     return {"refused": " ".join(f"{type(error).__name__}: {error}".split())[:200]}

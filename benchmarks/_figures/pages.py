@@ -22,6 +22,7 @@ BLOCKS: dict[str, dict[str, Callable[[Figures], str]]] = {
         "clustered": tables.clustered,
         "skip": tables.skip,
         "sm80": tables.sm80,
+        "backward": tables.backward,
         "norm-rope": tables.norm_and_rope,
         "host": tables.host,
     },

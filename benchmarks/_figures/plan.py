@@ -16,6 +16,7 @@ SECTIONS = (
     "clustered",
     "skip",
     "sm80",
+    "backward",
     "norm-rope",
     "host",
 )
@@ -32,6 +33,8 @@ CLUSTERED_MODES = ("8bit", "clustered", "clustered-8bit")
 SKIP_INPUTS = ("gauss", SKIPPABLE)
 SKIP_MODES = ("exact", "skip", "skip-8bit")
 SM80 = ("fa2", "exact", "8bit", "vsa", "vsa-8bit")
+#: Workloads, and their modes.
+BACKWARD = (("flux", "exact"), ("wan-480p", "exact"), ("wan-480p", "vsa"), ("wan-720p", "vsa"))
 
 #: How many query rows are checked against float64.
 CHECKED_ROWS = 64

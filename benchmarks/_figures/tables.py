@@ -170,6 +170,20 @@ def sm80(figures: Figures) -> str:
     return markdown(["Call", "ms", "Over FlashAttention-2", "Error on noise"], rows)
 
 
+def backward(figures: Figures) -> str:
+    labels = {"exact": "Exact", "vsa": "VSA 0.9, with a gate"}
+    rows = []
+    for name, mode in plan.BACKWARD:
+        cudnn, default, ordered = (
+            figures.cell("backward", f"{name} {mode}", column)
+            for column in ("cudnn", "default", "deterministic")
+        )
+        times = [_time(cudnn, rate=True), _time(default, rate=True), _time(ordered)]
+        rows.append([f"`{name}`", labels[mode], *times, _show(default, "error")])
+    columns = ["cuDNN, ms (TFLOPS)", "fovea, ms (TFLOPS)", "Deterministic, ms", "Largest error"]
+    return markdown(["Workload", "Call", *columns], rows, labels=2)
+
+
 def norm_and_rope(figures: Figures) -> str:
     rows = [
         [f"`{call}`", *(_time(figures.cell("norm-rope", name, call)) for name in norm_rope.FORMS)]

@@ -38,15 +38,8 @@ def _check(random, queries, keys, head_dim=64, *, lengths=None, margin=0, quant=
             kv_lengths=lengths and random.lengths(*lengths), **options,
         )  # fmt: skip
 
-    def expected(q, k, v, **sinks):
-        out, lse = torch.zeros_like(q), q.new_zeros(q.shape[1], len(q))
-        for i, length in enumerate(lengths or keys):
-            own, span = slice(rows[i], rows[i + 1]), slice(columns[i], columns[i] + length)
-            part = gradients.attention(
-                q[None, own], k[None, span], v[None, span], **sinks, **options
-            )
-            out[own], lse[:, own] = part[0][0], part[1][0]
-        return out, lse
+    def expected(**learned):
+        return gradients.packed(**learned, rows=rows, columns=columns, lengths=lengths, **options)
 
     d_outputs = random.normal(*q.shape), random.normal(4, len(q), dtype=torch.float32)
     bound = gradients.EXACT if quant is None else gradients.EIGHT_BIT

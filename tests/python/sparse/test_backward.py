@@ -116,20 +116,15 @@ def test_backward_follows_the_routes_of_the_forward_pass(random):
             assert_same_bits(found, before)
 
 
-def check_routed(random, q, k, v, sparse, blocks, gates=(), quant=None, grid=None, scale=None):
+def _check_routed(random, q, k, v, sparse, blocks, gates=(), quant=None, grid=None, scale=None):
     """For a method with a router. `blocks` has the block of each query, and of each key."""
     routes = (fovea.route(q, k, sparse, grid=grid, scale=scale), *blocks)
-
-    def expected(q, k, v, gate=None, fine_gate=1):
-        out = gradients.attention(q, k, v, routes=routes, scale=scale)[0] * fine_gate
-        return out if gate is None else out + gate * gradients.coarse_term(q, k, v, blocks[0])
-
     inputs = {"q": q, "k": k, "v": v} | {
         name: random.normal(*q.shape, dtype=q.dtype) for name in gates
     }
     return gradients.check(
         lambda **x: fovea.attention(**x, sparse=sparse, grid=grid, quant=quant, scale=scale),
-        expected,
+        lambda **x: gradients.gated(**x, routes=routes, scale=scale),
         inputs,
         (random.normal(*q.shape, dtype=q.dtype),),
         EIGHT_BIT if quant else GATED if gates else EXACT,
@@ -142,7 +137,7 @@ def _check_vsa(random, grid, sparsity, shape=(1, 2, 64), *, sizes=None, **option
     tiles = sparse_reference.tiles(grid, random.device)
     tensors = random.qkv(batch, len(tiles), heads, head_dim, **(sizes or {}))
     q, k, v = (x + x[:, tiles] / 2 for x in tensors)
-    return check_routed(random, q, k, v, Vsa(sparsity), (tiles, tiles), grid=grid, **options)
+    return _check_routed(random, q, k, v, Vsa(sparsity), (tiles, tiles), grid=grid, **options)
 
 
 BOTH = ("gate", "fine_gate")

@@ -102,6 +102,22 @@ def coarse_term(q, k, v, blocks):
     return attention(*means)[0][:, blocks]
 
 
+def gated(q, k, v, gate=None, fine_gate=1, *, routes, scale=None):
+    out = attention(q, k, v, routes=routes, scale=scale)[0] * fine_gate
+    return out if gate is None else out + gate * coarse_term(q, k, v, routes[1])
+
+
+def packed(q, k, v, *, rows, columns, lengths=None, **options):
+    """`attention` for each request, whose queries and keys start at these `rows` and `columns`."""
+    out, lse = torch.zeros_like(q), q.new_zeros(q.shape[1], len(q))
+    for i in range(len(rows) - 1):
+        end = columns[i + 1] if lengths is None else columns[i] + lengths[i]
+        own, span = slice(rows[i], rows[i + 1]), slice(columns[i], end)
+        part = attention(q[None, own], k[None, span], v[None, span], **options)
+        out[own], lse[:, own] = part[0][0], part[1][0]
+    return out, lse
+
+
 def assert_gradient(found, expected, bound, label=""):
     """Within the bound overall, and nearly so for every token."""
     assert found.shape == expected.shape, label
@@ -118,7 +134,7 @@ def assert_gradient(found, expected, bound, label=""):
     )
 
 
-def _differentiate(function, inputs, d_outputs):
+def differentiate(function, inputs, d_outputs):
     """A function that gives the gradients anew, by name."""
     learned = dict(zip(inputs, leaves(*inputs.values()), strict=True))
     results = function(**learned)
@@ -142,8 +158,8 @@ def check(function, expected_function, inputs, d_outputs, bound=EXACT, label="")
     """
     skip_without_backward(next(iter(inputs.values())).device)
     wide = {name: x.double() for name, x in inputs.items()}
-    expected = _differentiate(expected_function, wide, d_outputs)()
-    run = _differentiate(function, inputs, d_outputs)
+    expected = differentiate(expected_function, wide, d_outputs)()
+    run = differentiate(function, inputs, d_outputs)
     default = run()
     with deterministic():
         ordered, again = run(), run()

@@ -12,7 +12,7 @@ import torch
 import fovea
 
 from ..kernels import test_norm_rope, test_norm_rope_backward
-from . import reference, sparse_methods
+from . import reference, soak_backward, sparse_methods
 from .modes import MODES, Random, additive, assert_matches, assert_result, modes_on
 from .packed import E4M3, Requests, run
 from .sparse_methods import Clustered, Pattern, Skip, Sol, Vsa, in_layout
@@ -110,14 +110,21 @@ class Draw:
 
     def placed(self, *tensors):
         """The layout, and the tensors in it: contiguous, transposed, or off their alignment."""
+        layout, memory = self.placement()
+        return layout, self.place(tensors, layout, memory)
+
+    def placement(self):
         layout = self.pick("layout", "NHD", "HND")
-        memory = self.pick("memory", "contiguous", "contiguous", "transposed", "misaligned")
+        return layout, self.pick("memory", "contiguous", "contiguous", "transposed", "misaligned")
+
+    @staticmethod
+    def place(tensors, layout, memory):
         tensors = [in_layout(x, layout) for x in tensors]
         if memory == "transposed":
             tensors = [x.transpose(1, 2).contiguous().transpose(1, 2) for x in tensors]
         elif memory == "misaligned":
             tensors = [torch.cat([x[..., :1], x], -1)[..., 1:] for x in tensors]
-        return layout, tensors
+        return tensors
 
     def rows(self, q, k):
         """None for all. A sample has rows in every block of 64."""
@@ -352,6 +359,14 @@ def _norm_rope(draw):
     return call, check
 
 
+def _backward(walks, draw):
+    if _backends(draw.device)[0] == "sm80":  # It has no backward pass.
+        return _dense(draw)
+    draw.arithmetic()
+    del draw.notes["backend"]
+    return getattr(soak_backward, draw.pick("walk", *walks))(draw)
+
+
 KINDS = {
     "dense": _dense,
     "staged": _staged,
@@ -363,6 +378,8 @@ KINDS = {
     "skip": functools.partial(_sparse, _skip),
     "pattern": functools.partial(_sparse, _pattern),
     "norm_rope": _norm_rope,
+    "backward": functools.partial(_backward, ["dense", "dense", "packed"]),
+    "sparse backward": functools.partial(_backward, ["pattern", "vsa"]),
 }
 # Cases take these in turn, so that a few have every kind. Their count is odd, so that each kind
 # comes to every stream.

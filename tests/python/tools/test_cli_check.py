@@ -11,7 +11,10 @@ import fovea
 from fovea._measure import devices
 from fovea._measure.self_test import runner
 from fovea._measure.self_test.attention import CASES, Case
+from fovea._measure.self_test.backward import BACKWARD_CASES, BackwardCase
 from fovea._measure.self_test.norm_rope import NORM_ROPE_CASES
+
+from ..support.gradients import skip_without_backward
 
 PLAIN, MASKED = Case("bf16", 64, "plain"), Case("bf16", 64, "dense mask")
 
@@ -64,7 +67,7 @@ def test_every_kernel_passes(cli, device, monkeypatch):
     assert len(set(names)) == len(names)
     for each in report["kernels"]:
         assert 0 < each["error"] <= each["bound"], each
-        assert each["bound"] in (0.005, 0.055)
+        assert each["bound"] in ((0.01, 0.02) if "backward" in each["kernel"] else (0.005, 0.055))
     for case in CASES:
         if case.head_dim <= 128 or case.variant in ("plain", "dense mask"):
             assert kernel_of(case, device) in names
@@ -76,7 +79,9 @@ def test_every_kernel_passes(cli, device, monkeypatch):
     # Two dtypes, three head sizes, eight calls and five kinds of arithmetic; and head size 512.
     tried = sum(each["cases"] for each in report["kernels"] + report["unavailable"])
     targets = len(instruction_sets) if device.type == "cpu" else 2
-    assert tried == 2 * (3 * 8 * 5 + 1) * targets + len(NORM_ROPE_CASES)
+    assert tried == 2 * (3 * 8 * 5 + 1) * targets + len(BACKWARD_CASES) * targets + len(
+        NORM_ROPE_CASES
+    )
     assert {"norm_rope_interleaved", "norm_rope_split"} <= set(names)
 
 
@@ -154,6 +159,25 @@ def test_wrong_norm_rope_fails(cli, device, monkeypatch, ignored, spoiled):
     monkeypatch.setattr(fovea, "norm_rope", lambda **call: real(**call | ignored))
     report = cli("info", "--check", "--device", device, "--json").json()
     assert list(failed(report)) == [f"norm_rope_{pairs}" for pairs in spoiled]
+
+
+@pytest.mark.parametrize(
+    ("variant", "spoil"),
+    [
+        ("plain", lambda call: {"k": call["k"].detach() + 0 * call["k"]}),
+        ("causal with key lengths", lambda call: {"causal": False}),
+        ("VSA", lambda call: {"gate": call["gate"] * 1.1}),
+    ],
+)
+def test_wrong_gradient_fails(cli, device, few_cases, monkeypatch, variant, spoil):
+    skip_without_backward(device)
+    case = BackwardCase(Case("bf16", 64, variant))
+    monkeypatch.setattr(runner, "CASES", [case])
+    intercept(monkeypatch, lambda attention, call: attention(**call | spoil(call)))
+    (kernel,) = failed(cli("info", "--check", "--device", device, "--json").json()).values()
+    assert [(each["case"], each["reason"][:5]) for each in kernel["failures"]] == [
+        (str(case), "error")
+    ]
 
 
 def test_exception_fails_its_case_and_shows_no_path(cli, device, few_cases, monkeypatch):

@@ -17,6 +17,7 @@ from fovea._measure import timing
 from fovea._measure.problem import Problem
 from fovea._measure.workloads import Workload
 
+from ..support.gradients import skip_without_backward
 from ..support.modes import why_no_fp8
 
 ROOT = Path(__file__).parents[3]
@@ -72,6 +73,7 @@ def test_pages_show_the_saved_figures(script):
 def test_whole_run_repeats_nothing(run, monkeypatch, device):
     if refusal := why_no_fp8(device):  # Three of the recipes would be refused.
         pytest.skip(refusal)
+    skip_without_backward(device)
     counts = Counter()
 
     def count(owner, name):
@@ -81,10 +83,13 @@ def test_whole_run_repeats_nothing(run, monkeypatch, device):
     count(Workload, "make")
     count(timing, "median_time")
     assert run(f"--tiny --folder . --device {device}") == 0
-    # Seven workloads, four on video, one each of offset, sink and skippable, and the host's.
-    assert counts["make"] == 15
+    # Seven workloads, four on video, one each of offset, sink and skippable, the host's,
+    # and four for the backward pass.
+    assert counts["make"] == 19
     # The CPU has no second backend, and so repeats neither exact nor 8-bit for sm80.
-    assert counts["median_time"] == 21 + 3 + 4 + 17 - 1 + 8 + 5 + 5 + 8 - 2 * (device.type == "cpu")
+    assert counts["median_time"] == 21 + 3 + 4 + 17 - 1 + 8 + 5 + 5 + 10 + 8 - 2 * (
+        device.type == "cpu"
+    )
     sections = saved()["sections"]
     assert sections["sparse"]["wan-720p gauss"]["cudnn"] == sections["dense"]["wan-720p"]["cudnn"]
     assert [row["skip"]["density"] for row in sections["skip"].values()] == [1, 0.25]
@@ -125,7 +130,8 @@ def test_wrong_results_are_marked(run, monkeypatch, gain):
     for name in ("attention", "norm_rope"):
         real = getattr(fovea, name)
         monkeypatch.setattr(fovea, name, lambda *a, real=real, **k: gain * real(*a, **k))
-    assert run("--tiny --sections skip norm-rope host --folder .") == 1
+    assert run("--tiny --sections skip norm-rope host backward --folder .") == 1
+    assert block("backward").count("**wrong**") == 8
     assert [block(name).count("**wrong**") for name in ("skip", "norm-rope", "host")] == [6, 4, 2]
 
 

@@ -22,12 +22,17 @@ pytestmark = [pytest.mark.oldest, pytest.mark.filterwarnings("ignore::Deprecatio
 @pytest.fixture
 def patch(monkeypatch):
     """Makes the documented patch, and returns a list that grows when fovea's kernel runs."""
-    runs, kernel = [], _core.attention
+    runs = []
+
+    def count(name):
+        kernel = getattr(_core, name)
+        monkeypatch.setattr(_core, name, lambda *call: runs.append(kernel(*call) or name))
 
     def apply():
         ours = fovea.compat.scaled_dot_product_attention
         monkeypatch.setattr(functional, "scaled_dot_product_attention", ours)
-        monkeypatch.setattr(_core, "attention", lambda *call: runs.append(kernel(*call)))
+        for name in ("attention", "forward", "backward"):
+            count(name)
         return runs
 
     return apply
@@ -81,9 +86,9 @@ PYTORCHS = {
     "grouped dropout": lambda q, k, v: _sdpa(q, k[:, :2], v[:, :2], None, 0.3, enable_gqa=True),
     "upper left bias": _with_bias(bias.causal_upper_left),
     "lower right bias": _with_bias(bias.causal_lower_right),
-    "gradient of q": lambda q, k, v: _gradient(q, lambda q: _sdpa(q, k, v)),
-    "gradient of k": lambda q, k, v: _gradient(k, lambda k: _sdpa(q, k, v)),
-    "gradient of v": lambda q, k, v: _gradient(v, lambda v: _sdpa(q, k, v)),
+    "gradient of wide q": lambda q, k, v: _gradient(q, lambda q: _sdpa(*_widened(3, q, k, v))),
+    "gradient of k, masked": lambda q, k, v: _gradient(k, lambda k: _sdpa(q, k, v, q[..., :16])),
+    "gradient of wide v": lambda q, k, v: _gradient(v, lambda v: _sdpa(q, k, *_widened(3, v))),
     "gradient of mask": lambda q, k, v: _gradient(q[..., :16], lambda x: _sdpa(q, k, v, x)),
     "gradient through vmap": lambda q, k, v: _gradient(q, lambda q: torch.vmap(_sdpa)(q, k, v)),
     "func.grad": lambda q, k, v: torch.func.grad(lambda q: _sdpa(q, k, v).sum())(q),
@@ -157,7 +162,7 @@ def test_pytorch_refuses_what_neither_takes(random, patch):
         _sdpa(x, None, x)
 
 
-def test_a_layer_trains_and_then_infers(device, random, patch):
+def test_a_layer_trains_with_dropout_and_then_infers(device, random, patch):
     def train():
         torch.manual_seed(0)
         layer = torch.nn.TransformerDecoderLayer(64, 2, 64, device=device, dtype=x.dtype)

@@ -6,7 +6,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from unittest.mock import patch
 
@@ -16,13 +16,16 @@ from torch import Tensor
 import fovea
 from fovea import _display
 from fovea._display import Json
+from fovea._measure import gradients
 from fovea._measure.modes import EXACT, Mode
 from fovea._measure.problem import accuracy
 from fovea._measure.self_test.attention import CASES as ATTENTION_CASES
 from fovea._measure.self_test.attention import Case, Sample
+from fovea._measure.self_test.backward import BACKWARD_CASES, BackwardCase, backward_kernel
 from fovea._measure.self_test.norm_rope import NORM_ROPE_CASES, NormRopeCase
 
-CASES: list[Case | NormRopeCase] = [*ATTENTION_CASES, *NORM_ROPE_CASES]
+_AnyCase = Case | BackwardCase | NormRopeCase
+CASES: list[_AnyCase] = [*ATTENTION_CASES, *BACKWARD_CASES, *NORM_ROPE_CASES]
 
 _GPU_BACKENDS = ("sm90", "sm80")
 _CPU_KERNEL = "FOVEA_CPU_KERNEL"
@@ -34,10 +37,11 @@ _PATH = re.compile(r"""(?<=['"])~?/[^'"]*|(?<![\w.])[~.]*/\S+""")
 class _Trial:
     """One call. It passed if it has neither `failure` nor `unavailable`."""
 
-    case: Case | NormRopeCase
+    case: _AnyCase
     mode: Mode
     backend: str
     kernel: str
+    bound: float
     error: float | None = None
     failure: str | None = None
     unavailable: str | None = None
@@ -67,12 +71,10 @@ def run(device: torch.device) -> Json:
     }
 
 
-def _trials(
-    case: Case | NormRopeCase, device: torch.device, begin: Callable[[str], None]
-) -> Iterator[_Trial]:
+def _trials(case: _AnyCase, device: torch.device, begin: Callable[[str], None]) -> Iterator[_Trial]:
     begin(str(case))
     if isinstance(case, NormRopeCase):
-        trial = _Trial(case, EXACT, device.type, kernel=f"norm_rope_{case.pairs}")
+        trial = _Trial(case, EXACT, device.type, f"norm_rope_{case.pairs}", EXACT.bound)
         with _recording(trial):
             arguments = case.arguments(device)
             x = arguments["x"]
@@ -82,13 +84,33 @@ def _trials(
             _judge(trial, out.cpu(), case.answer())
         yield trial
         return
+    if isinstance(case, BackwardCase):
+        yield from _backward_trials(case, device)
+        return
     sample = case.make()
     for (backend, cpu_kernel), mode in itertools.product(_targets(device), case.modes()):
-        trial = _Trial(case, mode, backend, kernel=f"{cpu_kernel or backend} ({mode.name})")
-        forced = {_CPU_KERNEL: cpu_kernel} if cpu_kernel else {}
-        with patch.dict(os.environ, forced), _recording(trial):
+        trial = _Trial(case, mode, backend, f"{cpu_kernel or backend} ({mode.name})", mode.bound)
+        with _forcing(cpu_kernel), _recording(trial):
             _attempt(trial, sample, device)
         yield trial
+
+
+def _backward_trials(case: BackwardCase, device: torch.device) -> Iterator[_Trial]:
+    sample = case.make()
+    for backend, cpu_kernel in _targets(device):
+        name, bound = f"{cpu_kernel or backend} (backward)", gradients.bound(sample.forward.job)
+        trial = _Trial(case, EXACT, backend, name, bound)
+        with _forcing(cpu_kernel), _recording(trial):
+            arguments = sample.forward.arguments(device) | {"backend": backend}
+            trial.kernel = backward_kernel(**arguments)
+            answer = sample.answer(device)
+            for name, found in sample.gradients(arguments).items():
+                _judge(trial, found.cpu(), answer[name], f"the gradient of {name}")
+        yield trial
+
+
+def _forcing(cpu_kernel: str | None) -> AbstractContextManager[object]:
+    return patch.dict(os.environ, {_CPU_KERNEL: cpu_kernel} if cpu_kernel else {})
 
 
 @contextmanager
@@ -112,12 +134,13 @@ def _attempt(trial: _Trial, sample: Sample, device: torch.device) -> None:
     _judge(trial, out.cpu(), sample.answer(device))
 
 
-def _judge(trial: _Trial, out: Tensor, answer: Tensor) -> None:
+def _judge(trial: _Trial, out: Tensor, answer: Tensor, what: str = "the output") -> None:
+    """A trial with several results keeps the largest error."""
     if not out.isfinite().all():
-        trial.failure = "the output holds NaN or infinity"
+        trial.failure = f"{what} holds NaN or infinity"
         return
-    trial.error, _ = accuracy(out, answer)
-    if not trial.error <= trial.mode.bound:
+    trial.error = max(accuracy(out, answer)[0], trial.error or 0.0)
+    if not trial.error <= trial.bound:
         trial.failure = f"error {trial.error:.4f}"
 
 
@@ -146,7 +169,7 @@ def _brief(error: Exception) -> str:
 
 def _order(trial: _Trial) -> tuple[str, str, float]:
     """Sorts d64 before d128."""
-    return trial.backend, re.sub(r"\d+", lambda n: n[0].zfill(4), trial.kernel), trial.mode.bound
+    return trial.backend, re.sub(r"\d+", lambda n: n[0].zfill(4), trial.kernel), trial.bound
 
 
 def _sum_up(trials: list[_Trial]) -> Json:
@@ -160,7 +183,7 @@ def _sum_up(trials: list[_Trial]) -> Json:
         "backend": trials[0].backend,
         "cases": len(trials),
         "error": max(errors) if len(errors) == len(trials) else None,
-        "bound": trials[0].mode.bound,
+        "bound": trials[0].bound,
         "passed": not failures,
         "failures": failures,
     }
