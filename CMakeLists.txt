@@ -59,6 +59,7 @@ add_library(fovea STATIC
   src/core/sparse/formula.cpp
   src/core/sparse/methods.cpp
   src/core/sparse/skip_softmax.cpp
+  src/core/sparse/sla.cpp
   src/core/sparse/sol.cpp
   src/core/sparse/vsa.cpp
   src/core/stages.cpp

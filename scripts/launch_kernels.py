@@ -128,6 +128,7 @@ class Calls:
         masked = {"mask": self.keep(2, 1, 1, _TOKENS), "kv_lengths": self.ints(_TOKENS, 70)}
         calls: list[dict[str, Any]] = [
             {"sparse": fovea.Vsa(0.5), "grid": _GRID},
+            {"sparse": fovea.Sla(0.5)},
             {"sparse": fovea.Sol(1.0, "exact", token_order="hilbert"), "grid": _GRID, **masked},
             {"sparse": fovea.SkipSoftmax(_TOKENS), "causal": True, **masked},
             {"sparse": fovea.BlockSparse(self.keep(3, 3)), "causal": True, **masked},
@@ -139,6 +140,11 @@ class Calls:
                 self.q, self.k, self.v, return_lse=True, **call, **self.options
             )
             yield fovea.route(self.q, self.k, quant=self.options["quant"], **call)
+        # Most of these tiles end in a block without tokens.
+        prefixed = fovea.Vsa(0.5, (4, 4, 8), (_TOKENS - 120, (2, 5, 6)))
+        wide: dict[str, Any] = {"sparse": prefixed, "grid": (1, 6, 10)}
+        yield fovea.attention(self.q, self.k, self.v, gate=self.q, **wide, **self.options)
+        yield from fovea.pool(self.k, **wide)
         q_means, _ = fovea.pool(self.q, dtype=torch.float32)
         k_means, counts = fovea.pool(self.k, mask=masked["mask"], kv_lengths=masked["kv_lengths"])
         yield fovea.select(q_means, k_means, fovea.Sol(), counts=counts)

@@ -101,7 +101,7 @@ void route(const Plan& plan, const Inputs& inputs, const Tensor& routes, Buffer 
            Stream stream = {});
 
 /// The token in each slot of a sparse mode's order, or -1 where a tile is not full. Block n of the
-/// routes is the `block_size` slots from `n * block_size`, which is 64 but for `BlockSparse`.
+/// routes is the `size` slots from `n * size`, where `size` is that of the mode's blocks or tiles.
 struct Orders {
   /// Contiguous int32: [B,H,slots] and [B,Hkv,slots].
   Tensor queries{}, keys{};

@@ -1,4 +1,4 @@
-// Routing as two stages: `pool` takes the mean of each block of 64 tokens, and `select` chooses
+// Routing as two stages: `pool` takes the mean of each block of tokens, and `select` chooses
 // routes from the means. Together they give the bits of `route`. Apart, they serve a router of
 // one's own, and a sequence whose blocks lie on several devices. The rules of attention.hpp apply.
 #pragma once

@@ -19,11 +19,32 @@ struct Grid {
   std::int64_t frames = 1, rows = 1, columns = 1;
 };
 
-/// Video Sparse Attention (arXiv 2505.13389), for checkpoints trained with it. Each tile of 4x4x4
-/// tokens attends to the tiles that its mean query scores highest. Needs `Options::grid`.
+/// Video Sparse Attention (arXiv 2505.13389), for checkpoints trained with it. Each tile of tokens
+/// attends to the tiles that its mean query scores highest. Needs `Options::grid`.
 struct Vsa {
-  /// The share of tiles left out, from 0 to 1.
+  /// A count of tokens, such as text, that are exact as keys and as queries; or a reference video,
+  /// of whose tiles each query keeps the best.
+  using Segment = std::variant<std::int64_t, Grid>;
+  static constexpr std::size_t kMaxSegments = 32;
+
+  /// The share of the grid's tiles left out, from 0 to 1.
   double sparsity = 0.9;
+  /// It holds a multiple of 64 tokens, up to 1024.
+  Grid tile{4, 4, 4};
+  /// What comes before the grid's tokens, in order. Each segment has tiles of its own, and may be
+  /// empty.
+  std::array<Segment, kMaxSegments> prefix{};
+  /// The share of each reference video's tiles left out, unless it is `sparsity`.
+  std::optional<double> reference_sparsity{};
+};
+
+/// The sparse part of SLA (arXiv 2509.24006), for checkpoints trained with it. Each block of
+/// consecutive queries attends to the key blocks that its mean scores highest, and to no others.
+struct Sla {
+  /// The share of key blocks left out, from 0 to 1. What is kept is rounded down.
+  double sparsity = 0.85;
+  /// Tokens to a block: multiples of 64, up to 1024.
+  std::int64_t query_block_size = 128, key_block_size = 64;
 };
 
 /// Whose spread sets SOL's threshold: each channel's alone, or that of the scores themselves.
@@ -77,7 +98,7 @@ struct BlockSparse {
   bool masked_summaries = false;
 };
 
-using Sparse = std::variant<Vsa, Sol, Clustered, SkipSoftmax, BlockSparse>;
+using Sparse = std::variant<Vsa, Sol, Clustered, SkipSoftmax, BlockSparse, Sla>;
 
 enum class PatternFormat : std::uint8_t { kMask, kBsr, kBits };
 

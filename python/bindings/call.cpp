@@ -59,10 +59,34 @@ std::array<TokenRange, Clustered::kMaxSinks> to_sinks(const Value& v) {
   return sinks;
 }
 
+/// From a sequence of counts and grids.
+std::array<Vsa::Segment, Vsa::kMaxSegments> to_prefix(const Value& v) {
+  std::array<Vsa::Segment, Vsa::kMaxSegments> prefix{};
+  const std::size_t count = nb::len(v.object);
+  if (count > prefix.size()) {
+    throw ValueError("prefix has " + std::to_string(count) + " segments; the limit is " +
+                     std::to_string(prefix.size()));
+  }
+  for (std::size_t i = 0; i < count; ++i) {
+    const Value segment{v.name, v.object[i]};
+    prefix[i] = nb::isinstance<nb::sequence>(segment.object)
+                    ? Vsa::Segment{segment.counts<Grid, 3>()}
+                    : Vsa::Segment{segment.as<std::int64_t>()};
+  }
+  return prefix;
+}
+
 Sparse to_method(const Value& v) {
   const Value kind = v["_name"];
   const std::string_view name = kind.text();
-  if (name == "vsa") return Vsa{v["sparsity"].as<double>()};
+  if (name == "vsa") {
+    return Vsa{v["sparsity"].as<double>(), v["tile"].counts<Grid, 3>(), to_prefix(v["prefix"]),
+               v["reference_sparsity"].as<std::optional<double>>()};
+  }
+  if (name == "sla") {
+    const auto [queries, keys] = v["block"].as<std::array<std::int64_t, 2>>();
+    return Sla{v["sparsity"].as<double>(), queries, keys};
+  }
   if (name == "sol") {
     const Value sink = v["sink"];
     return Sol{v["tau"].as<double>(), kSolThresholds.parse(v["thresh_type"].text()),

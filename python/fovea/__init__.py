@@ -13,7 +13,7 @@ from fovea._norm_rope import norm_rope
 from fovea._packed import paged_attention, varlen_attention
 from fovea._routing import order, pool, route, select
 from fovea._sage import Sage
-from fovea._sparse import BlockSparse, Clustered, SkipSoftmax, Sol, Vsa
+from fovea._sparse import BlockSparse, Clustered, SkipSoftmax, Sla, Sol, Vsa
 from fovea._stages import PreparedKV, attend, merge, prepare
 
 if _typing.TYPE_CHECKING:
@@ -45,6 +45,7 @@ __all__ = [
     "PreparedKV",
     "Sage",
     "SkipSoftmax",
+    "Sla",
     "Sol",
     "Vsa",
     "__version__",

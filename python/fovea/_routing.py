@@ -56,8 +56,8 @@ def order(
 
     Returns:
         The token in each slot, as int32: [B,H,slots] for the queries and [B,Hkv,slots] for the
-        keys. Block n of `route` is the 64 slots from 64 n, or as many as a `BlockSparse` has. There
-        is a slot for each token, but `Vsa` fills up its tiles with -1.
+        keys. Block n of `route` is the nth run of as many slots as the method's blocks or tiles
+        have. There is a slot for each token, but `Vsa` fills up its tiles with -1.
     """
     call = describe(
         {"q": q, "k": k, "layout": layout, "causal": causal},
@@ -82,7 +82,7 @@ def pool(
 
     Args:
         x: [B,S,H,D] or [B,H,S,D], as for `attention`.
-        sparse, grid: A method that routes by means, for its blocks. Otherwise they are runs of 64.
+        sparse, grid: `Vsa` or `Sol`, for its blocks. Otherwise they are runs of 64.
         mask, kv_lengths: A boolean key mask, and int32 [B] lengths. A token that they hide enters
             no mean, whatever it holds.
         dtype: That of the means: that of `x`, which is the default, or fp32.
@@ -114,7 +114,7 @@ def select(
     Args:
         q: The means of consecutive query blocks: in fp32, as `route` takes them, or like `k`.
         k: The means of all key blocks, in the dtype of K.
-        sparse: A method that routes by means.
+        sparse: `Vsa` or `Sol`.
         counts: Those that `pool` gave with `k`; the batch axis may be 1. Without them, every block
             has keys.
         first_block: Which block of the sequence the first of `q` is.
@@ -138,15 +138,16 @@ def _sizes(call: Call, name: str) -> list[int]:
     return list((x.transpose(1, 2) if call.options["layout"] == "HND" else x).shape)
 
 
-def _count_blocks(call: Call, tokens: int) -> int:
+def _count_blocks(call: Call, tokens: int, axis: int) -> int:
     method: Method = call.options.get("sparse", Method())
-    return method._count_blocks(tokens, call.options.get("grid"))
+    return method._count_blocks(tokens, call.options.get("grid"), axis)
 
 
 def _empty_routes(call: Call, *, pooled: bool) -> Tensor:
     (batch, queries, heads, _), (_, keys, _, _) = _sizes(call, "q"), _sizes(call, "k")
-    blocks = (count if pooled else _count_blocks(call, count) for count in (queries, keys))
-    return call.q.new_empty(batch, heads, *blocks, dtype=torch.bool)
+    if not pooled:
+        queries, keys = _count_blocks(call, queries, 0), _count_blocks(call, keys, 1)
+    return call.q.new_empty(batch, heads, queries, keys, dtype=torch.bool)
 
 
 def _empty_orders(call: Call) -> tuple[Tensor, Tensor]:
@@ -160,7 +161,7 @@ def _empty_orders(call: Call) -> tuple[Tensor, Tensor]:
 
 def _empty_pooled(call: Call, dtype: torch.dtype | None) -> tuple[Tensor, Tensor]:
     x, (batch, tokens, heads, channels) = call.tensors["x"], _sizes(call, "x")
-    blocks = _count_blocks(call, tokens)
+    blocks = _count_blocks(call, tokens, 1)
     middle = (heads, blocks) if call.options["layout"] == "HND" else (blocks, heads)
     means = x.new_empty(batch, *middle, channels, dtype=dtype)
     return means, x.new_empty(batch, blocks, dtype=torch.int32)

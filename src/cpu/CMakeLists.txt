@@ -22,7 +22,7 @@ add_library(fovea_cpu OBJECT
   route/pattern.cpp
   route/route.cpp
   route/sol.cpp
-  route/vsa.cpp
+  route/top.cpp
   rows.cpp)
 target_include_directories(fovea_cpu PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(fovea_cpu PRIVATE OpenMP::OpenMP_CXX)

@@ -61,6 +61,7 @@ fovea_cuda_objects(fovea_cuda "${codes};-Xcompiler=-Werror=switch"
   prepare/copy.cu
   prepare/header.cu
   prepare/keys.cu
+  prepare/means.cu
   prepare/pool.cu
   prepare/quantize_kv.cu
   prepare/quantize_q.cu
@@ -73,7 +74,7 @@ fovea_cuda_objects(fovea_cuda "${codes};-Xcompiler=-Werror=switch"
   route/patterns.cu
   route/requests.cu
   route/sol.cu
-  route/vsa.cu
+  route/top.cu
   routed.cpp
   runtime.cpp
   sparse.cpp)

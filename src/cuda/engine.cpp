@@ -238,8 +238,8 @@ class GpuEngine final : public detail::Engine {
   void record_votes(const Task& task, cudaStream_t stream) const {
     const detail::Problem& problem = task.problem;
     const detail::Shape& q = problem.q;
-    const std::int64_t blocks = q.batch * q.heads * problem.sparse.blocks(q.tokens) *
-                                problem.sparse.blocks(problem.kv.tokens);
+    const std::int64_t blocks = q.batch * q.heads * problem.sparse.query_blocks(q.tokens) *
+                                problem.sparse.key_blocks(problem.kv.tokens);
     check(cudaMemsetAsync(task.sparse.routes, 0, blocks, stream), "clearing the routes");
     attend_in_order(task, family_, multiprocessors_, stream);
     const Keys keys = PreparedKv(problem.kv, task.keys.prepared).keys;

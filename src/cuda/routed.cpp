@@ -60,32 +60,42 @@ RoutedWorkspace::RoutedWorkspace(const Problem& problem, void* prepared, void* b
     scratch.order = kv.keys.order = {carver.take<int>(slotted.kv.tokens)};
   }
 
-  Routes& routes = routing.routes;
-  routes.query_blocks = ceil_div(static_cast<int>(slotted.q.tokens), kBlock);
-  routes.key_blocks = kv.keys.blocks;
-  routes.bits = carver.take<std::uint32_t>(heads * routes.query_blocks * routes.words());
-  routes.counts = carver.take<int>(heads * routes.query_blocks);
+  const auto carve_routes = [&](int query_blocks, int key_blocks) {
+    Routes carved{.query_blocks = query_blocks, .key_blocks = key_blocks};
+    carved.bits = carver.take<std::uint32_t>(heads * query_blocks * carved.words());
+    carved.counts = carver.take<int>(heads * query_blocks);
+    return carved;
+  };
+  const int query_blocks = ceil_div(static_cast<int>(slotted.q.tokens), kBlock);
+  chosen = routing.routes = carve_routes(query_blocks, kv.keys.blocks);
 
   const bool has_proxies = sparse.proxies != Sparsity::Proxies::kNone;
-  const Shape pooled_kv = with_tokens(shape_of(problem.kv), sparse.blocks(problem.kv.tokens));
+  const Shape pooled_kv = with_tokens(shape_of(problem.kv), sparse.key_blocks(problem.kv.tokens));
   if (sparse.means || has_proxies) {
     routing.k_means = carver.aligned_copy(pooled_kv, dtype);
     routing.v_means = carver.aligned_copy(pooled_kv, dtype);
   }
   if (sparse.means) {
-    const Shape pooled_q = with_tokens(problem.q, routes.query_blocks);
+    const Shape q_by_block = with_tokens(problem.q, query_blocks);
+    if (sparse.derives_means()) {
+      chosen =
+          carve_routes(sparse.query_blocks(problem.q.tokens), sparse.key_blocks(problem.kv.tokens));
+      const Shape kv_by_block = with_tokens(pooled_kv, kv.keys.blocks);
+      partial.q = carver.aligned_copy(q_by_block, DType::kFloat32);
+      partial.k = carver.aligned_copy(kv_by_block, DType::kFloat32);
+      if (sparse.coarse) partial.v = carver.aligned_copy(kv_by_block, DType::kFloat32);
+    }
     if (sparse.order.kind != Ordering::Kind::kMeans) {
-      q_means = carver.aligned_copy(pooled_q, DType::kFloat32);
+      q_means = carver.aligned_copy(with_tokens(problem.q, chosen.query_blocks), DType::kFloat32);
     }
-    scores = carver.take<float>(std::int64_t{router_blocks(heads, routes)} * kRouterRows *
-                                padded_score_row(routes.key_blocks));
-    if (sparse.variances) {
-      variances =
-          carver.take<float>(pooled_kv.batch * pooled_kv.heads * routing.k_means.token_stride);
-    }
+    scores = carver.take<float>(std::int64_t{router_blocks(heads, chosen)} * kRouterRows *
+                                padded_score_row(chosen.key_blocks));
+    const std::int64_t channels = pooled_kv.batch * pooled_kv.heads * routing.k_means.token_stride;
+    if (sparse.variances) variances = carver.take<float>(channels);
+    if (sparse.centred) partial.centres = carver.take<float>(channels);
     if (sparse.coarse) {
-      rounded_q_means = carver.aligned_copy(pooled_q, dtype);
-      routing.gates.coarse = carver.aligned_copy(pooled_q, DType::kFloat32);
+      rounded_q_means = carver.aligned_copy(q_by_block, dtype);
+      routing.gates.coarse = carver.aligned_copy(q_by_block, DType::kFloat32);
     }
   }
 
@@ -95,7 +105,7 @@ RoutedWorkspace::RoutedWorkspace(const Problem& problem, void* prepared, void* b
   proxies.keys.bias = carver.take<float>(problem.q.batch * proxies.keys.blocks * kBlock);
   proxies.biases = sparse.order.by_content() ? clusters.biases : proxies.keys.bias;
   proxies.heads = sparse.order.by_content() ? static_cast<int>(problem.kv.heads) : 0;
-  proxies.span = sparse.block_size / kBlock;
+  proxies.span = sparse.key_block_size / kBlock;
   if (has_proxies && slotted.kv.quantized) {
     proxies.quantized = kv.quantized;
     proxies.quantized.inverse_magnitudes = nullptr;

@@ -52,9 +52,17 @@ struct Routing {
   Routes routes;
   Proxies proxies;
   Itineraries itineraries;
-  /// The mean key and value of each block, with a token for each.
+  /// The mean key and value of each of the method's blocks, with a token for each.
   detail::View k_means, v_means;
   Gates gates;
+};
+
+/// What a method's means are derived from: see `Sparsity::derives_means`. Null `data` is absent.
+struct PartialMeans {
+  /// fp32, with a token for every `kBlock` slots.
+  detail::View q, k, v;
+  /// [head][channel]: the mean of all keys.
+  float* centres = nullptr;
 };
 
 /// The routers score this many query blocks at a time, in each of at most this many thread blocks.
@@ -80,8 +88,15 @@ struct RoutedWorkspace {
   Routing routing;
   /// If the order is by content.
   Clusters clusters{};
-  /// Each query block's mean, unless Q holds means: in fp32 and, for a coarse term, in 16 bits.
-  detail::View q_means, rounded_q_means;
+  /// What a router by means writes, in the method's own blocks. Unless those are wider than
+  /// `kBlock`, it is `routing.routes`.
+  Routes chosen;
+  /// The mean of each of the method's query blocks, in fp32, unless Q holds means.
+  detail::View q_means;
+  /// For a coarse term: the same in 16 bits, but with a token for every `kBlock` slots.
+  detail::View rounded_q_means;
+  /// If the method's means are derived.
+  PartialMeans partial;
   /// [router thread block][kRouterRows][padded_score_row]
   float* scores = nullptr;
   /// [head][channel]: the variance of the mean keys.

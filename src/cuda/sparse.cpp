@@ -32,12 +32,15 @@ void pool_keys(const RoutedWorkspace& work, const Task& task, cudaStream_t strea
   const Routing& routing = work.routing;
   const QuantizedKv& quantized = work.kv.quantized;
   const bool means = problem.sparse.means;
+  const bool derived = problem.sparse.derives_means();
   if (means || problem.kv.quantized || !problem.kv.in_place) {
     pool_kv(problem.kv, task.keys.k, task.keys.v, work.kv.keys,
             {.k_copy = work.kv.k,
              .v_copy = work.kv.v,
-             .k_means = means ? routing.k_means : View{},
-             .v_means = means ? routing.v_means : View{},
+             .k_means = means && !derived ? routing.k_means : View{},
+             .v_means = means && !derived ? routing.v_means : View{},
+             .partial_k = work.partial.k,
+             .partial_v = work.partial.v,
              .shares = work.clusters.shares,
              .summaries = quantized.summaries,
              .runs = quantized.runs},
@@ -61,14 +64,13 @@ void pool_keys(const RoutedWorkspace& work, const Task& task, cudaStream_t strea
 void attend_coarse(const RoutedWorkspace& work, const Family& family, int multiprocessors,
                    cudaStream_t stream) {
   const Problem& fine = work.slotted;
-  const int blocks = work.routing.routes.key_blocks;
   const Problem problem{.kv = {.batch = fine.kv.batch,
-                               .tokens = blocks,
+                               .tokens = work.chosen.key_blocks,
                                .heads = fine.kv.heads,
                                .head_dim = fine.kv.head_dim,
                                .dtype = fine.kv.dtype,
                                .in_place = true},
-                        .q = with_tokens(fine.q, blocks),
+                        .q = with_tokens(fine.q, work.routing.routes.query_blocks),
                         .scale = 1 / std::sqrt(static_cast<float>(fine.q.head_dim)),
                         .q_in_place = true};
   detail::AttendArgs args;
@@ -103,9 +105,10 @@ void prepare(const Task& task, cudaStream_t stream) {
   const Routing& routing = work.routing;
   place_keys(work, task, stream);
   pool_keys(work, task, stream);
+  const bool derived = work.slotted.sparse.derives_means();
   const QueryPooling queries{.copy = work.scratch.q,
-                             .means = work.q_means,
-                             .rounded_means = work.rounded_q_means,
+                             .means = derived ? work.partial.q : work.q_means,
+                             .rounded_means = derived ? View{} : work.rounded_q_means,
                              .parts = work.clusters.sides[Clusters::kQueries].parts};
   if (!format.quantized) {
     if (queries.means.data == nullptr && queries.copy.data == nullptr) return;
@@ -120,8 +123,10 @@ void prepare(const Task& task, cudaStream_t stream) {
 
 void route(const Task& task, cudaStream_t stream) {
   const RoutedWorkspace work(task);
-  std::visit([&](const auto& router) { find_routes(router, work, task, stream); },
-             task.problem.sparse.router);
+  const detail::Sparsity& sparse = task.problem.sparse;
+  if (sparse.derives_means()) derive_means(work, stream);
+  std::visit([&](const auto& router) { find_routes(router, work, task, stream); }, sparse.router);
+  if (sparse.derives_means()) spread_routes(work, stream);
   if (task.sparse.routes != nullptr) {
     write_routes(work.slotted, work.routing.routes, task.sparse.routes, stream);
   }
@@ -154,7 +159,7 @@ void attend(const Task& task, const Family& family, int multiprocessors, cudaStr
 void pool(const Task& task, cudaStream_t stream) {
   const RoutedWorkspace work(task);
   place_keys(work, task, stream);
-  write_means(work.slotted.kv, task.keys.k, work.kv.keys, task.sparse, stream);
+  write_means(work.slotted, task.keys.k, work.kv.keys, task.sparse, stream);
 }
 
 void order(const Task& task, cudaStream_t stream) {

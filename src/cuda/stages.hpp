@@ -71,6 +71,8 @@ void weigh_proxies(const Keys& keys, const Proxies& proxies, std::int64_t batch,
 /// What pooling K and V writes: each part that is not null. The copies are in slots.
 struct KeyPooling {
   detail::View k_copy{}, v_copy{}, k_means{}, v_means{};
+  /// The same means in fp32.
+  detail::View partial_k{}, partial_v{};
   /// [head][slot]: what each key weighs in those means, unless all weigh alike.
   const float* shares = nullptr;
   /// One for each block, of a head's `runs`.
@@ -85,19 +87,26 @@ void pool_q(const detail::Problem& problem, const detail::View& q, const SlotOrd
 void pool_kv(const KvFormat& format, const detail::View& k, const detail::View& v, const Keys& keys,
              const KeyPooling& to, cudaStream_t stream);
 
+/// Fills the method's means from `work.partial`, after pooling.
+void derive_means(const RoutedWorkspace& work, cudaStream_t stream);
+
 /// The `pool` stage: writes `to.means` and `to.counts`.
-void write_means(const KvFormat& format, const detail::View& x, const Keys& keys,
+void write_means(const detail::Problem& problem, const detail::View& x, const Keys& keys,
                  const detail::SparseArgs& to, cudaStream_t stream);
 
 /// Each router fills the routes of `work`, after pooling. It has a file in route/.
 void find_routes(const detail::PatternRouter& router, const RoutedWorkspace& work,
                  const detail::Task& task, cudaStream_t stream);
-void find_routes(const detail::VsaRouter& router, const RoutedWorkspace& work,
+void find_routes(const detail::TopRouter& router, const RoutedWorkspace& work,
                  const detail::Task& task, cudaStream_t stream);
 void find_routes(const detail::ClusterRouter& router, const RoutedWorkspace& work,
                  const detail::Task& task, cudaStream_t stream);
 void find_routes(const detail::SolRouter& router, const RoutedWorkspace& work,
                  const detail::Task& task, cudaStream_t stream);
+
+/// Fills `work.routing.routes` from `work.chosen`. A block without tokens has no route, and is in
+/// none.
+void spread_routes(const RoutedWorkspace& work, cudaStream_t stream);
 
 /// Fills `routing.itineraries` from the routes.
 void write_itineraries(const detail::Problem& problem, const PreparedKv& kv, const Routing& routing,

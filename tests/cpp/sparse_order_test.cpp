@@ -19,7 +19,10 @@ using enum Ordering::Kind;
 using Point = std::array<int, 3>;
 
 Ordering ordering(Ordering::Kind kind, Point grid) {
-  return {.kind = kind, .frames = grid[0], .rows = grid[1], .columns = grid[2]};
+  if (kind != kTiles) return {.kind = kind, .frames = grid[0], .rows = grid[1], .columns = grid[2]};
+  detail::Tiles tiles{.tile = {4, 4, 4}};
+  tiles.add({.box = {grid[0], grid[1], grid[2]}});
+  return {.kind = kind, .tiles = tiles};
 }
 
 /// In raster order.
@@ -105,10 +108,10 @@ std::vector<int> curve(Ordering::Kind kind, Point grid) {
 
 TEST(TokenOrder, TilesGiveTheWorkedExample) {
   const Ordering order = ordering(kTiles, {5, 6, 7});
-  EXPECT_EQ(order.tile_token(203), (1 * 6 + 5) * 7 + 6);
+  EXPECT_EQ(order.placement(203).token, (1 * 6 + 5) * 7 + 6);
   std::vector<int> sizes(order.slots(0) / 64);
   for (int slot = 0; slot < order.slots(210); ++slot) {
-    if (order.tile_token(slot) != Ordering::kPadding) ++sizes.at(slot / 64);
+    if (order.placement(slot).token != Ordering::kPadding) ++sizes.at(slot / 64);
   }
   EXPECT_EQ(sizes, (std::vector{64, 48, 32, 24, 16, 12, 8, 6}));
   EXPECT_EQ(ordering(kTiles, {21, 45, 80}).slots(75600), 92160);
@@ -120,7 +123,7 @@ TEST(TokenOrder, TilesHoldEachTokenInItsSlot) {
   for (const Point grid : grids()) {
     const Ordering order = ordering(kTiles, grid);
     std::vector<int> slots(order.slots(0));
-    for (int slot = 0; slot < std::ssize(slots); ++slot) slots[slot] = order.tile_token(slot);
+    for (int slot = 0; slot < std::ssize(slots); ++slot) slots[slot] = order.placement(slot).token;
     ASSERT_EQ(slots, tile_slots(grid)) << testing::PrintToString(grid);
   }
 }

@@ -27,7 +27,7 @@ Plan plan_vsa(Grid grid, double sparsity) {
 TEST(SparsePlan, VsaKeepsTheTilesOfDoubleArithmetic) {
   const auto kept = [](Grid grid, double sparsity) {
     const Plan planned = plan_vsa(grid, sparsity);
-    return std::get<detail::VsaRouter>(planned.data().problem.sparse.router).kept_tiles;
+    return std::get<detail::TopRouter>(planned.data().problem.sparse.router).regions[0].kept;
   };
   EXPECT_EQ(kept({21, 45, 80}, 0.9), 144);
   EXPECT_EQ(kept({21, 45, 80}, 0.85), 217);

@@ -15,7 +15,7 @@ from fovea._measure.problem import Problem
 from fovea._sparse import Method
 from fovea._words import prefixing
 
-#: Tokens to a block of every mode's routes.
+#: Tokens to a block of the kernels.
 BLOCK = 64
 
 
@@ -48,7 +48,7 @@ class Job:
             arguments["backend"] = self.backend.value
         if self.sparse is not None:
             arguments |= {"sparse": self.sparse, "grid": self.problem.grid}
-        if self.sparse and self.sparse._is_trained:
+        if self.sparse and self.sparse._takes_gates:
             arguments |= self.settings.gates
         return arguments
 
@@ -77,10 +77,11 @@ class Job:
     def blocks(self, **changes: Any) -> tuple[Tensor, Tensor]:
         """The block of `routes` that each token is in: [B,H,Sq] and [B,Hkv,Sk]."""
         queries, keys = fovea.order(**self._route_arguments | changes)
+        down, across = (self.sparse or Method())._block_shape
         # The slots that hold no token sort first.
         return (
-            queries.argsort()[..., -self.problem.q.shape[1] :] // BLOCK,
-            keys.argsort()[..., -self.problem.k.shape[1] :] // BLOCK,
+            queries.argsort()[..., -self.problem.q.shape[1] :] // down,
+            keys.argsort()[..., -self.problem.k.shape[1] :] // across,
         )
 
     @property

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fovea import Clustered, Sage, SkipSoftmax, Sol, Vsa
+from fovea import Clustered, Sage, SkipSoftmax, Sla, Sol, Vsa
 from fovea._measure.problem import error_bound
 from fovea._sparse import Method
 
@@ -21,7 +21,7 @@ class Settings:
     token_order: str = Sol.token_order
     skip_factor: float = 500.0
     density: float = Clustered.density
-    #: `gate` and `fine_gate`, for a method that weights are trained with.
+    #: `gate` and `fine_gate`, for a method that takes them.
     gates: Mapping[str, Tensor] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -62,6 +62,12 @@ ROUTERS = {
             "VSA is for weights trained with it, and runs here without their gates.",
             "On other weights it is only an approximation, and can be a poor one.",
         ),
+    ),
+    "sla": Router(
+        lambda given: Sla(given.sparsity),
+        "sla at sparsity {sparsity:g}",
+        ("#555555", "#B4B4B4"),
+        caveat=("SLA is for weights trained with it. On others it can be a poor approximation.",),
     ),
     "sol": Router(
         lambda given: Sol(given.tau, given.thresh_type, token_order=given.token_order),

@@ -70,7 +70,7 @@ class Workload:
     def settings(self, kind: str, device: torch.device, modes: Sequence[Mode]) -> Settings:
         factor = self.keys * math.exp(-_SKIP_GAP / 2) if kind == SKIPPABLE else _TINY_FACTOR
         gates = {}
-        if self.grid and any(each and each._is_trained for each in map(Mode.method, modes)):
+        if self.grid and any(each and each._takes_gates for each in map(Mode.method, modes)):
             gates["gate"], gates["fine_gate"] = self._noise([self.queries] * 2, device, seed=1)
         return Settings(self.vsa_sparsity, skip_factor=factor, gates=gates)
 

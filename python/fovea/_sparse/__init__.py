@@ -5,6 +5,7 @@ from fovea._sparse._block_sparse import BlockSparse
 from fovea._sparse._clustered import Clustered
 from fovea._sparse._method import Method
 from fovea._sparse._skip_softmax import SkipSoftmax
+from fovea._sparse._sla import Sla
 from fovea._sparse._sol import Sol
 from fovea._sparse._vsa import Vsa
 
@@ -14,13 +15,14 @@ __all__ = [
     "Clustered",
     "Method",
     "SkipSoftmax",
+    "Sla",
     "Sol",
     "Vsa",
     "to_method",
 ]
 
 METHODS: dict[str, type[Method]] = {
-    method._name: method for method in (Vsa, Sol, Clustered, SkipSoftmax, BlockSparse)
+    method._name: method for method in (Vsa, Sla, Sol, Clustered, SkipSoftmax, BlockSparse)
 }
 
 

@@ -10,6 +10,13 @@ from fovea._record import Record
 from fovea._sparse._sinks import Sink
 
 
+def count_runs(length: Any, size: Any) -> int:
+    """How many runs of `size` cover `length`. Either may be symbolic, or out of range."""
+    size = torch.sym_max(size, 1)
+    count: int = (torch.sym_max(length, 0) + size - 1) // size
+    return count
+
+
 class Method(Record):
     """A way of leaving blocks of the score matrix out. A subclass overrides what differs for it."""
 
@@ -20,14 +27,21 @@ class Method(Record):
     _reads_tokens: ClassVar[bool] = False
     #: It has a `sink` of tokens that stay exact, which a model's adapter fills in.
     _takes_sink: ClassVar[bool] = False
-    #: The weights were trained with it. So it takes gates, and dense attention cannot stand in.
+    #: The weights were trained with it, so dense attention cannot stand in.
     _is_trained: ClassVar[bool] = False
     #: It attends to the blocks of its routes and no others, so a backward pass can follow them.
     _has_backward: ClassVar[bool] = True
+    #: The weights include gates, which blend its result with a coarse term.
+    _takes_gates: ClassVar[bool] = False
     #: A block that is not visited stands in as one key: its mean.
     _has_proxies: ClassVar[bool] = False
-    #: Tokens to a block.
+    #: Tokens to a block, unless `_block_shape` says otherwise.
     _block_size = 64
+
+    @property
+    def _block_shape(self) -> tuple[int, int]:
+        """Slots to a block of queries, and to one of keys."""
+        return self._block_size, self._block_size
 
     @property
     def _needs_grid(self) -> bool:
@@ -37,11 +51,12 @@ class Method(Record):
         """Those that it holds. A `Call` takes them over, and carries them beside its own."""
         return {}
 
-    def _count_blocks(self, tokens: int, grid: Sequence[int] | None) -> int:
-        """For sizes that may be symbolic. Bad settings get some count, and are refused when run."""
-        size: Any = torch.sym_max(self._block_size, 1)
-        count: int = (tokens + size - 1) // size
-        return count
+    def _count_blocks(self, tokens: int, grid: Sequence[int] | None, axis: int) -> int:
+        """Along an axis of `_block_shape`, for sizes that may be symbolic.
+
+        Bad settings get some count, and are refused when run.
+        """
+        return count_runs(self._count_slots(tokens, grid), self._block_shape[axis])
 
     def _count_slots(self, tokens: int, grid: Sequence[int] | None) -> int:
         """Likewise, the length of its order."""

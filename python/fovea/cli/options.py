@@ -64,7 +64,7 @@ _FORMS = {
     "max_error": _Form("E"),
     "cutoff": _Form("T"),
     # The sparse modes' settings.
-    "sparsity": _Form("X", "VSA: the share of tiles left out, from 0 to 1."),
+    "sparsity": _Form("X", "VSA and SLA: the share of blocks left out, from 0 to 1."),
     "tau": _Form("X", "SOL: the threshold, in deviations. Larger is sparser."),
     "thresh_type": _Form("NAME", "SOL: diag or exact."),
     "token_order": _Form("NAME", "SOL: native, or morton or hilbert with a grid."),

@@ -8,12 +8,17 @@ from torch import Tensor
 
 from fovea._sparse import METHODS, BlockSparse, Method
 from fovea.config import _values as read
-from fovea.config._values import HERE, Fraction, Number, one_of
+from fovea.config._values import HERE, Fraction, Number, one_of, sizes
 
 #: The type of each key of each algorithm. The keys are the arguments of its class in `METHODS`.
 ALGORITHMS: Mapping[str, Mapping[str, object]] = {
     "auto": {"method": Any},
-    "vsa": {"sparsity": Fraction},
+    "vsa": {
+        "sparsity": Fraction,
+        "tile": Annotated[tuple[int, ...], sizes(4, 4, 8)],
+        "reference_sparsity": Fraction,
+    },
+    "sla": {"sparsity": Fraction, "block": Annotated[tuple[int, ...], sizes(128, 64)]},
     "sol": {
         "tau": Number,
         "thresh_type": Annotated[str, one_of("diag", "exact")],
@@ -22,9 +27,9 @@ ALGORITHMS: Mapping[str, Mapping[str, object]] = {
     "clustered": {"density": Fraction},
     "skip_softmax": {"threshold_scale_factor": Number, "target_sparsity": Fraction},
 }
-KEYS = ("algorithm", *(key for keys in ALGORITHMS.values() for key in keys))
-#: TensorRT-LLM's spellings of the keys, and of the algorithms.
-ALIASES = {"vsa_sparsity": "sparsity", "sparse_algo": "algorithm"}
+KEYS = ("algorithm", *dict.fromkeys(key for keys in ALGORITHMS.values() for key in keys))
+#: TensorRT-LLM's and LightX2V's spellings of the keys, and of the algorithms.
+ALIASES = {"vsa_sparsity": "sparsity", "sparsity_ratio": "sparsity", "sparse_algo": "algorithm"}
 _SYNONYMS = {"sol_attn": "sol", "softmax_skip": "skip_softmax"}
 
 #: A user's function of Q, K and the call's place.
@@ -90,8 +95,9 @@ def _read(key: str, value: Any, keys: Collection[str]) -> Any:
         raise ValueError(f"{key} is the class {value.__name__}; give an instance of it")
     if isinstance(value, BlockSparse):
         raise ValueError(f"{key} is a BlockSparse of one shape; give a function that returns it")
-    if isinstance(value, Method) and (sink := getattr(value, "sink", None)) is not None:
-        raise ValueError(f"{key}.sink is {sink}; leave it out, since the model gives it")
+    for name in ("sink", "prefix") if isinstance(value, Method) else ():
+        if tokens := getattr(value, name, None):
+            raise ValueError(f"{key}.{name} is {tokens}; leave it out, since the model gives it")
     if isinstance(value, (Method, Calibrated, Auto)) or callable(value):
         return value
     if read.is_nothing(value) or read.truth(value) is False:

@@ -36,7 +36,8 @@ class Routed:
     key: str
     name: str
 
-    _is_trained, _takes_sink, _reads_tokens, _needs_grid = False, False, True, True
+    _is_trained = _takes_gates = _takes_sink = False
+    _reads_tokens = _needs_grid = True
 
     def _fit(self, grid: object, sink: object) -> tuple["Routed", str]:
         return self, "its own pattern"
@@ -120,6 +121,8 @@ class Policy:
         self.methods = {method for method in named if method is not None}
         #: One that the weights must have been trained with, if there is any.
         self.trained = next((m for m in named if isinstance(m, Method) and m._is_trained), None)
+        #: Likewise, one whose gates are among the weights.
+        self.gated = next((m for m in named if isinstance(m, Method) and m._takes_gates), None)
         if config.min_tokens is not None:
             self.min_tokens = config.min_tokens
         # Weights that were trained to be sparse run as they were trained, in every step.

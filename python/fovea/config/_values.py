@@ -11,7 +11,7 @@ import math
 import numbers
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import fields
 from typing import Annotated, Any
 
@@ -208,6 +208,21 @@ def items(value: object) -> list[object]:
     if isinstance(value, str):
         return [part for part in value.split(",") if part.strip()]
     return list(value) if isinstance(value, (Sequence, set, frozenset)) else [value]
+
+
+def sizes(*example: int) -> PlainValidator:
+    """As many as `example` has, from a list or from text such as "4x4x8"."""
+
+    def validate(value: object) -> tuple[int, ...]:
+        entries = (
+            re.split("[,xX\N{MULTIPLICATION SIGN}]", value) if isinstance(value, str) else value
+        )
+        with suppress(ValueError):
+            if isinstance(entries, (list, tuple)) and len(entries) == len(example):
+                return tuple(parse(Size, HERE, entry) for entry in entries)
+        raise bad(HERE, value, f"{len(example)} whole numbers above 0, such as {list(example)}")
+
+    return PlainValidator(validate)
 
 
 def layers(key: str, value: object) -> tuple[int, ...]:

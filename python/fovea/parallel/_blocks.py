@@ -51,7 +51,7 @@ def _attend_routed(stage: Stage, given: Call) -> list[Tensor]:
             # Keys at the end may hold NaN, and the method's order may put them among the others.
             rows[:, :, heads[0] :].masked_fill_(~own.T[..., None, None], 0)
     # The coarse term that goes with gates takes every block's mean query as well.
-    pooled = heads if method._is_trained else heads[1:]
+    pooled = heads if method._takes_gates else heads[1:]
     means = _gather_means(stage, rows[:, :, -sum(pooled) :], own)
     *all_queries, k_means, v_means = _wire.split(means, pooled)
 

@@ -155,8 +155,8 @@ void check_pattern(const Engine& engine, const Problem& problem, const BlockPatt
   if (!indptr.read(engine, pattern.blocks, queue)) return;
   if (!indices.read(engine, *pattern.indices, queue)) return;
   const PatternView view = pattern_view(pattern, problem.q.heads);
-  const int query_blocks = problem.sparse.blocks(problem.q.tokens);
-  const int key_blocks = problem.sparse.blocks(problem.kv.tokens);
+  const int query_blocks = problem.sparse.query_blocks(problem.q.tokens);
+  const int key_blocks = problem.sparse.key_blocks(problem.kv.tokens);
   for (std::int64_t batch = 0; batch < problem.q.batch; ++batch) {
     for (std::int64_t head = 0; head < problem.q.heads; head += view.heads_per_pattern) {
       for (int block = 0; block < query_blocks; ++block) {

@@ -188,7 +188,7 @@ Schedule lay_out(const detail::PlanData& whole, const Sharding& sharding, const 
   if (schedule.resharded) {
     const auto places = static_cast<int>(schedule.q_spans.size());
     schedule.q_spans =
-        spans(split(sparse.order.slots(problem.q.tokens), places, sparse.block_size), 1);
+        spans(split(sparse.order.slots(problem.q.tokens), places, sparse.query_block_size), 1);
   }
   if (schedule.routed) schedule.kv_spans = schedule.q_spans;
   choose_sources(sharding, schedule);

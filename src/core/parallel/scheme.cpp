@@ -101,6 +101,12 @@ void check_context(const Problem& problem, const Sharding& sharding, const Schem
                               "only some; use a mesh whose sequence is sharded by ulysses alone");
   }
   if (!problem.sparse.means) return;
+  if (const detail::Sparsity& sparse = problem.sparse; sparse.derives_means()) {
+    fail<NotImplementedError>("sparse is ", sparse.name, " with blocks of ",
+                              sparse.query_block_size, " queries by ", sparse.key_block_size,
+                              " keys, which has no routing ", "under ", scheme.name().c_str(),
+                              "; use a mesh whose sequence is sharded by ulysses alone");
+  }
   if (sharding.replicated > 0) {
     fail<NotImplementedError>("replicated_k is given, but under ", scheme.name().c_str(), " ",
                               problem.sparse.name, " re-shards every token; put those tokens ",

@@ -18,6 +18,11 @@ void check_routes_by_means(const Options& options, const char* stage) {
     fail<NotImplementedError>("sparse is ", method.name, ", whose blocks depend on q and k ",
                               "together, so ", stage, " cannot take it; use route and order");
   }
+  if (method.centred) {
+    fail<NotImplementedError>("sparse is ", method.name,
+                              ", which pools q and k in different ways, ", "so ", stage,
+                              " cannot take it; use route");
+  }
   if (!method.means) {
     fail("sparse is ", options.sparse ? method.name : "missing", "; ", stage,
          " takes a mode that routes by block means: ", kPoolingMethodNames);
@@ -63,9 +68,11 @@ Plan plan_pool(const PoolInputs& inputs, const Options& options) {
     problem.kv.key_mask = KeyMask::kBoolean;
   }
   if (options.sparse) check_routes_by_means(options, "pool");
-  // Of a routed call's needs only the order is left, and there are no queries to find routes for.
+  // Of a routed call's needs only the blocks are left, and there are no queries to find routes for.
+  const Sparsity needs = plan_sparsity(problem, call, options);
   problem.sparse = {.walk = Sparsity::Walk::kRouted,
-                    .order = plan_sparsity(problem, call, options).order};
+                    .order = needs.order,
+                    .key_block_size = needs.key_block_size};
   problem.q.heads = 0;
   return make_plan(problem, call, options, x.batch > 0 && x.tokens > 0);
 }
@@ -73,7 +80,7 @@ Plan plan_pool(const PoolInputs& inputs, const Options& options) {
 std::array<std::int64_t, 4> pool_shape(const Plan& plan) {
   check_stage(plan.data(), Stage::kPool);
   const Problem& problem = plan.data().problem;
-  return dims_of(with_tokens(shape_of(problem.kv), problem.sparse.blocks(problem.kv.tokens)),
+  return dims_of(with_tokens(shape_of(problem.kv), problem.sparse.key_blocks(problem.kv.tokens)),
                  plan.data().call.layout);
 }
 

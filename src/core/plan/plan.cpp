@@ -261,8 +261,8 @@ Plan plan_route(const Inputs& inputs, const Options& options) {
 std::array<std::int64_t, 4> route_shape(const Plan& plan) {
   const Problem& problem = plan.data().problem;
   if (!is_sparse(problem)) fail("plan is for dense attention; only a sparse plan has routes");
-  return {problem.q.batch, problem.q.heads, problem.sparse.blocks(problem.q.tokens),
-          problem.sparse.blocks(problem.kv.tokens)};
+  return {problem.q.batch, problem.q.heads, problem.sparse.query_blocks(problem.q.tokens),
+          problem.sparse.key_blocks(problem.kv.tokens)};
 }
 
 std::array<std::int64_t, 4> route_bits_shape(const Plan& plan) {

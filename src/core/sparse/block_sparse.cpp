@@ -124,7 +124,7 @@ void fit(const BlockSparse& mode, const Planner& planner, Sparsity& needs) {
   planner.check_key_mask_only();
   planner.check_no_rounded_padding("BlockSparse");
   needs.router = PatternRouter{};
-  needs.block_size = mode.block_size;
+  needs.query_block_size = needs.key_block_size = mode.block_size;
   if (pattern->k_summary && problem.kv.tokens > 0) needs.proxies = Sparsity::Proxies::kGiven;
   needs.masked_proxies = mode.masked_summaries;
 }

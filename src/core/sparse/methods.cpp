@@ -46,6 +46,14 @@ void Planner::check_key_mask_only() const {
   }
 }
 
+void Planner::check_no_padding() const {
+  if (problem.kv.key_mask != KeyMask::kNone || problem.kv.has_lengths) {
+    fail<NotImplementedError>(problem.kv.has_lengths ? "kv_lengths" : "mask", " is given but ",
+                              method, " takes no key padding; cut the padding off, or use a ",
+                              "sparse mode that needs no training");
+  }
+}
+
 void Planner::check_no_rounded_padding(const char* mode) const {
   if (problem.kv.quantized && problem.kv.key_mask == KeyMask::kAdditive) {
     fail<NotImplementedError>(
@@ -54,9 +62,7 @@ void Planner::check_no_rounded_padding(const char* mode) const {
   }
 }
 
-Ordering Planner::ordering(Ordering::Kind kind, const char* user, TokenRange fixed) const {
-  // Means were taken in that order already.
-  if (call.stage == Stage::kSelect) return {};
+Box Planner::grid(const char* user, std::int64_t others, const char* where) const {
   if (!options.grid) fail("grid is missing; ", user, " needs the tokens' (frames, rows, columns)");
   const Grid grid = *options.grid;
   std::uint64_t points = 1;
@@ -66,20 +72,32 @@ Ordering Planner::ordering(Ordering::Kind kind, const char* user, TokenRange fix
     }
     points *= static_cast<std::uint64_t>(side);
   }
-  const auto tokens = static_cast<std::uint64_t>(problem.q.tokens - (fixed.stop - fixed.start));
+  const auto tokens = static_cast<std::uint64_t>(problem.q.tokens - others);
   if (points != tokens) {
     fail("grid is ", grid, ", which holds ", points, " tokens, but ",
-         call.stage == Stage::kPool ? "x" : "q", " has ", tokens,
-         fixed.stop > 0 ? " outside the sink" : "", " in layout ", options.layout,
-         "; they must be equal");
+         call.stage == Stage::kPool ? "x" : "q", " has ", tokens, others > 0 ? where : "",
+         " in layout ", options.layout, "; they must be equal");
   }
-  if (points == 0) return {};
+  return points == 0 ? Box{} : box_of(grid);
+}
+
+Ordering Planner::ordering(Ordering::Kind kind, const char* user, TokenRange fixed) const {
+  // Means were taken in that order already.
+  if (call.stage == Stage::kSelect) return {};
+  const Box box = grid(user, fixed.stop - fixed.start, " outside the sink");
+  if (box.volume() == 0) return {};
   return {.kind = kind,
-          .frames = static_cast<int>(grid.frames),
-          .rows = static_cast<int>(grid.rows),
-          .columns = static_cast<int>(grid.columns),
+          .frames = box.frames,
+          .rows = box.rows,
+          .columns = box.columns,
           .fixed_begin = static_cast<int>(fixed.start),
           .fixed_end = static_cast<int>(fixed.stop)};
+}
+
+void check_sparsity(const char* name, double sparsity, const char* blocks) {
+  if (std::isnan(sparsity) || sparsity < 0 || sparsity > 1) {
+    fail(name, " is ", Exact{sparsity}, "; expected 0 to 1, the share of ", blocks, " left out");
+  }
 }
 
 Sparsity declared(const Options& options) {

@@ -6,8 +6,8 @@
 
 namespace fovea::detail {
 
-/// For messages: all the methods, and those that route by means.
-constexpr const char* kMethodNames = "Vsa, Sol, Clustered, SkipSoftmax or BlockSparse";
+/// For messages: all the methods, and those that `pool` and `select` take.
+constexpr const char* kMethodNames = "Vsa, Sla, Sol, Clustered, SkipSoftmax or BlockSparse";
 constexpr const char* kPoolingMethodNames = "Vsa or Sol";
 
 /// The call that a method is fitted to, and the checks that several methods share. The shapes,
@@ -27,14 +27,22 @@ struct Planner {
   /// A block's mean has no meaning if its queries see different parts of it.
   void check_poolable() const;
   void check_key_mask_only() const;
+  void check_no_padding() const;
   /// For a method, as `mode` describes it, whose queries see only some keys. See `kPaddingBias`.
   void check_no_rounded_padding(const char* mode) const;
-  /// The order of a grid that holds every token outside `fixed`. `user` is what needs the grid.
+  /// The call's grid, which must hold all tokens but `others`. `user` is what needs it, and `where`
+  /// says where its tokens lie if there are others. An empty one has no sides.
+  [[nodiscard]] Box grid(const char* user, std::int64_t others, const char* where) const;
+  /// A curve through a grid that holds every token outside `fixed`.
   [[nodiscard]] Ordering ordering(Ordering::Kind kind, const char* user, TokenRange fixed) const;
 };
 
+/// Refuses a share of blocks that is not 0 to 1.
+void check_sparsity(const char* name, double sparsity, const char* blocks);
+
 /// Checks a method's settings, and says what it needs whatever the call.
 Sparsity declare(const Vsa& vsa);
+Sparsity declare(const Sla& sla);
 Sparsity declare(const Sol& sol);
 Sparsity declare(const Clustered& clustered);
 Sparsity declare(const SkipSoftmax& skip);
@@ -42,6 +50,7 @@ Sparsity declare(const BlockSparse& mode);
 
 /// Checks that the method can compute a call, and adds the needs that depend on it.
 void fit(const Vsa& vsa, const Planner& planner, Sparsity& needs);
+void fit(const Sla& sla, const Planner& planner, Sparsity& needs);
 void fit(const Sol& sol, const Planner& planner, Sparsity& needs);
 void fit(const Clustered& clustered, const Planner& planner, Sparsity& needs);
 void fit(const SkipSoftmax& skip, const Planner& planner, Sparsity& needs);

@@ -2,6 +2,8 @@
 // They are plain data, so that kernels take them by value.
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <variant>
 
 #include "core/sparse/clusters.hpp"
@@ -12,10 +14,28 @@ namespace fovea::detail {
 /// Reads the caller's pattern.
 struct PatternRouter {};
 
-/// Keeps the tiles with the best scores, and of equals the first. Queries' means are rounded to
-/// the inputs' type, as they were in training.
-struct VsaRouter {
-  int kept_tiles = 0;
+/// Keeps a fixed number of each region's blocks: those with the best scores, and of equals the
+/// first. Queries' means are rounded to the inputs' type, like the keys'.
+struct TopRouter {
+  /// It starts where the one before it ends, and keeps at least one block.
+  struct Region {
+    int end = 0, kept = 0;
+  };
+
+  /// The blocks before the first region. Every query keeps them, and their own keep every block.
+  int dense = 0;
+  std::array<Region, Vsa::kMaxSegments + 1> regions{};
+  int region_count = 0;
+
+  [[nodiscard]] FOVEA_HOST_DEVICE constexpr int begin(int region) const {
+    return region == 0 ? dense : regions[region - 1].end;
+  }
+  /// Appends a region, unless it is empty.
+  constexpr void add(int blocks, int kept) {
+    if (blocks == 0) return;
+    regions[region_count] = {begin(region_count) + blocks, std::max(kept, 1)};
+    ++region_count;
+  }
 };
 
 /// Keeps the blocks that score `tau` standard deviations above their row's mean.
@@ -48,6 +68,6 @@ struct ClusterRouter {
 };
 
 /// It counts only where the walk is routed.
-using Router = std::variant<PatternRouter, VsaRouter, SolRouter, ClusterRouter>;
+using Router = std::variant<PatternRouter, TopRouter, SolRouter, ClusterRouter>;
 
 }  // namespace fovea::detail

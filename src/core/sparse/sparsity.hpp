@@ -14,6 +14,8 @@ namespace fovea::detail {
 /// With this limit a key block has a 16-bit index.
 constexpr std::int64_t kMaxSparseBlocks = std::int64_t{1} << 16;
 constexpr std::int64_t kMaxSparseKeys = kMaxSparseBlocks * kBlock;
+/// The most tokens that share a mean.
+constexpr int kMaxPooledTokens = 1024;
 /// A voted walk decides on tiles of kBlock queries by this many keys, counted from key 0.
 constexpr int kSkipKeys = 128;
 
@@ -36,6 +38,10 @@ struct Sparsity {
   Walk walk = Walk::kRange;
   /// The router scores the mean query of each block against the mean keys.
   bool means = false;
+  /// The mean of all keys is taken from each block's before that is rounded. It changes no block's
+  /// rank, and spares the digits that an offset would take. A channel whose mean is not finite is
+  /// left alone, so that the block at fault still ranks first. It needs the native order, unmasked.
+  bool centred = false;
   bool takes_gates = false, takes_pattern = false;
 
   // What depends on the call: see `fit`.
@@ -43,8 +49,10 @@ struct Sparsity {
   Router router{};
   /// Of the queries and of the keys alike. One by content is known from `declare` on.
   Ordering order{};
-  /// Queries that share a route, and keys to an entry of a route and to a proxy.
-  int block_size = kBlock;
+  /// The slots of queries that share a route and a mean; and of keys that share an entry of a
+  /// route, a mean and a proxy. They are multiples of `kBlock`, and equal if there is a coarse
+  /// term.
+  int query_block_size = kBlock, key_block_size = kBlock;
   /// The router also reads each channel's variance over the mean keys.
   bool variances = false;
   Proxies proxies = Proxies::kNone;
@@ -63,11 +71,18 @@ struct Sparsity {
   int first_query_block = 0;
 
   /// Blocks of the routes along a sequence.
-  [[nodiscard]] constexpr int blocks(std::int64_t tokens) const {
-    return static_cast<int>(ceil_div<std::int64_t>(order.slots(tokens), block_size));
+  [[nodiscard]] constexpr int query_blocks(std::int64_t queries) const {
+    return static_cast<int>(ceil_div<std::int64_t>(order.slots(queries), query_block_size));
+  }
+  [[nodiscard]] constexpr int key_blocks(std::int64_t keys) const {
+    return static_cast<int>(ceil_div<std::int64_t>(order.slots(keys), key_block_size));
+  }
+  /// The router's means are not simply those of `kBlock` slots each, but are derived from those.
+  [[nodiscard]] constexpr bool derives_means() const {
+    return means && (query_block_size != kBlock || key_block_size != kBlock || centred);
   }
   [[nodiscard]] constexpr int proxy_count(std::int64_t keys) const {
-    return proxies == Proxies::kNone ? 0 : blocks(keys);
+    return proxies == Proxies::kNone ? 0 : key_blocks(keys);
   }
 };
 

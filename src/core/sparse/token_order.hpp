@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "core/sparse/clusters.hpp"
+#include "core/sparse/tiles.hpp"
 
 namespace fovea::detail {
 
@@ -15,36 +16,35 @@ struct Ordering {
     int slot, token;
   };
 
-  static constexpr int kTileSide = 4;
-  static constexpr int kPadding = -1;
+  static constexpr int kPadding = kNoToken;
   /// Three coordinates must fit one 64-bit key.
   static constexpr int kMaxSide = 1 << 21;
 
   Kind kind = Kind::kNative;
-  /// Unused in the native order.
+  /// Of a curve.
   int frames = 1, rows = 1, columns = 1;
   /// On a curve, these tokens are no part of the grid, and keep their places.
   int fixed_begin = 0, fixed_end = 0;
   /// Of clusters.
   SinkRanges sinks{};
+  Tiles tiles{};
 
   [[nodiscard]] constexpr bool is_native() const { return kind == Kind::kNative; }
   [[nodiscard]] constexpr bool by_content() const { return kind == Kind::kClusters; }
-  /// Whether a block may end in slots that hold no token.
+  /// Whether a block may end in slots that hold no token. In a wide tile, it may hold none at all.
   [[nodiscard]] constexpr bool pads() const { return kind == Kind::kTiles || kind == Kind::kMeans; }
 
   /// Slots for a sequence: as many as its tokens, unless the order pads.
   [[nodiscard]] constexpr std::int64_t slots(std::int64_t tokens) const {
     if (kind != Kind::kTiles) return pads() ? tokens * kBlock : tokens;
-    return std::int64_t{ceil_div(frames, kTileSide)} * ceil_div(rows, kTileSide) *
-           ceil_div(columns, kTileSide) * kBlock;
+    return tiles.slots();
   }
 
   /// A slot and its token, or `kPadding`. As `index` runs over the slots, each is named once.
   [[nodiscard]] FOVEA_HOST_DEVICE constexpr Placement placement(int index) const {
     switch (kind) {
       case Kind::kTiles:
-        return {index, tile_token(index)};
+        return {index, tiles.token(index)};
       case Kind::kMeans:
         return {index, index % kBlock == 0 ? index / kBlock : kPadding};
       case Kind::kMorton:
@@ -57,21 +57,6 @@ struct Ordering {
         break;
     }
     return {index, index};
-  }
-
-  /// The token in a slot of a tile, or `kPadding`. A partial tile's tokens are packed at its front.
-  [[nodiscard]] FOVEA_HOST_DEVICE constexpr int tile_token(int slot) const {
-    const int tile = slot / kBlock;
-    const int across = ceil_div(columns, kTileSide);
-    const int down = ceil_div(rows, kTileSide);
-    const int t = tile / across / down * kTileSide;
-    const int y = tile / across % down * kTileSide;
-    const int x = tile % across * kTileSide;
-    const int height = clipped(y, kTileSide, rows);
-    const int width = clipped(x, kTileSide, columns);
-    const int i = slot % kBlock;
-    if (i >= clipped(t, kTileSide, frames) * height * width) return kPadding;
-    return ((t + i / width / height) * rows + y + i / width % height) * columns + x + i % width;
   }
 
   /// On a curve, the grid's point with raster index r is token `position(r)`, and lies in slot
@@ -127,10 +112,6 @@ struct Ordering {
   }
 
  private:
-  static FOVEA_HOST_DEVICE constexpr int clipped(int start, int length, int size) {
-    return size - start < length ? size - start : length;
-  }
-
   /// Below `bit`: inverts `first` if `other` has that bit, and otherwise exchanges the two.
   static FOVEA_HOST_DEVICE constexpr void turn(int& first, int& other, int bit) {
     const int change = (other & bit) != 0 ? bit - 1 : (first ^ other) & (bit - 1);

@@ -19,13 +19,13 @@ using Walk = detail::Sparsity::Walk;
 struct Scratch {
   explicit Scratch(const detail::Problem& problem) {
     const detail::Sparsity& sparse = problem.sparse;
-    blocks = is_sparse(problem) ? sparse.blocks(problem.kv.tokens) : 0;
+    blocks = is_sparse(problem) ? sparse.key_blocks(problem.kv.tokens) : 0;
     const int proxy_blocks = detail::ceil_div(sparse.proxy_count(problem.kv.tokens), kBlock);
     detail::Arena arena(sizeof(Loop));
     route = arena.take(blocks);
     scores = arena.take(blocks * sizeof(float));
     spare = arena.take(blocks * sizeof(float));
-    list = arena.take(blocks * (sparse.block_size / kBlock) * sizeof(int));
+    list = arena.take(blocks * (sparse.key_block_size / kBlock) * sizeof(int));
     proxy_biases = arena.take(proxy_blocks * sizeof(Biases));
     bytes = arena.size();
   }
@@ -61,7 +61,7 @@ class Worker {
     find_route(job);
     if (problem.sparse.walk == Walk::kVoted && job.has_valid_length()) walk(job);
     const std::int64_t head = job.first.batch * problem.q.heads + job.first.head;
-    const std::int64_t row = head * problem.sparse.blocks(problem.q.tokens) + job.route_row();
+    const std::int64_t row = head * problem.sparse.query_blocks(problem.q.tokens) + job.route_row();
     std::ranges::copy(routing_.route, routing_.args.routes + row * routing_.route.size());
   }
 

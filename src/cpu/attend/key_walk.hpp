@@ -59,13 +59,13 @@ class RangeWalk {
   int first_, steps_;
 };
 
-/// The blocks of a route, which has a flag for each `Sparsity::block_size` keys.
+/// The blocks of a route, which has a flag for each `Sparsity::key_block_size` keys.
 class RouteWalk {
  public:
   /// `list` has room for every block of keys.
   RouteWalk(const TileJob& job, std::span<const std::uint8_t> route, int* list)
       : biases_(job.biases()), list_(list) {
-    const int group = job.problem.sparse.block_size / kBlock;
+    const int group = job.problem.sparse.key_block_size / kBlock;
     for (int first = 0; const std::uint8_t exact : route) {
       const auto end =
           static_cast<int>(std::min<std::int64_t>(first + group, job.storage.key_blocks));

@@ -157,8 +157,8 @@ class Tiling {
   /// The queries of a tile share a route. Without attention, one job stands for all that do.
   static int size_for(const detail::Sparsity& sparse) {
     if (sparse.walk == detail::Sparsity::Walk::kRange) return kTileQueries;
-    if (sparse.routes_only) return sparse.block_size;
-    return sparse.block_size % kTileQueries == 0 ? kTileQueries : kBlock;
+    if (sparse.routes_only) return sparse.query_block_size;
+    return sparse.query_block_size % kTileQueries == 0 ? kTileQueries : kBlock;
   }
 
   std::int64_t slots_;

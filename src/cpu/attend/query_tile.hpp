@@ -26,7 +26,16 @@ struct TileJob {
   }
   /// The block of queries whose route the tile follows.
   [[nodiscard]] int route_row() const {
-    return static_cast<int>(first.token / problem.sparse.block_size);
+    return static_cast<int>(first.token / problem.sparse.query_block_size);
+  }
+  /// All of that block, which may be wider than a tile.
+  [[nodiscard]] TileJob whole_block() const {
+    const std::int64_t size = problem.sparse.query_block_size;
+    TileJob whole = *this;
+    whole.first.token = route_row() * size;
+    const std::int64_t left = problem.sparse.order.slots(queries) - whole.first.token;
+    whole.count = slots.filled(whole.first.token, static_cast<int>(std::min(left, size)));
+    return whole;
   }
   [[nodiscard]] int head_dim() const { return static_cast<int>(problem.q.head_dim); }
   /// Lanes to keep defined: kernels work on whole vectors.

@@ -15,7 +15,7 @@ class CoarseHead {
         problem_(pass.task.problem),
         batch_(batch),
         head_(head),
-        blocks_(problem_.sparse.blocks(problem_.kv.tokens)),
+        blocks_(problem_.sparse.key_blocks(problem_.kv.tokens)),
         width_(pass.prepared.means.width()),
         channels_(static_cast<int>(problem_.q.head_dim)),
         weights_(scratch, blocks_),
@@ -59,7 +59,7 @@ class CoarseHead {
 
   /// Shares each mean's gradient out among its tokens.
   void close() const {
-    const int size = problem_.sparse.block_size;
+    const int size = problem_.sparse.key_block_size;
     for (std::int64_t block = 0; block < blocks_; ++block) {
       const int count = pass_.prepared.key_slots.filled(block * size, size);
       const float share = 1 / static_cast<float>(count);
@@ -114,7 +114,7 @@ class CoarseHead {
 
 std::size_t coarse_scratch_bytes(const detail::Problem& problem) {
   if (!problem.sparse.coarse) return 0;
-  return CoarseHead::floats(problem.sparse.blocks(problem.kv.tokens),
+  return CoarseHead::floats(problem.sparse.key_blocks(problem.kv.tokens),
                             BlockMeans(problem, nullptr).width()) *
          sizeof(float);
 }

@@ -26,7 +26,7 @@ Clusters::Clusters(const detail::Problem& problem, void* buffer)
   }
   const std::int64_t heads = batch * problem.kv.heads;
   width_ = detail::round_up(static_cast<int>(problem.kv.head_dim), kFeatures);
-  proxy_blocks_ = detail::ceil_div(problem.sparse.blocks(problem.kv.tokens), kBlock);
+  proxy_blocks_ = detail::ceil_div(problem.sparse.key_blocks(problem.kv.tokens), kBlock);
   carve(parts_, batch);
   carve(means_, 2 * heads * width_);
   carve(covariances_, 2 * heads * width_ * width_);

@@ -33,18 +33,35 @@ class Mean {
   float total_ = 0;
 };
 
-/// The `token` of `block` counts blocks. The largest of its `weights`, if it has any, is 1.
+/// Calls `use` with the number of each `kBlock` slots that a block of the routes has.
+void for_each_part(const Packing& packing, std::int64_t block, auto use) {
+  const int span = packing.sparse.key_block_size / kBlock;
+  const std::int64_t end = std::min((block + 1) * span, packing.storage.key_blocks);
+  for (std::int64_t part = block * span; part < end; ++part) use(part);
+}
+
+int count_keys(const Packing& packing, std::int64_t batch, std::int64_t block) {
+  int count = 0;
+  for_each_part(packing, block,
+                [&](std::int64_t part) { count += present_keys(packing.biases(batch, part)); });
+  return count;
+}
+
+/// The `token` of `block` counts the routes' blocks. The largest of its `weights`, if it has any,
+/// is 1.
 Row mean_of_block(const Packing& packing, const detail::View& view, Place block, DType dtype,
                   const float* weights = nullptr) {
-  const Biases& biases = packing.biases(block.batch, block.token);
   Mean mean(static_cast<int>(packing.format.head_dim));
-  for (int i = 0; i < kBlock; ++i) {
-    if (biases[i] == -kInfinity) continue;
-    const Place slot{block.batch, block.token * kBlock + i, block.head};
-    packing.prefetch_after(view, slot);
-    mean.add(view, {block.batch, packing.token(slot), block.head},
-             weights != nullptr ? weights[i] : 1);
-  }
+  for_each_part(packing, block.token, [&](std::int64_t part) {
+    const Biases& biases = packing.biases(block.batch, part);
+    for (int i = 0; i < kBlock; ++i) {
+      if (biases[i] == -kInfinity) continue;
+      const Place slot{block.batch, part * kBlock + i, block.head};
+      packing.prefetch_after(view, slot);
+      mean.add(view, {block.batch, packing.token(slot), block.head},
+               weights != nullptr ? weights[i] : 1);
+    }
+  });
   return mean.rounded(dtype);
 }
 
@@ -54,7 +71,7 @@ BlockMeans::BlockMeans(const detail::Problem& problem, void* buffer)
     : data_(static_cast<float*>(buffer)),
       batch_(problem.kv.batch),
       heads_(problem.sparse.means ? problem.kv.heads : 0),
-      blocks_(problem.sparse.blocks(problem.kv.tokens)),
+      blocks_(problem.sparse.key_blocks(problem.kv.tokens)),
       width_(detail::round_up(static_cast<int>(problem.kv.head_dim), kPanel)),
       has_values_(
           !problem.sparse.routes_only &&
@@ -82,18 +99,40 @@ void BlockMeans::compute(const Packing& packing, const float* weights) const {
       const std::int64_t first =
           ((block.batch * heads_ + block.head) * blocks_ + block.token) * kBlock;
       const float* own = weights != nullptr ? weights + first : nullptr;
-      const auto write = [&](const detail::View& view, float* means) {
-        std::copy_n(mean_of_block(packing, view, block, view.dtype, own).begin(), width_,
+      const auto write = [&](const detail::View& view, DType rounding, float* means) {
+        std::copy_n(mean_of_block(packing, view, block, rounding, own).begin(), width_,
                     means + block.token * width_);
       };
-      write(packing.args.k, keys(block.batch, block.head));
-      if (has_values_) write(packing.args.v, values(block.batch, block.head));
+      const DType dtype = packing.format.dtype;
+      write(packing.args.k, packing.sparse.centred ? DType::kFloat32 : dtype,
+            keys(block.batch, block.head));
+      if (has_values_) write(packing.args.v, dtype, values(block.batch, block.head));
+    }
+    if (packing.sparse.centred) {
+#pragma omp for
+      for (std::int64_t i = 0; i < heads; ++i) centre_keys(packing, i / heads_, i % heads_);
     }
     if (packing.sparse.variances) {
 #pragma omp for
       for (std::int64_t i = 0; i < heads; ++i) write_variances(packing, i / heads_, i % heads_);
     }
   }
+}
+
+void BlockMeans::centre_keys(const Packing& packing, std::int64_t batch, std::int64_t head) const {
+  float* means = keys(batch, head);
+  std::array<double, kMaxChannels> centre{};
+  for (std::int64_t block = 0; block < blocks_; ++block) {
+    const double share =
+        count_keys(packing, batch, block) / static_cast<double>(packing.format.tokens);
+    for (int c = 0; c < width_; ++c) centre[c] += share * means[block * width_ + c];
+  }
+  std::ranges::replace_if(centre, [](double x) { return !std::isfinite(x); }, 0);
+  with_codec(packing.format.dtype, [&]<class Codec>(Codec) {
+    for (std::int64_t i = 0; i < blocks_ * width_; ++i) {
+      means[i] = Codec::decode(Codec::encode(static_cast<float>(means[i] - centre[i % width_])));
+    }
+  });
 }
 
 void BlockMeans::write_variances(const Packing& packing, std::int64_t batch,
@@ -134,12 +173,12 @@ void pool_blocks(const detail::Task& task) {
   const Packing packing{format, task.keys, prepared.storage, task.problem.sparse,
                         prepared.key_slots};
   place_keys(packing);
-  const std::int64_t blocks = prepared.storage.key_blocks;
+  const std::int64_t blocks = packing.sparse.key_blocks(format.tokens);
 #pragma omp parallel for if (format.heads * format.tokens * format.head_dim >= kLeastSharedWork)
   for (std::int64_t i = 0; i < format.batch * blocks; ++i) {
     Place block{.batch = i / blocks, .token = i % blocks, .head = 0};
     task.sparse.counts.store(block.batch, block.token,
-                             present_keys(packing.biases(block.batch, block.token)));
+                             count_keys(packing, block.batch, block.token));
     for (; block.head < format.heads; ++block.head) {
       Row mean = mean_of_block(packing, task.keys.k, block, DType::kFloat32);
       if (packing.sequence(block.batch).length < 0) mean.fill(kNaN);

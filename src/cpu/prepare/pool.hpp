@@ -33,6 +33,8 @@ class BlockMeans {
   [[nodiscard]] detail::View view(float* first) const;
 
  private:
+  /// Rounds the mean keys, which are still in fp32. See `Sparsity::centred`.
+  void centre_keys(const Packing& packing, std::int64_t batch, std::int64_t head) const;
   void write_variances(const Packing& packing, std::int64_t batch, std::int64_t head) const;
 
   float* data_;

@@ -114,7 +114,8 @@ class Packer {
     const detail::Sparsity& sparse = packing_.sparse;
     if (proxy >= storage_.proxies) return 0;
     if (sparse.masked_proxies) return present_keys(packing_.biases(batch, proxy));
-    return std::min<std::int64_t>(sparse.block_size, format_.tokens - proxy * sparse.block_size);
+    const std::int64_t size = sparse.key_block_size;
+    return std::min(size, format_.tokens - proxy * size);
   }
 
   /// Reads the key or the value in a slot, which may be a proxy's.

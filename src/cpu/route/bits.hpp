@@ -23,7 +23,7 @@ class RouteBits {
 
   /// Sets a route's bits in each of the tile's rows, which start cleared.
   void write(const TileJob& job, std::span<const std::uint8_t> route, std::uint32_t* bits) const {
-    const int group = job.problem.sparse.block_size / kBlock;
+    const int group = job.problem.sparse.key_block_size / kBlock;
     std::uint32_t* row = bits + first_word(job);
     for (int query = 0; query < job.count; query += kBlock, row += words_) {
       for (int block = 0; block < columns_; ++block) {

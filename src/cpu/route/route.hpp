@@ -16,11 +16,17 @@ struct Routing {
   /// It starts cleared.
   Route route;
   std::span<float> scores, spare;
+
+  /// With the entries of these key blocks alone.
+  [[nodiscard]] Routing part(int begin, int end) const {
+    const auto cut = [&](auto all) { return all.first(end).subspan(begin); };
+    return {args, means, clusters, cut(route), cut(scores), cut(spare)};
+  }
 };
 
 /// Returns false, and leaves the route cleared, if the caller's data is malformed.
 bool find_routes(const detail::PatternRouter& router, const TileJob& job, const Routing& routing);
-bool find_routes(const detail::VsaRouter& router, const TileJob& job, const Routing& routing);
+bool find_routes(const detail::TopRouter& router, const TileJob& job, const Routing& routing);
 bool find_routes(const detail::SolRouter& router, const TileJob& job, const Routing& routing);
 bool find_routes(const detail::ClusterRouter& router, const TileJob& job, const Routing& routing);
 

@@ -42,4 +42,9 @@ struct QueryBits {
   }
 };
 
+/// What the mean of `some` tokens weighs in that of `all`.
+FOVEA_INLINE float share_of(int some, int all) {
+  return static_cast<float>(some) / static_cast<float>(max(all, 1));
+}
+
 }  // namespace fovea::cuda

@@ -100,8 +100,8 @@ struct PoolGrid {
   int blocks, heads;
   std::int64_t warps;
 
-  explicit PoolGrid(const detail::Shape& shape)
-      : blocks(ceil_div(static_cast<int>(shape.tokens), kBlock)),
+  explicit PoolGrid(const detail::Shape& shape, int block_size = kBlock)
+      : blocks(ceil_div(static_cast<int>(shape.tokens), block_size)),
         heads(static_cast<int>(shape.heads)),
         warps(shape.batch * heads * blocks) {}
 
@@ -131,8 +131,10 @@ __global__ void __launch_bounds__(kWarps* kWarp)
       Weighted ? to.shares + (at.flat_head * grid.blocks + at.part) * kBlock : nullptr;
   const Block key(k, to.k_copy, at, bits.present, keys.tokens, shares);
   key.template store_mean<T>(to.k_means);
+  if constexpr (!Weighted) key.template store_mean<float>(to.partial_k);
   const Block value(v, to.v_copy, at, bits.present, keys.tokens, shares);
   value.template store_mean<T>(to.v_means);
+  if constexpr (!Weighted) value.template store_mean<float>(to.partial_v);
   if (to.summaries == nullptr) return;
   StoredSummary* stored = to.summaries + (at.flat_head * to.runs + at.part) * D + Block::channel();
 #pragma unroll
@@ -144,17 +146,31 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   }
 }
 
-/// Writes the caller's tensors, which may have any strides.
+/// Writes the caller's tensors, which may have any strides. A mean is of `span` blocks, which it
+/// joins as `derive_means` does.
 template <class T, int D>
 __global__ void __launch_bounds__(kWarps* kWarp, 1)
-    means_kernel(Source x, PoolGrid grid, Keys keys, int head_dim, View means,
+    means_kernel(Source x, PoolGrid grid, Keys keys, int span, int head_dim, View means,
                  detail::CountsView counts) {
   using Block = Pool<T, D / kWarp>;
   if (PoolGrid::warp() >= grid.warps) return;
   const GridPosition at(PoolGrid::warp(), grid.blocks, grid.heads);
-  const KeyBits bits(keys, at.batch, at.part);
-  if (at.head == 0 && lane() == 0) counts.store(at.batch, at.part, __popcll(bits.present));
-  const Block block(x, View{}, at, bits.present, keys.tokens);
+  const int first = at.part * span;
+  int count = 0;
+  for (int part = first; part < first + span; ++part) {
+    count += __popcll(KeyBits(keys, at.batch, part).present);
+  }
+  if (at.head == 0 && lane() == 0) counts.store(at.batch, at.part, count);
+  float joined[D / kWarp] = {};
+  GridPosition own = at;
+#pragma unroll 1
+  for (own.part = first; own.part < first + span; ++own.part) {
+    const KeyBits bits(keys, at.batch, own.part);
+    const Block block(x, View{}, own, bits.present, keys.tokens);
+    const float share = share_of(__popcll(bits.present), count);
+#pragma unroll
+    for (int c = 0; c < D / kWarp; ++c) joined[c] = fmaf(share, block.mean(c), joined[c]);
+  }
   const bool valid = keys.span(at.batch).length != KeySpan::kInvalid;
 #pragma unroll
   for (int c = 0; c < D / kWarp; ++c) {
@@ -162,7 +178,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, 1)
     if (channel >= head_dim) continue;
     const std::int64_t index =
         means.offset(at.batch, at.part, at.head) + channel * means.channel_stride;
-    const float mean = valid ? block.mean(c) : NAN;
+    const float mean = valid ? joined[c] : NAN;
     with_float_type(means.dtype, [&]<class Stored>(Stored) {
       static_cast<Stored*>(means.data)[index] = static_cast<Stored>(mean);
     });
@@ -191,16 +207,18 @@ void pool_kv(const KvFormat& format, const View& k, const View& v, const Keys& k
   });
 }
 
-void write_means(const KvFormat& format, const View& x, const Keys& keys,
+void write_means(const detail::Problem& problem, const View& x, const Keys& keys,
                  const detail::SparseArgs& to, cudaStream_t stream) {
+  const KvFormat& format = problem.kv;
+  const int block_size = problem.sparse.key_block_size;
   detail::Shape shape = shape_of(format);
   // The counts are wanted even without heads: one head of no channels writes them.
   if (shape.heads == 0) shape = {shape.batch, shape.tokens, 1, 0};
-  const PoolGrid grid(shape);
+  const PoolGrid grid(shape, block_size);
   with_sparse_type_and_head_dim(format, [&]<class T, int D>() {
     launch(means_kernel<T, D>, grid.thread_blocks(), kWarps * kWarp, 0, stream,
-           Source(x, shape, keys.order), grid, keys, static_cast<int>(shape.head_dim), to.means,
-           to.counts);
+           Source(x, shape, keys.order), grid, keys, block_size / kBlock,
+           static_cast<int>(shape.head_dim), to.means, to.counts);
   });
 }
 

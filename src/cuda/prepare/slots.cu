@@ -9,7 +9,8 @@ using detail::Ordering;
 
 constexpr int kThreads = 128;
 
-__global__ void __launch_bounds__(kThreads) order_kernel(Ordering order, int slots, int* tokens) {
+__global__ void __launch_bounds__(kThreads)
+    order_kernel(const __grid_constant__ Ordering order, int slots, int* tokens) {
   const int index = static_cast<int>(blockIdx.x * kThreads + threadIdx.x);
   if (index >= slots) return;
   const auto [slot, token] = order.placement(index);

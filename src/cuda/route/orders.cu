@@ -8,7 +8,8 @@ namespace {
 constexpr int kThreads = 256;
 
 __global__ void __launch_bounds__(kThreads)
-    write_order_kernel(detail::Ordering order, SlotOrder found, int heads, int slots, int* to) {
+    write_order_kernel(const __grid_constant__ detail::Ordering order, SlotOrder found, int heads,
+                       int slots, int* to) {
   const GridPosition at(blockIdx.x, ceil_div(slots, kThreads), heads);
   const int index = at.part * kThreads + static_cast<int>(threadIdx.x);
   if (index >= slots) return;

@@ -104,13 +104,14 @@ __global__ void __launch_bounds__(kWarp)
   if (lane() == 0) routes.counts[blockIdx.x] = given.malformed() ? Routes::kMalformed : count;
 }
 
-__global__ void __launch_bounds__(kWarp) write_kernel(Routes routes, int span, std::uint8_t* to) {
-  const int rows = ceil_div(routes.query_blocks, span);
-  const int columns = ceil_div(routes.key_blocks, span);
+__global__ void __launch_bounds__(kWarp)
+    write_kernel(Routes routes, int query_span, int key_span, std::uint8_t* to) {
+  const int rows = ceil_div(routes.query_blocks, query_span);
+  const int columns = ceil_div(routes.key_blocks, key_span);
   const std::uint32_t* bits =
-      routes.row_bits(blockIdx.x / rows * routes.query_blocks + blockIdx.x % rows * span);
+      routes.row_bits(blockIdx.x / rows * routes.query_blocks + blockIdx.x % rows * query_span);
   for (int column = lane(); column < columns; column += kWarp) {
-    to[std::int64_t{blockIdx.x} * columns + column] = Routes::has(bits, column * span) ? 1 : 0;
+    to[std::int64_t{blockIdx.x} * columns + column] = Routes::has(bits, column * key_span) ? 1 : 0;
   }
 }
 
@@ -132,15 +133,16 @@ void find_routes(const detail::PatternRouter& /*router*/, const RoutedWorkspace&
   const detail::Problem& problem = work.slotted;
   const Routes& routes = work.routing.routes;
   launch(read_kernel, problem.q.batch * problem.q.heads * routes.query_blocks, kWarp, 0, stream,
-         task.sparse.pattern, problem.sparse.block_size / kBlock, Sight(problem, work.kv.keys),
+         task.sparse.pattern, problem.sparse.key_block_size / kBlock, Sight(problem, work.kv.keys),
          routes);
 }
 
 void write_routes(const detail::Problem& problem, const Routes& routes, std::uint8_t* to,
                   cudaStream_t stream) {
-  const int span = problem.sparse.block_size / kBlock;
-  launch(write_kernel, problem.q.batch * problem.q.heads * ceil_div(routes.query_blocks, span),
-         kWarp, 0, stream, routes, span, to);
+  const int query_span = problem.sparse.query_block_size / kBlock;
+  launch(write_kernel,
+         problem.q.batch * problem.q.heads * ceil_div(routes.query_blocks, query_span), kWarp, 0,
+         stream, routes, query_span, problem.sparse.key_block_size / kBlock, to);
 }
 
 void clear_unseen(const detail::Problem& problem, const Keys& keys, std::uint8_t* visited,

@@ -20,7 +20,7 @@ struct Scoring {
   Scoring(const RoutedWorkspace& work, const detail::Task& task)
       : q_means(work.q_means.data != nullptr ? work.q_means : task.args.q),
         k_means(work.routing.k_means),
-        routes(work.routing.routes),
+        routes(work.chosen),
         scores(work.scores),
         batch(static_cast<int>(task.problem.q.batch)),
         heads(static_cast<int>(task.problem.q.heads)),

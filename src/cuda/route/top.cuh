@@ -85,8 +85,9 @@ FOVEA_INLINE Cutoff find_cutoff(const auto& scores, int blocks, int wanted) {
   return {float_of(low), reached == wanted ? -1 : wanted - above};
 }
 
-/// Writes the row of the `wanted` best blocks, at least one, and of equals the first.
-FOVEA_INLINE void pick_top(const Routes& routes, int row, int wanted, auto read) {
+/// Finds the `wanted` best blocks, at least one, and of equals the first. For each word of a row,
+/// one lane, which is the same in every call, calls `write(word, bits)`.
+FOVEA_INLINE void find_top(const Routes& routes, int wanted, auto read, auto write) {
   const ScoreRow scores(routes.key_blocks, read);
   Cutoff cutoff = find_cutoff(scores, routes.key_blocks, wanted);
   scores.each_run([&](int run, float4 four) {
@@ -106,8 +107,14 @@ FOVEA_INLINE void pick_top(const Routes& routes, int row, int wanted, auto read)
 #pragma unroll
     for (int bit = 1; bit < 8; bit *= 2) chosen |= __shfl_xor_sync(kAllLanes, chosen, bit);
     const int word = run / 32 + lane() / 8;
-    if (lane() % 8 == 0 && word < routes.words()) routes.row_bits(row)[word] = chosen;
+    if (lane() % 8 == 0 && word < routes.words()) write(word, chosen);
   });
+}
+
+/// Makes those blocks a row's route.
+FOVEA_INLINE void pick_top(const Routes& routes, int row, int wanted, auto read) {
+  find_top(routes, wanted, read,
+           [&](int word, unsigned bits) { routes.row_bits(row)[word] = bits; });
   if (lane() == 0) routes.counts[row] = wanted;
 }
 

@@ -15,6 +15,7 @@ from ..support.sparse_methods import Sol, Vsa, assert_routes, clustered, in_layo
 GRID, TOKENS = (5, 9, 10), 450
 ROUTERS = {
     "vsa": Vsa(GRID),
+    "vsa-prefix": Vsa((3, 9, 10), tile=(4, 4, 8), prefix=(20, (1, 9, 10), 70)),
     "sol": Sol(),
     "sol-hilbert": Sol(thresh_type="exact", token_order="hilbert", grid=GRID),
     "sol-sink": Sol(-0.5, sink=(60, 150), token_order="morton", grid=(4, 9, 10)),
@@ -25,7 +26,7 @@ every_router = pytest.mark.parametrize("method", ROUTERS.values(), ids=ROUTERS)
 def _blocks(method, x):
     if method is None:
         return reference.runs(x.shape[1], x.device)
-    return reference.tiles(GRID, x.device) if isinstance(method, Vsa) else method.blocks(x)
+    return method.blocks(x)
 
 
 def _assert_pooled(pooled, x, blocks, present=None):

@@ -87,7 +87,7 @@ def _dirty_the_workspace(inputs, quant, given):
 @pytest.mark.parametrize("head_dim", [64, 128])
 def test_partial_tiles(random, basic_quant, name, head_dim):
     sizes = [(math.prod(grid), math.prod(grid), grid) for grid in SMALL_GRIDS]
-    if name.startswith(("skip", "pattern", "clustered")):
+    if name.startswith(("skip", "pattern", "clustered", "sla")):
         sizes += [(queries, keys, None) for queries, keys in UNEQUAL_LENGTHS]
     for queries, keys, grid in sizes:
         inputs = make_inputs(name, random, 2, queries, 3, head_dim, keys=keys)

@@ -4,7 +4,7 @@ import functools
 import math
 import random
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
@@ -15,7 +15,7 @@ from ..kernels import test_norm_rope, test_norm_rope_backward
 from . import reference, soak_backward, sparse_methods
 from .modes import MODES, Random, additive, assert_matches, assert_result, modes_on
 from .packed import E4M3, Requests, run
-from .sparse_methods import Clustered, Pattern, Skip, Sol, Vsa, in_layout
+from .sparse_methods import Clustered, Pattern, Skip, Sla, Sol, Vsa, in_layout
 
 # The most rows of a tile, and enough tiles for two to five rounds of an H100's 132 thread blocks.
 TILE_ROWS, MANY_TILES = 192, (270, 700)
@@ -265,7 +265,15 @@ def _vsa(draw, q, k, v, grid):
     # A narrow row's two terms could cancel.
     gated = [q.shape[-1] >= 32 and draw.pick(name, False, True) for name in ("gate", "fine_gate")]
     gates = [draw.random.normal(*q.shape, dtype=q.dtype) if has else None for has in gated]
-    return Vsa(grid, draw.pick("sparsity", 0, 0.5, 0.75, 0.9, 1), *gates)
+    method = Vsa(grid, draw.pick("sparsity", 0, 0.5, 0.75, 0.9, 1), *gates)
+    if draw.pick("prefix", False, True):
+        method = replace(method, reference_sparsity=0.7, **sparse_methods.with_prefix(grid))
+    return replace(method, tile=draw.pick("tile", (4, 4, 4), (1, 8, 8), (4, 4, 8), (4, 8, 8)))
+
+
+def _sla(draw, q, k, v, grid):
+    block = draw.pick("block", (128, 64), (64, 64), (64, 128), (192, 128))
+    return Sla(draw.pick("sparsity", 0, 0.5, 0.85, 1), block)
 
 
 def _sol(draw, q, k, v, grid):
@@ -305,10 +313,10 @@ def _sparse(make_method, draw):
     q, k, v = draw.qkv(batch, queries, keys, heads, kv_heads, head_dim, make)
     method, options = make_method(draw, q, k, v, grid), {}
     summarised = getattr(method, "summaries", None) is not None
-    if make_method is not _vsa and draw.chance(0.3):
+    if make_method not in (_vsa, _sla) and draw.chance(0.3):
         # Summaries are rounded about the mean of the keys that count, which a few would skew.
         options["kv_lengths"] = draw.lengths(batch, keys, keys // 2 if summarised else 0)
-    if make_method is not _vsa and draw.chance(0.2):
+    if make_method not in (_vsa, _sla) and draw.chance(0.2):
         options["mask"] = draw.random.keep(batch, 1, 1, keys, share=0.7)
     if make_method in (_skip, _pattern) and not summarised:
         options["causal"] = draw.chance(0.4)
@@ -373,6 +381,7 @@ KINDS = {
     "varlen": _packed,
     "paged": _packed,
     "vsa": functools.partial(_sparse, _vsa),
+    "sla": functools.partial(_sparse, _sla),
     "sol": functools.partial(_sparse, _sol),
     "clustered": functools.partial(_sparse, _clustered),
     "skip": functools.partial(_sparse, _skip),
@@ -383,7 +392,7 @@ KINDS = {
 }
 # Cases take these in turn, so that a few have every kind. Their count is odd, so that each kind
 # comes to every stream.
-_TURNS = [*KINDS, *["dense"] * 5]
+_TURNS = [*KINDS, *["dense"] * 6]
 
 
 def make_case(seed, number, device):

@@ -14,10 +14,10 @@ from .modes import EIGHT_BIT, EXACT, assert_lse_matches, assert_matches
 
 # Between them these take every path: a token order, gates, proxies, blocks wider than 64.
 RING_METHODS = ("vsa", "vsa-gated", "sol", "sol-hilbert", "skip", "pattern", "pattern-summaries")
-# The last needs all of a head's queries on one rank.
-METHODS = (*RING_METHODS, "clustered")
 # Those that take a key mask and lengths.
-MASKED_METHODS = METHODS[2:]
+MASKED_METHODS = (*RING_METHODS[2:], "clustered")
+# The last three need all of a head's queries on one rank.
+METHODS = (*RING_METHODS, "clustered", "vsa-prefix", "sla")
 
 
 def _unmoved(x):
@@ -34,18 +34,45 @@ class Vsa:
     sparsity: float = 0.6
     gate: torch.Tensor | None = None
     fine_gate: torch.Tensor | None = None
+    tile: tuple = reference.TILE
+    prefix: tuple = ()
+    reference_sparsity: float | None = None
+
+    @property
+    def _settings(self):
+        return self.sparsity, self.tile, self.prefix, self.reference_sparsity
+
+    def blocks(self, q):
+        return reference.tiles(self.grid, q.device, self.tile, self.prefix)
 
     def arguments(self, put=_unmoved, layout="NHD"):
         gates = {"gate": self.gate, "fine_gate": self.fine_gate}
         gates = {name: put(in_layout(x, layout)) for name, x in gates.items() if x is not None}
-        return {"sparse": fovea.Vsa(self.sparsity), "grid": self.grid, **gates}
+        return {"sparse": fovea.Vsa(*self._settings), "grid": self.grid, **gates}
 
     def routes(self, q, k, quant, **options):
-        return reference.vsa_routes(q, k, self.grid, self.sparsity)
+        return reference.vsa_routes(q, k, self.grid, *self._settings)
 
     def attention(self, q, k, v, routes, **options):
         gates = (self.gate, self.fine_gate)
-        return reference.vsa_attention(q, k, v, routes, self.grid, *gates, **options)
+        return reference.vsa_attention(q, k, v, routes, self.blocks(q), *gates, **options)
+
+
+@dataclass(frozen=True)
+class Sla:
+    sparsity: float = 0.6
+    block: tuple = (128, 64)
+
+    def arguments(self, put=_unmoved, layout="NHD"):
+        return {"sparse": fovea.Sla(self.sparsity, self.block)}
+
+    def routes(self, q, k, quant, **options):
+        return reference.sla_routes(q, k, self.sparsity, self.block)
+
+    def attention(self, q, k, v, routes, **options):
+        sizes = zip((q, k), self.block, strict=True)
+        blocks = (reference.runs(x.shape[1], x.device, size) for x, size in sizes)
+        return reference.routed_attention(q, k, v, routes, *blocks, **options)
 
 
 @dataclass(frozen=True)
@@ -178,12 +205,25 @@ def random_pattern(random, q, k, block_size=64, share=0.5):
     return random.keep(len(q), q.shape[2], *blocks, share=share)
 
 
+def with_prefix(grid):
+    """The same tokens, with a third of the frames as a reference video between dense segments."""
+    frames, rows, columns = grid
+    dense = min(frames - 1, 1) * rows * columns
+    video = (frames // 3, rows, columns)
+    rest = frames - min(frames - 1, 1) - video[0]
+    return {"prefix": (dense // 3, video, dense - dense // 3), "grid": (rest, rows, columns)}
+
+
 def make_method(name, random, q, k, v, grid=None):
     """One of `METHODS`, set up for these inputs. VSA and SOL need `grid`."""
     if name == "vsa":
         return Vsa(grid)
     if name == "vsa-gated":
         return Vsa(grid, 0.6, *(random.normal(*q.shape, dtype=q.dtype) for _ in range(2)))
+    if name == "vsa-prefix":
+        return Vsa(tile=(4, 4, 8), reference_sparsity=0.8, **with_prefix(grid))
+    if name == "sla":
+        return Sla()
     if name == "sol":
         return Sol()
     if name == "sol-hilbert":
@@ -283,9 +323,11 @@ def _judge_routes(method, routes, q, k, quant, close_calls, label, options):
     expected = method.routes(q, k, quant, **options)
     share = 0.2 if quant is not None and isinstance(method, Skip) else 0.02
     assert_routes(routes, expected, 1 if close_calls else share, label)
-    if isinstance(method, Vsa):
-        counts, kept = routes.sum(-1).unique().tolist(), expected.exact[0, 0, 0].sum().item()
-        assert counts == [kept], f"{label} rows keep {counts} tiles, not {kept}"
+    if isinstance(method, (Vsa, Sla)):
+        counts, kept = routes.sum(-1), expected.exact.sum(-1)
+        assert torch.equal(counts, kept), (
+            f"{label} rows keep {counts.unique()}, not {kept.unique()}"
+        )
 
 
 def check(

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch.nn.functional import pad
 
-BLOCK = 64
+BLOCK, TILE = 64, (4, 4, 4)
 # Elements in a chunk of scores: few enough for the cache, or enough to fill a GPU.
 _CHUNK = {"cpu": 2**21, "cuda": 2**25}
 # How far fp32 may put a block's mean, and a dot product, relative to the size of their terms.
@@ -45,10 +45,25 @@ def _coordinates(grid, device):
     return [axis.flatten() for axis in axes]
 
 
-def tiles(grid, device):
-    """Each token's 4x4x4 tile."""
-    t, y, x = _coordinates(grid, device)
-    return (t // 4 * count_blocks(grid[1], 4) + y // 4) * count_blocks(grid[2], 4) + x // 4
+def _grid_tiles(grid, tile, device):
+    t, y, x = (axis // side for axis, side in zip(_coordinates(grid, device), tile, strict=True))
+    return (t * count_blocks(grid[1], tile[1]) + y) * count_blocks(grid[2], tile[2]) + x
+
+
+def _segment_tiles(segment, tile, device):
+    """Each token's tile within the segment, and how many tiles there are."""
+    if isinstance(segment, int):
+        return runs(segment, device, math.prod(tile)), count_blocks(segment, math.prod(tile))
+    return _grid_tiles(segment, tile, device), math.prod(map(count_blocks, segment, tile))
+
+
+def tiles(grid, device, tile=TILE, prefix=()):
+    """Each token's tile. Those of the prefix's dense segments come before those of any video."""
+    segments, numbers, first = [*prefix, grid], {}, 0
+    for i in sorted(range(len(segments)), key=lambda i: not isinstance(segments[i], int)):
+        own, count = _segment_tiles(segments[i], tile, device)
+        numbers[i], first = first + own, first + count
+    return torch.cat([numbers[i] for i in range(len(segments))])
 
 
 def _skilling(axes, bits):
@@ -119,9 +134,12 @@ def pool(x, blocks, present=None):
     return sums / sizes.clamp(min=1)[..., None, None], sizes
 
 
-def _rounded_means(x, blocks, heads, present=None):
+def _rounded_means(x, blocks, heads, present=None, centred=False):
     """[B,H,N,D] means in x's type, and by how much each would change if it rounded otherwise."""
     means, error = pool(x, blocks, present)[0], _MEAN_ERROR * pool(x.abs(), blocks, present)[0]
+    if centred:
+        means = means - x.double().mean(1, keepdim=True)
+        error = error + _MEAN_ERROR * x.double().abs().mean(1, keepdim=True)
     low, high = ((means + sign * error).to(x.dtype).double() for sign in (-1, 1))
     return _by_head(means.to(x.dtype), heads), _by_head(high - low, heads)
 
@@ -222,13 +240,11 @@ def kept_tiles(sparsity, count):
     return min(max(math.ceil((1 - sparsity) * count), 1), count)
 
 
-def vsa_routes(q, k, grid, sparsity):
-    blocks, heads, scale = tiles(grid, q.device), q.shape[2], _scale(q, None)
-    (queries, q_step), (keys, k_step) = (_rounded_means(x, blocks, heads) for x in (q, k))
-    scores = scale * queries @ keys.mT + 0.0  # -0 becomes +0, and so sorts as a tie
-    count = scores.shape[-1]
-    kept = kept_tiles(sparsity, count)
-    if kept == count:
+def _top_routes(query_means, key_means, kept):
+    """The best `kept` blocks of each row. The means are as `_rounded_means` gives them."""
+    (queries, q_step), (keys, k_step) = query_means, key_means
+    scores = queries @ keys.mT + 0.0  # -0 becomes +0, and so sorts as a tie
+    if kept >= scores.shape[-1]:
         return _certain(torch.ones_like(scores, dtype=torch.bool))
     best = scores.argsort(dim=-1, descending=True, stable=True)[..., :kept]
     exact = torch.zeros_like(scores, dtype=torch.bool).scatter_(-1, best, True)
@@ -240,15 +256,37 @@ def vsa_routes(q, k, grid, sparsity):
         return torch.where(exact, left_out, worst_kept)
 
     error = (q_step + _DOT_ERROR * queries.abs()) @ keys.abs().mT + queries.abs() @ k_step.mT
-    error *= scale
     boundary = rival(scores, scores)
     doubt = error + (rival(scores + error, scores - error) - boundary).abs()
     return Routes(exact, scores - boundary, doubt)
 
 
-def vsa_attention(q, k, v, routes, grid, gate=None, fine_gate=None, *, rows=None, scale=None):
-    """The gated output, and the fine stage's LSE."""
-    blocks, rows = tiles(grid, q.device), _rows(q, rows)
+def vsa_routes(q, k, grid, sparsity, tile=TILE, prefix=(), reference_sparsity=None):
+    blocks = tiles(grid, q.device, tile, prefix)
+    queries, keys = (_rounded_means(x, blocks, q.shape[2]) for x in (q, k))
+    counts = {int: [], tuple: []}
+    for segment in (*prefix, tuple(grid)):
+        counts[type(segment)].append(_segment_tiles(segment, tile, q.device)[1])
+    dense, (*references, own) = sum(counts[int]), counts[tuple]
+    other = sparsity if reference_sparsity is None else reference_sparsity
+    kept = [dense, *(kept_tiles(other, count) for count in references), kept_tiles(sparsity, own)]
+    regions = zip(*(x.split([dense, *references, own], 2) for x in keys), strict=True)
+    parts = [vars(_top_routes(queries, *each)).values() for each in zip(regions, kept, strict=True)]
+    routes = Routes(*(torch.cat(each, -1) for each in zip(*parts, strict=True)))
+    routes.exact[:, :, :dense], routes.margin[:, :, :dense] = True, math.inf
+    return routes
+
+
+def sla_routes(q, k, sparsity, block):
+    queries = _rounded_means(q, runs(q.shape[1], q.device, block[0]), q.shape[2])
+    keys = _rounded_means(k, runs(k.shape[1], k.device, block[1]), q.shape[2], centred=True)
+    count = count_blocks(k.shape[1], block[1])
+    return _top_routes(queries, keys, max(math.floor((1 - sparsity) * count), 1))
+
+
+def vsa_attention(q, k, v, routes, blocks, gate=None, fine_gate=None, *, rows=None, scale=None):
+    """The gated output, and the fine stage's LSE. `blocks` has each token's tile."""
+    rows = _rows(q, rows)
     out, lse = routed_attention(q, k, v, routes, blocks, blocks, rows=rows, scale=scale)
     if fine_gate is not None:
         out = out * fine_gate[:, rows]

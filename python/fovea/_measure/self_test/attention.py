@@ -29,6 +29,7 @@ _VARIANTS: dict[str, str | None] = {
     "paged": None,
     "dense mask": None,
     "VSA": "vsa",
+    "SLA": "sla",
     "SOL": "sol",
     "clustered": "clustered",
     "skip-softmax": "skip",
@@ -95,6 +96,8 @@ class Case:
             case "VSA":
                 gates = {name: noise(queries, _HEADS) for name in ("gate", "fine_gate")}
                 problem, settings = replace(problem, grid=_GRID), Settings(0.6, gates=gates)
+            case "SLA":
+                settings = Settings(0.6)
             case "clustered":
                 problem, settings = replace(problem, sink=_SINK), Settings(density=0.4)
             case "skip-softmax":

@@ -99,7 +99,7 @@ class Site:
         # The compiler guards on what it reads, so it reads these and not the caller.
         self.is_ordered, self.has_router = self.shares is not None, router is not None
         self.is_required = setting.kernel == "fovea"
-        self.is_gated = sparse is not None and sparse._is_trained
+        self.is_gated = sparse is not None and sparse._takes_gates
         tokens = (layout.grid if takes_grid else None, *layout.sink_ranges) if layout else ()
         parts = (*tokens, *(self.shares or ()))
         self.sizes = tuple(size for part in parts for size in part or ())

@@ -45,9 +45,9 @@ class Transformer:
                     " leave it out, or register a fovea.integrations.Adapter"
                 )
         self._spread = None if mesh is None else Spread(mesh, schedule)
-        self._gates = adapter.load_gates() if policy.trained else {}
-        if policy.trained and not self._gates:
-            name = policy.trained._name
+        self._gates = adapter.load_gates() if policy.gated else {}
+        if policy.gated and not self._gates:
+            name = policy.gated._name
             warnings.warn(
                 f"sparse is {name}, but no {name.upper()} gates were found for {self.name}. "
                 "Weights that were not trained with it give poor results; sol needs no training",
