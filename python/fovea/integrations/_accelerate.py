@@ -149,6 +149,8 @@ def _follow(pipeline: Any, clock: Clock, summary: Summary, undo: ExitStack) -> N
     def call(pipe: Any, /, *args: Any, **kwargs: Any) -> Any:
         with clock.following(pipe):
             out = stock.__call__(pipe, *args, **kwargs)
+        if not clock.counts_steps:
+            restore()
         summary.give(has_generated=True)
         return out
 

@@ -247,8 +247,8 @@ def test_any_mask_is_timed(fastest, random, prefer):
 @pytest.mark.parametrize(
     ("sparse", "ms", "kernel"),
     [
-        ("auto", [1, 2, 3], "Sol + Sage()"),
-        ("auto", [9, 2, 3], "Sol + exact"),
+        ("auto", [1, 2, 3], "Clustered + Sage()"),
+        ("auto", [9, 2, 3], "Clustered + exact"),
         ("auto", [9, 4, 3], "sdpa"),
         (Sol(), [9, 4], "Sol + exact"),
         ("vsa", [9, 4], "Vsa + exact"),
