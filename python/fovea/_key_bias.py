@@ -1,4 +1,4 @@
-"""Keeps the LSE usable by a backward pass when an additive key mask pads all of an entry's keys.
+"""Keeps the LSE usable by a backward pass when a query sees only keys with a huge bias.
 
 Beside a bias such as -1e9 an fp32 LSE has lost its fraction, from which the weights are recomputed.
 """
@@ -10,6 +10,8 @@ from fovea._call import Call
 
 #: Past this bias an LSE is off by more than 1e-3.
 _LARGE = 2.0**14
+#: Past this one a bias is padding: it leaves a score only a few bits.
+_PADDING = 2.0**20
 #: Past this one fp32 drops the scores that are added to it, and the keys weigh alike.
 _ABSORBING = 2.0**27
 
@@ -39,7 +41,10 @@ def has_key_bias(call: Call) -> bool:
 
 
 def level(call: Call) -> tuple[Call, Tensor]:
-    """A call with the same output whose biases are small, and what to add to its LSE."""
+    """A call with the same softmax whose biases are small, and what to add to its LSE.
+
+    A query that sees only padding, in an entry that has other keys, gets an LSE that is merely low.
+    """
     mask = call.tensors["mask"]
     mask = mask[(None,) * (4 - mask.dim())]
     bias = visible = mask[:, :1, :1].float()
@@ -49,4 +54,7 @@ def level(call: Call) -> tuple[Call, Tensor]:
     top = visible.detach().amax(-1, keepdim=True)
     shift = torch.where(top.isfinite() & (top.abs() > _LARGE), top, 0)
     q = call.q * (shift.abs() < _ABSORBING)
-    return call.replace(q=q, mask=(bias - shift).expand(-1, *mask.shape[1:])), shift[..., 0]
+    bias, visible = bias - shift, visible.detach() - shift
+    least = torch.where(visible > -_PADDING, visible, 0).amin(-1, keepdim=True)
+    bias = torch.where(bias.isfinite() & (bias <= -_PADDING), least - _LARGE / 2, bias)
+    return call.replace(q=q, mask=bias.expand(-1, *mask.shape[1:])), shift[..., 0]

@@ -89,12 +89,18 @@ def constant_result(function: _Function) -> _Function:
     return function
 
 
+def _requires_grad(argument: object) -> bool:
+    if isinstance(argument, list):
+        return any(map(_requires_grad, argument))
+    return isinstance(argument, Tensor) and argument.requires_grad
+
+
 def autograd_kernel(operator: Any, recorded: Callable[..., object]) -> Callable[..., object]:
     """For the dispatcher: runs `recorded` in the operator's place whenever autograd records."""
 
     def kernel(keys: Any, *arguments: Any) -> object:
         state: Any = torch._C
-        if torch.is_grad_enabled() and state._any_requires_grad(*arguments):
+        if torch.is_grad_enabled() and any(map(_requires_grad, arguments)):
             return recorded(*arguments)
         with state._AutoDispatchBelowAutograd():
             return operator.redispatch(keys & state._after_autograd_keyset, *arguments)

@@ -95,6 +95,25 @@ def test_an_entry_that_is_all_padding(random, bias):
     torch.testing.assert_close(lse[1], torch.full_like(lse[1], bias), atol=10, rtol=1e-6)
 
 
+@pytest.mark.parametrize("bias", [-1e4, -6e4, -1e7, torch.finfo(torch.float32).min])
+def test_queries_that_see_only_padding(random, bias):
+    q, k, v = random.qkv(1, 150, 2, 64)
+    keep = torch.arange(150, device=q.device) >= 70
+    check(
+        lambda **x: fovea.attention(**x, mask=additive(keep, torch.float32, bias), causal=True),
+        lambda **x: gradients.attention(**x, mask=additive(keep, drop=-1024), causal=True),
+        {"q": q, "k": k, "v": v},
+        (random.normal(*q.shape),),
+    )
+
+
+def test_a_bias_that_rises_with_the_keys(random):
+    """As ALiBi does under `causal`. The first queries see only keys far below the highest."""
+    q, k, v = random.qkv(1, 150, 2, 64)
+    position = torch.arange(150, device=q.device)
+    check_dense(random, q, k, v, mask=position / 8 + 20000.0 * (position >= 70), causal=True)
+
+
 def test_rows_with_no_keys_ignore_their_gradients(random):
     q, k, v = random.qkv(1, 300, 2, 64, keys=100)
     d_out, d_lse = random.normal(*q.shape), random.normal(1, 2, 300, dtype=torch.float32)
