@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from fovea import _torch
-from fovea.integrations._adapter import Adapter, WeightCut
+from fovea.integrations._adapter import Adapter, WeightCut, names_of
 from fovea.integrations._processor import Gate
 from fovea.parallel import Mesh
 
@@ -74,17 +74,22 @@ def _restore(owner: nn.Module, attribute: str, whole: nn.Module) -> None:
     setattr(owner, attribute, whole if like is None else whole.to(like.device, like.dtype))
 
 
+def _is_fp8(weight: Tensor) -> bool:
+    """torchao's, which cuts its scales along with it."""
+    return "torchao.Float8Tensor" in names_of(type(weight))
+
+
 def _linear(name: str, whole: Any, cut: WeightCut, mesh: Mesh) -> Any:
     if (
         type(whole) not in (nn.Linear, Gate)
-        or type(whole.weight) is not nn.Parameter
+        or not (type(whole.weight) is nn.Parameter or _is_fp8(whole.weight))
         or whole.weight.is_meta
         # Offloading replaces `forward`, to fetch the weights.
         or getattr(whole.forward, "__func__", None) is not type(whole).forward
     ):
         raise NotImplementedError(
             f"tp is {mesh.tp}, but {name} is no plain linear layer; fuse and unload any LoRA, "
-            "and use neither quantised weights nor offloading of layers"
+            "offload no layers, and quantise only with torchao's FP8"
         )
     weight = _slice(name, whole.weight, cut, mesh)
     assert weight is not None
@@ -110,5 +115,6 @@ def _slice(name: str, x: Tensor | None, cut: WeightCut, mesh: Mesh) -> nn.Parame
     widths = [x.shape[axis] * part // sum(cut.parts) for part in cut.parts]
     if any(width % mesh.tp for width in widths):
         raise ValueError(f"tp is {mesh.tp}; it must divide the widths {widths} of {name}")
-    parts = [part.chunk(mesh.tp, axis)[mesh.tp_rank] for part in x.detach().split(widths, axis)]
+    shares = [(sum(widths[:index]), width // mesh.tp) for index, width in enumerate(widths)]
+    parts = [x.detach().narrow(axis, start + mesh.tp_rank * size, size) for start, size in shares]
     return nn.Parameter(torch.cat(parts, axis), requires_grad=False)
