@@ -17,6 +17,10 @@ os.environ.setdefault("OPENCV_LOG_LEVEL", "OFF")
 os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")
 
 
+def is_video(path: Path) -> bool:
+    return path.suffix.lower() in _VIDEO_SUFFIXES
+
+
 def find(inputs: Sequence[Path], limit: int) -> list[Path]:
     """The files that `inputs` name, with at most `limit` pictures from each folder."""
     files = []
@@ -31,7 +35,7 @@ def find(inputs: Sequence[Path], limit: int) -> list[Path]:
 
 def clips(inputs: Sequence[Path], limit: int) -> list[list[Path]]:
     """The files of each clip. A video or a folder is one, and so are all the other pictures."""
-    whole = [path for path in inputs if path.is_dir() or path.suffix.lower() in _VIDEO_SUFFIXES]
+    whole = [path for path in inputs if path.is_dir() or is_video(path)]
     found = [find([path], limit) for path in whole]
     if loose := [path for path in inputs if path not in whole]:
         found.append([loose[index] for index in _spread(len(loose), limit, "pictures")])
@@ -42,7 +46,7 @@ def read(files: Sequence[Path], limit: int) -> Iterator[Image.Image]:
     """Each picture, and at most `limit` frames of each video."""
     for path in files:
         _files.check_readable(path)
-        if path.suffix.lower() in _VIDEO_SUFFIXES:
+        if is_video(path):
             yield from _frames(path, limit)
         else:
             yield _picture(path)

@@ -1,14 +1,16 @@
 """Loading a diffusers pipeline and running it, for `generate`, `tune` and `capture`."""
 
-import inspect
+import difflib
 import logging
+import math
 import re
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from copy import deepcopy
+from dataclasses import dataclass, field
 from functools import cache, partial, wraps
 from pathlib import Path
 from typing import Any
@@ -17,7 +19,9 @@ from unittest.mock import patch
 import torch
 
 from fovea import _display
-from fovea._pretrained import check_name, needing_extra
+from fovea._pretrained import arguments, kinds, needing_extra, weights
+from fovea._pretrained.kinds import Result
+from fovea.integrations._accelerate import denoisers
 
 #: The pipeline's argument, and the command's option, for a field of `Request`.
 _ARGUMENTS = {
@@ -29,6 +33,10 @@ _ARGUMENTS = {
     "guidance": ("guidance_scale", "--guidance"),
     "label": ("class_labels", "--label"),
 }
+_RESERVED = ("generator", "output_type", "return_dict", "callback_on_step_end")
+_SCHEDULES = ("sigmas", "timesteps")
+# Enough for the tuner and for loading the kernels. Some schedules have no form with one step.
+_WARM_UP_STEPS = 2
 
 
 @dataclass(frozen=True)
@@ -37,7 +45,7 @@ class Request:
 
     model: str
     device: torch.device
-    dtype: torch.dtype
+    dtype: torch.dtype | None
     offload: bool
     prompt: str | None
     image: Path | None
@@ -48,6 +56,12 @@ class Request:
     label: int | None
     negative_prompt: str | None = None
     guidance: float | None = None
+    #: More of the pipeline's own, as `arguments.parse` gives them.
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    loras: Sequence[weights.Lora] = ()
+    fp8: bool = False
+    #: Whether to take the modular form of a pipeline that has both.
+    modular: bool = False
 
 
 def _is_about_gates(warning: str) -> bool:
@@ -89,56 +103,92 @@ class Pipeline:
         self.steps_done = 0
         if request.offload and self.device.type == "cpu":
             raise ValueError("--offload keeps a GPU's idle parts on the CPU; leave it out here")
+        if request.fp8:
+            weights.check_fp8(self.device, request.dtype)
         picture = next(media.read([request.image], 1)) if request.image else None
-        self.pipe = _load(self.name, request.dtype)
-        self.parameters = inspect.signature(self.pipe.__call__).parameters
-        self.makes_video = "num_frames" in self.parameters
-        self._arguments = self._bind({**vars(request), "image": picture}, fallbacks or {})
-        self.pipe.set_progress_bar_config(disable=True)
+        extra = {
+            name: arguments.read(name, value, self.device) if isinstance(value, Path) else value
+            for name, value in request.arguments.items()
+        }
+        self._kind = kind = kinds.load(
+            self.name, request.dtype, self.device, modular=request.modular
+        )
+        self.defaults, self.makes_video = kind.defaults, kind.makes_video
+        self._arguments = self._bind({**vars(request), "image": picture}, extra, fallbacks or {})
+        kind.complete(self._arguments)
+        self.pipe = kind.pipe
+        self._prepare()
+
+    def _prepare(self) -> None:
+        pipe, request = self.pipe, self.request
+        if request.guidance is not None and "guidance_scale" not in self.defaults:
+            guiders = {name: getattr(pipe, name) for name in self._kind.guiders}
+            scale = {"guidance_scale": request.guidance}
+            pipe.register_components(**{name: each.new(**scale) for name, each in guiders.items()})
+        pipe.set_progress_bar_config(disable=True)
+        weights.merge_loras(pipe, request.loras)
+        for model in denoisers(pipe).values() if request.fp8 else ():
+            weights.quantize(model, None if request.offload else self.device)
         if request.offload:
-            self.pipe.enable_model_cpu_offload(device=self.device)
+            self._kind.offload(self.device)
         else:
-            self.pipe.to(self.device)
+            pipe.to(self.device)
 
     @property
     def steps(self) -> int:
-        own = getattr(self.parameters.get("num_inference_steps"), "default", None)
+        for name in _SCHEDULES:
+            if isinstance(schedule := self._arguments.get(name), list):
+                return len(schedule)
+        own = self.defaults.get("num_inference_steps")
         if not isinstance(steps := self._arguments.get("num_inference_steps", own), int):
             raise ValueError(f"{self.name} states no number of steps; give --steps")
         return steps
 
-    def _bind(self, values: dict[str, Any], fallbacks: Mapping[str, object]) -> dict[str, Any]:
-        it, arguments = f"{self.name} is a {type(self.pipe).__name__}, which", {}
-        for field, (argument, option) in _ARGUMENTS.items():
-            parameter = self.parameters.get(argument)
-            value = fallbacks.get(field) if values[field] is None else values[field]
-            if parameter is None:
-                if values[field] is not None:
+    def _bind(
+        self, values: dict[str, Any], extra: dict[str, Any], fallbacks: Mapping[str, object]
+    ) -> dict[str, Any]:
+        it, defaults = f"{self.name} is a {type(self._kind.pipe).__name__}, which", self.defaults
+        bound = {}
+        for key, (argument, option) in _ARGUMENTS.items():
+            value = fallbacks.get(key) if values[key] is None else values[key]
+            if argument not in defaults:
+                if values[key] is not None and not (key == "guidance" and self._kind.guiders):
                     raise ValueError(f"{it} does not take {option}")
             elif value is not None:
-                arguments[argument] = [value] if field == "label" else value
+                bound[argument] = [value] if key == "label" else value
+            elif argument in extra or (key == "prompt" and "prompt_embeds" in extra):
+                continue
             # A prompt's default is None only because its embedding could be given instead.
-            elif parameter.default is parameter.empty or field == "prompt":
+            elif defaults[argument] is kinds.NEEDED or key == "prompt":
                 raise ValueError(f"{it} needs {option}")
-        for name, parameter in self.parameters.items():
-            is_named = parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-            if is_named and parameter.default is parameter.empty and name not in arguments:
-                raise NotImplementedError(
-                    f"{it} needs {name}; no option gives that, "
-                    "so call it from Python under fovea.accelerate"
-                )
         if self.request.size:
-            if not {"width", "height"} <= self.parameters.keys():
+            if not {"width", "height"} <= defaults.keys():
                 raise ValueError(f"{it} does not take --size")
-            arguments["width"], arguments["height"] = self.request.size
-        return arguments
+            bound["width"], bound["height"] = self.request.size
+        for name in extra:
+            if name in bound or name in _RESERVED:
+                setter = "another option gives" if name in bound else "the command sets"
+                raise ValueError(f"--arg gives {name}, which {setter}; leave it out")
+            if name not in defaults and not (self._kind.is_open and _is_new(name, defaults)):
+                known = ", ".join(each for each in defaults if each not in _RESERVED)
+                raise ValueError(f"{it} does not take --arg {name}; it takes {known}")
+        for name, default in defaults.items():
+            if default is kinds.NEEDED and name not in bound | extra:
+                raise ValueError(f"{it} needs {name}; give it to generate as --arg {name}=VALUE")
+        return bound | extra
 
-    def run(self, label: str, *, seed_offset: int = 0, **changes: Any) -> tuple[Any, float]:
+    def given(self, name: str) -> Any:
+        """The value that a call has for this argument, if any."""
+        return self._arguments.get(name, self.defaults.get(name))
+
+    def run(self, label: str, *, seed_offset: int = 0, **changes: Any) -> tuple[Result, float]:
         """The pipeline's output, with pixels from 0 to 1, and its seconds."""
         # On the CPU, so that a seed gives the same noise on every device.
         generator = torch.Generator().manual_seed(self.request.seed + seed_offset)
-        arguments = {**self._arguments, "generator": generator, "output_type": "np", **changes}
-        steps, self.steps_done = arguments.get("num_inference_steps") or self.steps, 0
+        # A pipeline may change a list or a tensor in place, and a comparison calls it again.
+        given = {**deepcopy(self._arguments), "generator": generator, "output_type": "np"}
+        given |= changes
+        steps, self.steps_done = changes.get("num_inference_steps") or self.steps, 0
 
         def counted(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             self.steps_done += 1
@@ -147,42 +197,30 @@ class Pipeline:
             return function(*args, **kwargs)
 
         with _display.progress(steps + 1) as begin, ExitStack() as patches:
-            if "callback_on_step_end" in self.parameters:
+            if "callback_on_step_end" in self.defaults:
                 callback = partial(counted, lambda pipe, step, timestep, tensors: tensors)
-                arguments["callback_on_step_end"] = callback
-            else:  # Older pipelines only call their scheduler, whose signature they read.
+                given["callback_on_step_end"] = callback
+            else:  # Other pipelines only call their scheduler, whose signature they read.
                 scheduler = self.pipe.scheduler
                 step = wraps(scheduler.step)(partial(counted, scheduler.step))
                 patches.enter_context(patch.object(scheduler, "step", step))
             begin(label)
             began = time.perf_counter()
-            output = self.pipe(**arguments)
+            output = self.pipe(**given)
             if self.device.type == "cuda":
                 torch.cuda.synchronize(self.device)
-            return output, time.perf_counter() - began
+            return self._kind.result(output), time.perf_counter() - began
+
+    def warm_up(self, label: str, **changes: Any) -> None:
+        """A schedule that was spelt out cannot be shortened, and is short."""
+        if not any(self._arguments.get(name) for name in _SCHEDULES):
+            # Starting from a picture or a video, a pipeline runs only this share of its steps.
+            share = self.given("strength")
+            share = share if isinstance(share, float) and 0 < share < 1 else 1
+            changes["num_inference_steps"] = math.ceil(_WARM_UP_STEPS / share)
+        self.run(f"{label}, warming up", **changes)
 
 
-def is_pipeline(name: str) -> bool:
-    with suppress(ImportError, OSError, ValueError):  # Loading it then names the cause.
-        from transformers.utils.hub import has_file
-
-        return bool(has_file(name, "model_index.json"))
-    return False
-
-
-def _load(name: str, dtype: torch.dtype) -> Any:
-    from diffusers import DiffusionPipeline
-
-    check_name(name, "pipeline")
-    try:
-        index = DiffusionPipeline.load_config(name)
-        # Wan's VAE is made for float32, and its pipelines cast the latents for it.
-        wide = {"vae": torch.float32} if "AutoencoderKLWan" in index.get("vae", ()) else {}
-        # Neither the checkpoint's own code nor a pickle is run.
-        return DiffusionPipeline.from_pretrained(
-            name, dtype={"default": dtype, **wide}, use_safetensors=True, trust_remote_code=False
-        )
-    except MemoryError:
-        raise
-    except Exception as error:  # Each kind of damaged file has its own exception.
-        raise ValueError(f"cannot load the diffusers pipeline {name}: {error}") from error
+def _is_new(name: str, known: Collection[str]) -> bool:
+    """A call that takes any keyword would swallow a misspelt one."""
+    return not difflib.get_close_matches(name, known, cutoff=0.85)

@@ -18,12 +18,22 @@ PICTURES = (".png", ".jpg", ".jpeg", ".webp")
 VIDEOS = (".mp4", ".mkv", ".mov")
 
 
-def of(output: Any) -> Tensor:
-    """A pipeline's first result as [frames, height, width, 3], from 0 to 1."""
-    frames = torch.as_tensor(output[0][0]).float()
+def of(batch: Any) -> Tensor:
+    """A pipeline's first video, or all of its pictures, as [frames, height, width, 3], 0 to 1."""
+    frames = torch.as_tensor(batch[0]).float()
+    if frames.dim() < 4:
+        frames = torch.stack([torch.as_tensor(each) for each in batch]).float()
     if not frames.isfinite().all():
         raise RuntimeError("the pipeline gave NaN or infinity; try --dtype bf16 or fp32")
-    return frames if frames.dim() == 4 else frames[None]
+    return frames.expand(-1, -1, -1, 3) if frames.shape[3] == 1 else frames
+
+
+def _sheet(pictures: Tensor) -> Tensor:
+    """In rows, as near to a square as they come. What is left over is black."""
+    count, height, width, channels = pictures.shape
+    columns = math.ceil(math.sqrt(count))
+    filled = torch.cat((pictures, pictures.new_zeros(-count % columns, height, width, channels)))
+    return filled.unflatten(0, (-1, columns)).transpose(1, 2).reshape(-1, columns * width, channels)
 
 
 def check_writer(path: Path, *, is_video: bool) -> None:
@@ -50,7 +60,7 @@ class Made:
         levels = (self.frames * 255).round().clamp(0, 255).to(torch.uint8)
         with replacing(path) as draft:
             if path.suffix.lower() in PICTURES:
-                Image.fromarray(levels[0].numpy()).save(draft, quality=95)
+                Image.fromarray(_sheet(levels).numpy()).save(draft, quality=95)
                 return
             with redirect_stderr(io.StringIO()):  # It draws a progress bar of its own.
                 encode_video(levels, self.fps, str(draft), *(self.sound or ()))

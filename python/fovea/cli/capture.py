@@ -11,7 +11,8 @@ from fovea._captures.tensor_file import TensorFile, save_capture
 from fovea._measure import devices
 from fovea._measure.problem import Problem, shape_label
 from fovea._pretrained import needing_extra
-from fovea._pretrained.pipeline import Pipeline, Request, is_pipeline, libraries
+from fovea._pretrained.kinds import is_pipeline
+from fovea._pretrained.pipeline import Pipeline, Request, libraries
 from fovea.cli import options
 from fovea.cli.outputs import Outputs
 from fovea.config._values import spell_layers

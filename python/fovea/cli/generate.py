@@ -14,16 +14,16 @@ import torch.distributed as dist
 from fovea import Config, Sage, _display, accelerate
 from fovea._display import Json
 from fovea._measure import devices, reports
-from fovea._pretrained import pixels
+from fovea._pretrained import arguments, pixels
 from fovea._pretrained.pipeline import Pipeline, Request, libraries
+from fovea._pretrained.weights import Lora
 from fovea.cli import options
 from fovea.cli.outputs import Outputs
+from fovea.integrations._accelerate import denoisers
 
 _DEFAULT_FPS = 16
 # The width of Wan 1.3B, to which TensorRT-LLM gives a finer recipe.
 _SMALL_WAN_HEADS = 12
-# Enough for the tuner and for loading the kernels. Some schedules have no form with one step.
-_WARM_UP_STEPS = 2
 
 
 def generate(
@@ -43,7 +43,14 @@ def generate(
     guidance: float | None = None,
     seed: int = 0,
     fps: int | None = None,
-    dtype: options.Dtype = options.Dtype.BF16,
+    assignments: list[str] | None = None,
+    loras: list[str] | None = None,
+    second_loras: list[str] | None = None,
+    dtype: options.Dtype | None = None,
+    fp8: bool = False,
+    compiles: bool = False,
+    vae: bool = False,
+    modular: bool = False,
     offload: bool = False,
     device: str = "auto",
     as_json: bool = False,
@@ -60,7 +67,15 @@ def generate(
         negative_prompt: What to avoid.
         guidance: The guidance scale.
         fps: By default, the pipeline's own, or 16.
-        dtype: The model's type.
+        assignments: Any argument of the pipeline: JSON, text, or @FILE for a picture, a video or
+            a tensor. It can be repeated.
+        loras: A LoRA's file, folder or hub name, to merge into the weights. It can be repeated.
+        second_loras: The same for the second transformer, as of Wan 2.2.
+        dtype: The model's type. The default is bf16 where the pipeline allows it.
+        fp8: Put the blocks' linear layers in FP8 with torchao, on both sides of --compare.
+        compiles: Compile the model's blocks.
+        vae: Accelerate the VAE's attention too.
+        modular: Run the pipeline's modular form, if it has both.
     """
     settings, wanted = Config.load(config), options.parse_size(size)
     if sage:
@@ -68,20 +83,28 @@ def generate(
     if guidance is not None and not math.isfinite(guidance):
         raise ValueError(f"--guidance is {guidance}; use a finite number")
     asked = (prompt, image, wanted, frames, steps, seed, label, negative_prompt, guidance)
+    extra = arguments.parse(assignments or [])
+    merged = [Lora.parse(each) for each in loras or []]
+    merged += [Lora.parse(each, is_second=True) for each in second_loras or []]
+    read = [each for each in extra.values() if isinstance(each, Path)]
+    read += [path for lora in merged for path in lora.files()]
     with (
         libraries("generate"),
         _ranks(settings, device) as (target, is_first),
-        Outputs([image, Path(config)], model) as files,
+        Outputs([image, Path(config), *read], model) as files,
     ):
         # Before the slow loading, unless the name waits for the kind of pipeline.
         written = _claim(files, output, compare=compare) if output else []
-        pipeline = Pipeline(Request(model, target, dtype.as_torch(), offload, *asked))
+        loading = (model, target, dtype.as_torch() if dtype else None, offload)
+        pipeline = Pipeline(Request(*loading, *asked, extra, merged, fp8, modular))
         output = output or Path("output.mp4" if pipeline.makes_video else "output.png")
         pixels.check_writer(output, is_video=pipeline.makes_video)
         written = written or _claim(files, output, compare=compare)
         if sage:
             settings = replace(settings, quant=_tensorrt_llm_recipe(pipeline.pipe))
-        with accelerate(pipeline.pipe, settings) as handle:
+        with accelerate(pipeline.pipe, settings, vae=vae) as handle:
+            for each in denoisers(pipeline.pipe).values() if compiles else ():
+                _compile(each)
             made = _make(pipeline, "fovea", fps, warm=compare)
         calls, (count, height, width, _) = handle.report(), made.frames.shape
         # fovea's kernels are named with their backend, as in "exact on sm90".
@@ -91,7 +114,11 @@ def generate(
             "model": model,
             "config": settings.to_yaml(),
             "output": str(output),
-            "frames": count,
+            "fp8": fp8,
+            "compiled": compiles,
+            "loras": [{"name": lora.name, "scale": lora.scale} for lora in merged],
+            "frames": count if pipeline.makes_video else 1,
+            "pictures": 0 if pipeline.makes_video else count,
             "size": f"{width}x{height}",
             "seconds": made.seconds,
             "attention": [asdict(row) for row in calls],
@@ -150,21 +177,32 @@ def _tensorrt_llm_recipe(pipe: Any) -> Sage:
     return Sage(k_block=4 if is_small else 16)
 
 
+def _compile(model: Any) -> None:
+    try:
+        model.compile_repeated_blocks()
+    except (AttributeError, ValueError):  # It does not say which its blocks are.
+        model.compile()
+
+
 def _make(pipeline: Pipeline, label: str, fps: int | None, *, warm: bool) -> pixels.Made:
-    rate = next((name for name in ("frame_rate", "fps") if name in pipeline.parameters), None)
-    fps = fps or round((rate and pipeline.parameters[rate].default) or _DEFAULT_FPS)
-    changes: Json = {rate: fps} if rate else {}
+    rate = next((name for name in ("frame_rate", "fps") if name in pipeline.defaults), None)
+    changes: Json = {rate: fps} if rate and fps else {}
+    own = pipeline.given(rate) if rate else getattr(pipeline.pipe, "fps", None)
     if warm:
-        pipeline.run(f"{label}, warming up", num_inference_steps=_WARM_UP_STEPS, **changes)
+        pipeline.warm_up(label, **changes)
     result, seconds = pipeline.run(label, **changes)
+    if pipeline.makes_video and len(result.pixels) > 1:
+        _display.note(f"the pipeline made {len(result.pixels)} videos, and only the first is kept")
     sound = None
-    if getattr(result, "audio", None) is not None and hasattr(pipeline.pipe, "vocoder"):
-        sound = (result.audio[0].float().cpu(), pipeline.pipe.vocoder.config.output_sampling_rate)
-    return pixels.Made(pixels.of(result), fps, sound, seconds)
+    if result.audio is not None and result.sampling_rate:
+        sound = (result.audio[0].float().cpu(), result.sampling_rate)
+    return pixels.Made(pixels.of(result.pixels), fps or round(own or _DEFAULT_FPS), sound, seconds)
 
 
 def _extent(report: Json) -> str:
     frames, size = report["frames"], report["size"]
+    if report["pictures"] > 1:
+        return f"{report['pictures']} pictures of {size}"
     return f"{frames} frames of {size}" if frames > 1 else f"{size}"
 
 
@@ -176,5 +214,9 @@ def _summary(report: Json) -> Iterator[str]:
         yield "PSNR   " + ("identical" if stock["psnr"] is None else f"{stock['psnr']:.1f} dB")
         if stock["lpips"] is not None:
             yield f"LPIPS  {stock['lpips']:.4f}"
+        if report["fp8"]:
+            yield "Both sides have FP8 linear layers: stock differs only in its attention."
+    if report["fp8"] and not report["compiled"]:
+        yield "torchao's FP8 layers are made to be compiled; for speed, add --compile."
     if not report["accelerated"]:
         yield "None of fovea's attention kernels ran."

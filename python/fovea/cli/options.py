@@ -85,6 +85,10 @@ _FORMS = {
     "step": _Form("N", min=0),
     "guidance": _Form("X"),
     "seed": _Form("N", "Of the noise.", min=0, max=2**62),
+    "loras": _Form("NAME[:SCALE]", flags=["--lora"]),
+    "second_loras": _Form("NAME[:SCALE]", flags=["--lora-2"]),
+    "assignments": _Form("NAME=VALUE", flags=["--arg"]),
+    "compiles": _Form(flags=["--compile"]),
     "offload": _Form(None, "Keep the pipeline's idle parts in host memory."),
 }
 

@@ -149,7 +149,7 @@ def test_pipeline_that_has_no_result_in_bfloat16(cli, prefer):
     unet = models.diffusers.UNet2DModel(sample_size=4, block_out_channels=[32], **blocks)
     models.diffusers.DDPMPipeline(unet, models.diffusers.DDPMScheduler()).save_pretrained("ddpm")
     given = ("generate", "ddpm", "--steps", 1, "--config", "exact", "--device", "cpu")
-    cli.refuses(*given, saying="use --dtype fp16 or fp32")
+    cli.refuses(*given, "--dtype", "bf16", saying="use --dtype fp16 or fp32")
     assert "output.png (4x4)" in cli.ok(*given, "--dtype", "fp16").out
 
 
