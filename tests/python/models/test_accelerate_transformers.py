@@ -276,3 +276,31 @@ def test_layers_are_numbered_for_the_config(kernels):
     run(model, batch())
     rows = [(row.layers, row.kernel) for row in handle.report()]
     assert rows == [((0,), "exact on cpu"), ((1,), "Sage() on cpu")]
+
+
+@pytest.mark.parametrize("method", ["clustered", "skip"])
+def test_sparse_when_asked(method, kernels):
+    """`get_vision_features` calls `forward` itself, and so skips the model's hooks."""
+    sizes = {"hidden_size": 128, "num_attention_heads": 2, "num_hidden_layers": 2, "crop_size": 128}
+    model = transformers.VJEPA2Model(transformers.VJEPA2Config(**sizes, pred_num_hidden_layers=1))
+    clip = torch.randn(1, 16, 3, 128, 128, generator=torch.Generator().manual_seed(0))
+    sparse = fovea.Clustered(0.5) if method == "clustered" else fovea.SkipSoftmax(1.0)
+    with torch.no_grad():
+        stock = model.eval().get_vision_features(clip)
+        fovea.accelerate(
+            model, Config(sparse=sparse, min_tokens=0, dense_layers=[0], kernel="fovea")
+        )
+        assert error(model.get_vision_features(clip), stock) < 0.05
+    assert kinds(kernels) == {"exact": 1, method: 1}
+
+
+@pytest.mark.filterwarnings("ignore:Clustered is not used")
+@pytest.mark.parametrize(
+    ("name", "implementation"), [("llama", "sdpa"), eager("sinks"), eager("softcap")]
+)
+def test_causal_attention_stays_dense(name, implementation):
+    model, given = build(name, implementation), batch()
+    stock = run(model, given)
+    handle = fovea.accelerate(model, Config(sparse=fovea.Clustered(0.1), min_tokens=0))
+    assert error(run(model, given), stock) < 1e-5
+    assert {row.kernel for row in handle.report()} == {"exact on cpu"}
