@@ -7,7 +7,7 @@ from torch import nn
 from fovea._checks import wrong_type
 from fovea.integrations._adapter import Adapter, ClassName, names_of
 from fovea.integrations._models.cogvideox import CogVideoX
-from fovea.integrations._models.cosmos import Cosmos
+from fovea.integrations._models.cosmos import Cosmos, Cosmos3
 from fovea.integrations._models.flux import Flux, Flux2
 from fovea.integrations._models.hunyuan_video import Framepack, HunyuanVideo, HunyuanVideo15
 from fovea.integrations._models.krea2 import Krea2
@@ -23,7 +23,7 @@ _Kind = TypeVar("_Kind", bound=type[Adapter])
 
 _ADAPTERS: list[type[Adapter]] = [
     *(Wan, WanVace, WanAnimate, SkyReels, Flux, Flux2, Ltx2, MiniMaxH3),
-    *(HunyuanVideo, HunyuanVideo15, Framepack, CogVideoX, Mochi, Cosmos),
+    *(HunyuanVideo, HunyuanVideo15, Framepack, CogVideoX, Mochi, Cosmos, Cosmos3),
     *(QwenImage, QwenImage21, ZImage, Krea2),
 ]
 

@@ -1,7 +1,5 @@
 """The built-in adapters, against what their models really do with their arguments."""
 
-import warnings
-
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
@@ -109,6 +107,7 @@ def test_exact_matches_stock(name, device):
     "mochi",
     "cosmos2",
     "qwen-edit",
+    "cosmos3",
     "qwen21",
     "z-omni",
     "krea2",
@@ -124,25 +123,24 @@ def test_all_that_is_not_generated_stays_exact(name, attended):
         # Mochi's calls differ in how much text they end with.
         exact = given[: k.shape[1]]
         sparse = Clustered(0.3, ranges_of(exact))
-        assert torch.equal(out, fovea.attention(q, k, v, mask=mask, sparse=sparse))
         dense, rows = reference.attention(q, k, v, mask=mask)[0], exact[-q.shape[1] :]
+        expected = fovea.attention(q, k, v, mask=mask, sparse=sparse)
+        assert torch.equal(out[:, ~rows], expected[:, ~rows])
         assert error(out[:, ~rows], dense[:, ~rows]) > 1e-3
         shown = torch.ones(len(k), 1, dtype=torch.bool) if mask is None else mask[:, 0, 0]
         if (kept := rows & shown[:, -q.shape[1] :].expand(len(k), -1)).any():
             assert error(out[kept], dense[kept]) < 1e-5
 
 
-@sample("cogvideox15", "krea2", "z-image", "framepack")
+# A router takes as many queries as keys, and these two have a prefix that makes none.
+@sample(
+    "cogvideox15", "krea2", "z-image", among=[x for x in CASES if x not in ("qwen21", "cosmos3")]
+)
 def test_grid_is_the_pictures(name):
     model, layouts = adapted.model(name), []
     fovea.accelerate(model, Config(sparse=lambda q, k, context: layouts.append(context.layout)))
-    with warnings.catch_warnings():
-        # A router takes as many queries as keys, and Qwen-Image 2.1's prefix makes none.
-        warnings.filterwarnings("ignore", ".* is not used.* 520 queries")
-        forward(model, arguments(name))
-    assert {layout.grid for layout in layouts} == (
-        set() if name == "qwen21" else {CASES[name].grid}
-    )
+    forward(model, arguments(name))
+    assert {layout.grid for layout in layouts} == {CASES[name].grid}
 
 
 @sample("hunyuan15", "krea2", among=[name for name, case in CASES.items() if case.padded])
@@ -154,7 +152,9 @@ def test_padding_never_leaks(name, quant, device):
     for argument, mask in CASES[name].padded.items():
         hidden = given[argument][given[mask] == 0]
         given[argument][given[mask] == 0] = 30 * hidden.flip(-1) + 5
-    assert torch.equal(forward(model, given), expected)
+    # Qwen-Image 2.1's text attends apart, where padded queries share 8-bit scales with the rest.
+    rounding = 0.01 if quant and name == "qwen21" else 0
+    assert error(forward(model, given), expected) <= rounding
     assert any(row.kernel.startswith("Clustered") and row.density < 1 for row in handle.report())
 
 

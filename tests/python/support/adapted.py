@@ -7,6 +7,7 @@ generated, and nothing of where the model puts them among its tokens.
 import copy
 import functools
 import math
+import re
 from dataclasses import dataclass, field
 
 import torch
@@ -157,6 +158,30 @@ def _cosmos_transfer(fresh, t):
     return _cosmos2(fresh, t) | contexts
 
 
+def _cosmos3(fresh, t):
+    """One sample: text, a video whose first frame is given, and sound."""
+    tokens, sounds = math.prod(VIDEO), 9
+    video, sound = arange(WORDS, WORDS + tokens + sounds).split([tokens, sounds])
+    noisy = video[tokens // VIDEO[0] :]
+    return {
+        **dict.fromkeys(("input_ids", "text_indexes"), arange(WORDS)),
+        "position_ids": arange(WORDS + tokens + sounds).expand(3, -1),
+        "und_len": WORDS,
+        "sequence_length": WORDS + tokens + sounds,
+        "vision_tokens": [after_one_frame(fresh, latents())[:1]],
+        "vision_token_shapes": [VIDEO],
+        "vision_sequence_indexes": video,
+        "vision_mse_loss_indexes": noisy,
+        "vision_timesteps": 1000 * t * ones(len(noisy)),
+        "vision_noisy_frame_indexes": [arange(1, VIDEO[0])],
+        "sound_tokens": [randn(4, sounds)],
+        "sound_token_shapes": [(sounds, 1, 1)],
+        **dict.fromkeys(("sound_sequence_indexes", "sound_mse_loss_indexes"), sound),
+        "sound_timesteps": 1000 * t * ones(sounds),
+        "sound_noisy_frame_indexes": [arange(sounds)],
+    }
+
+
 def _picture(fresh, t, *others, **changes):
     x = torch.cat((fresh(packed(PICTURE)), *map(packed, others)), 1)
     given = {"hidden_states": x, "encoder_hidden_states": words(), "timestep": t * ones(BATCH)}
@@ -266,6 +291,8 @@ COGVIDEOX = {"attention_head_dim": 64, "max_text_seq_length": WORDS}
 COGVIDEOX15 = COGVIDEOX | {"patch_size_t": 2, "use_rotary_positional_embeddings": True}
 COSMOS2 = {"extra_pos_embed_type": None, "in_channels": 5}
 TRANSFER = COSMOS2 | {"img_context_dim_in": TEXT, "img_context_dim_out": 256}
+COSMOS3 = {"head_dim": 128, "rope_axes_dim": [24, 20, 20], "num_hidden_layers": 2}
+COSMOS3 |= {"vocab_size": WORDS, "sound_gen": True, "sound_dim": 4}
 Z_IMAGE = {"dim": 256, "n_layers": 2}
 ANIMATE = {"added_kv_proj_dim": 256}
 HUNYUAN15 = {"patch_size": 1, "mlp_ratio": 1}
@@ -305,6 +332,7 @@ CASES = {
     "cosmos1": _case("CosmosTransformer3DModel", _cosmos1),
     "cosmos2": _case("CosmosTransformer3DModel", _cosmos2, COSMOS2),
     "cosmos-transfer": _case("CosmosTransformer3DModel", _cosmos_transfer, TRANSFER),
+    "cosmos3": _case("Cosmos3OmniTransformer", _cosmos3, COSMOS3, grid=None),
     "qwen": _case("QwenImageTransformer2DModel", _qwen, grid=PICTURE, padded=QWEN_PROMPT),
     "qwen-edit": _case(
         "QwenImageTransformer2DModel",
@@ -360,8 +388,8 @@ def arguments(name, timestep=0.5, device="cpu", *, noise=0):
     def place(path, x):
         if not torch.is_tensor(x):
             return x
-        is_data = x.is_floating_point() and path[0].key not in ("timestep", "t", "video_coords")
-        return x.to(device, _dtype(device) if is_data else x.dtype)
+        is_wide = re.search("timestep|^t$|coords|rotary", path[0].key)
+        return x.to(device, _dtype(device) if x.is_floating_point() and not is_wide else x.dtype)
 
     with torch.random.fork_rng([]):
         torch.manual_seed(1)

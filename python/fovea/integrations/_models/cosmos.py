@@ -1,7 +1,9 @@
-"""Cosmos Predict 1, 2 and 2.5, and Transfer 2.5."""
+"""Cosmos Predict 1, 2 and 2.5, Transfer 2.5, and Cosmos 3."""
 
 import math
 from typing import Any
+
+import torch
 
 from fovea.integrations._adapter import Adapter, Inputs
 from fovea.integrations._layout import Ranges, TokenLayout
@@ -35,3 +37,25 @@ class Cosmos(Adapter):
         if self.model.config.extra_pos_embed_type != "learnable":
             return value
         return (1 + math.tanh(2 * value)) / 2  # sigma / (1 + sigma), as the later ones are given
+
+
+class Cosmos3(Adapter):
+    models = ("diffusers.Cosmos3OmniTransformer",)
+    timestep_argument = "vision_timesteps"
+    takes_mesh = False
+
+    def layout(self, inputs: Inputs) -> TokenLayout:
+        """The text, which attends in a causal call of its own; the video; any sound or actions."""
+        return TokenLayout(inputs["sequence_length"], sink=(0, inputs["und_len"]))
+
+    def read_conditions(self, inputs: Inputs) -> Ranges:
+        """All but the frames that are being denoised."""
+        is_kept = torch.ones(1, inputs["sequence_length"], dtype=torch.bool)
+        is_kept[0, inputs["vision_mse_loss_indexes"].cpu()] = False
+        return marked(is_kept)
+
+    def timestep(self, inputs: Inputs) -> float:
+        """When it infers the actions in a video, no frame has one."""
+        given = (inputs.get(f"{kind}_timesteps") for kind in ("vision", "action", "sound"))
+        first = next((each for each in given if each is not None and each.numel()), None)
+        return super().timestep({self.timestep_argument: first})

@@ -81,7 +81,20 @@ class Local(Work):
         else:
             options = self._options(choice) | {"gate": gate, "fine_gate": fine_gate}
         out: Tensor = attention(**arguments, **options)
+        if choice.sparse is not None and (rows := self._sink_rows()) is not None:
+            part = guard.part(self.problem, rows).arguments
+            out[:, rows] = attention(**part, quant=choice.candidate.quant, **self.modifiers)
         return out
+
+    def _sink_rows(self) -> Tensor | None:
+        """The sink's queries, after a prefix that makes none. A method then keeps only its keys."""
+        prefix = self.problem.k.shape[1] - self.queries
+        rows = [
+            torch.arange(max(start - prefix, 0), stop - prefix, device=self.device)
+            for start, stop in (self.layout.sink_ranges if self.layout and prefix > 0 else ())
+            if stop > prefix
+        ]
+        return torch.cat(rows) if rows else None
 
     def density(self, choice: Choice) -> float:
         """The share of blocks that are computed exactly. It waits for the device."""

@@ -54,8 +54,10 @@ class _Forward(threading.local):
     def end(self) -> None:
         self.log = self.frame = None
 
-    def check_inside(self, log: Log) -> None:
-        if not log.is_scheduled:
+    def check_inside(self, caller: Caller) -> None:
+        """A refiner needs no layout, and a ControlNet may borrow it, as Z-Image's does."""
+        log = caller.log
+        if not log.is_scheduled or caller.place.role == "refiner":
             return
         if log is not self.log or (self.frame and self.frame not in _stack()):
             raise RuntimeError(
@@ -133,7 +135,7 @@ class Site:
             return operator(self.tag, q, k, v, mask, *gates, *options)
         if self.shares is not None:
             return self.exchange((q, k, v), mask, gates)
-        forward.check_inside(self.log)
+        forward.check_inside(self.caller)
         problem = Problem(q, k, v, mask, scale, causal)
         if self.observer is not None:
             self.observer(self, problem)
@@ -142,7 +144,7 @@ class Site:
     def exchange(self, sources: Sequence[Source], mask: Tensor | None, gates: Gates) -> Tensor:
         """For a sharded sequence, outside compiled code."""
         assert self.ranks is not None and self.shares is not None
-        forward.check_inside(self.log)
+        forward.check_inside(self.caller)
         who = self.caller
         return attend(who, Sharded(self.ranks, self.shares, who.layout, sources, mask, gates))
 
@@ -175,7 +177,7 @@ def _run_operator(
     if (site := _TAGGED.get(tag.data_ptr())) is not None and site.shares is not None:
         return site.exchange((q, k, v), mask, (gate, fine_gate))
     who = _STRAYS[key] if site is None else site.caller
-    forward.check_inside(who.log)
+    forward.check_inside(who)
     out = attend_locally(who, Problem(q, k, v, mask, scale, causal), (gate, fine_gate), host)
     return out.to(q.dtype).contiguous()
 
