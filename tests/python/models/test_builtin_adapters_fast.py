@@ -9,6 +9,7 @@ from PIL import Image
 
 import fovea
 from fovea import Config
+from fovea.integrations._runtime import site
 
 from ..support import adapted, models, zoo
 from ..support.adapted import CASES, WORDS, arguments, forward
@@ -58,23 +59,37 @@ def test_is_sparse_after_the_first_layer_and_steps(name, device):
         assert error(ours, theirs) < (1e-5 if device.type == "cpu" else 0.02)
 
 
+@pytest.mark.usefixtures("fresh_compiler")
+def test_other_conditions_of_one_length_get_another_graph():
+    """A CUDA graph holds its sink, and knows a call only by its shapes and constants."""
+    model, given, graphs = adapted.model("wan-ti2v"), arguments("wan-ti2v"), []
+    fovea.accelerate(model, Config(sparse=fovea.Clustered(), kernel="fovea"))
+    model.blocks[1].attn1.compile(fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
+    counts = []
+    for timestep in (given["timestep"], given["timestep"].flip(1), given["timestep"]):
+        forward(model, given | {"timestep": timestep})
+        counts.append(len(graphs))
+    assert counts == [1, 2, 2]
+
+
 @sample("qwen", among=["qwen", "hunyuan"])
 @pytest.mark.usefixtures("fresh_compiler")
-def test_another_prompts_length_compiles_nothing(name):
+def test_another_prompts_length_compiles_nothing(name, monkeypatch):
+    monkeypatch.setattr(site, "_LAYOUTS", {})
     model, graphs = adapted.model(name), []
     handle = fovea.accelerate(model, EAGERLY)
-    for block in (*model.transformer_blocks, *getattr(model, "single_transformer_blocks", ())):
-        block.compile(fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    blocks = getattr(model, "single_transformer_blocks", model.transformer_blocks)
+    blocks[-1].attn.compile(fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
     counts = []
     with sparse_calls() as calls, handle.at_step(5, 10):
-        for words in (21, 19, 17, 15):
+        for words in (21, 19, 17):
             given = arguments(name)
             for key in itertools.chain(*CASES[name].padded.items()):
                 given[key] = given[key][:, :words].contiguous()
             forward(model, given)
             counts.append(len(graphs))
-        assert calls.layers() == [[1]] * 4
-    assert counts[1] == counts[3]
+        assert calls.layers() == [[1]] * 3
+    assert counts == [1, 2, 2]
 
 
 def _flow(**settings):

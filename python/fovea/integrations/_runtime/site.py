@@ -4,7 +4,7 @@ The compiler sees a site's `key`, which spells its role and setting and names no
 model. So blocks that are set alike share one graph, and a change of phase picks another graph. The
 kernel is chosen inside the operator, where the autotuner and the guard can run. The operator knows
 the site by the address of its `tag`, which to the compiler is one more input. It is also given the
-site's `sizes`, only so that a CUDA graph is never replayed for another grid or other shards.
+site's `sizes`, only so that a CUDA graph is never replayed for another layout or other shards.
 """
 
 import sys
@@ -35,6 +35,19 @@ RoleShards = Mapping[str, Shares]
 _TAGGED: "weakref.WeakValueDictionary[int, Site]" = weakref.WeakValueDictionary()
 #: By key, for a graph that has copied its inputs and so lost its tags, as an exported one does.
 _STRAYS: dict[str, Caller] = {}
+#: Those that any site has had, by their length if every call has it.
+_LAYOUTS: dict[int | None, list[object]] = {}
+
+
+def _number(layout: TokenLayout, *, takes_grid: bool) -> int:
+    """Among the layouts of its length, which a graph's shapes do not tell apart.
+
+    The compiler would take the layout's own sizes as constants, and compile for each prompt.
+    """
+    seen = _LAYOUTS.setdefault(None if layout.droppable else layout.tokens, [])
+    if (own := (layout.grid if takes_grid else None, layout.sink)) not in seen:
+        seen.append(own)
+    return seen.index(own)
 
 
 def _stack() -> Iterator[FrameType]:
@@ -102,9 +115,8 @@ class Site:
         self.is_ordered, self.has_router = self.shares is not None, router is not None
         self.is_required = setting.kernel == "fovea"
         self.is_gated = sparse is not None and sparse._takes_gates
-        tokens = (layout.grid if takes_grid else None, *layout.sink_ranges) if layout else ()
-        parts = (*tokens, *(self.shares or ()))
-        self.sizes = tuple(size for part in parts for size in part or ())
+        number = _number(layout, takes_grid=takes_grid) if layout else 0
+        self.sizes = (number, *(size for part in self.shares or () for size in part))
 
     def move(self, device: torch.device) -> None:
         """A tag on another device than the model's would keep Inductor from its CUDA graphs."""
