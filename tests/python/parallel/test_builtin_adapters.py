@@ -23,12 +23,14 @@ def _on_rank(name, axis, changes=None):
         calls.append(given := arguments(name, timestep) | (changes or {}))
         if axis == "cfg" and "encoder_hidden_states" in given:
             calls.append(given | {"encoder_hidden_states": -given["encoder_hidden_states"]})
+    # The other axes change how products round, which may move a token to another cluster.
+    config = SPARSE if axis == "ulysses" else Config(kernel="fovea")
     try:
-        with fovea.accelerate(model, SPARSE, fovea.parallel.Mesh(**{axis: 2})):
+        with fovea.accelerate(model, config, fovea.parallel.Mesh(**{axis: 2})):
             outs = torch.cat([forward(model, given) for given in calls])
     except NotImplementedError as refusal:
         return str(refusal)
-    with fovea.accelerate(model, SPARSE):
+    with fovea.accelerate(model, config):
         return error(outs, torch.cat([forward(model, given) for given in calls]))
 
 
