@@ -8,7 +8,7 @@ import torch
 
 from fovea._checks import to_number
 from fovea._sparse._method import Method
-from fovea._sparse._sinks import Sink, cover, ranges, to_sink
+from fovea._sparse._sinks import Sink, Videos, cover, ranges, to_sink
 
 #: With more of the blocks, ordering and routing cost about what they save.
 _MOST_DENSITY = 0.7
@@ -45,7 +45,7 @@ class Clustered(Method):
     def _settings(self) -> dict[str, Any]:
         return {"density": to_number("density", self.density), "sink": to_sink(self.sink)}
 
-    def _fit(self, grid: Sequence[int] | None, sink: Sink) -> tuple[Method, str]:
+    def _fit(self, grid: Sequence[int] | None, sink: Sink, videos: Videos) -> tuple[Method, str]:
         sink = cover(sink, _MOST_SINKS) if len(ranges(sink)) > _MOST_SINKS else sink
         return replace(self, sink=sink), f"density {self.density:g}"
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fovea._record import Record
-from fovea._sparse._sinks import Sink
+from fovea._sparse._sinks import Sink, Videos
 
 
 def count_runs(length: Any, size: Any) -> int:
@@ -62,7 +62,7 @@ class Method(Record):
         """Likewise, the length of its order."""
         return tokens
 
-    def _fit(self, grid: Sequence[int] | None, sink: Sink) -> tuple["Method", str]:
+    def _fit(self, grid: Sequence[int] | None, sink: Sink, videos: Videos) -> tuple["Method", str]:
         """The method for a model's tokens, and the reason to report."""
         return self, "as configured"
 

@@ -9,6 +9,8 @@ from fovea._checks import to_ints, wrong_type
 Range = tuple[int, int]
 #: One range, several, or none.
 Sink = Range | tuple[Range, ...] | None
+#: The start and the (frames, rows, columns) of each range that is a reference video.
+Videos = tuple[tuple[int, tuple[int, int, int]], ...]
 
 
 def to_sink(sink: object) -> tuple[Any, ...] | None:

@@ -8,7 +8,7 @@ import torch
 
 from fovea._checks import to_ints, to_number
 from fovea._sparse._method import Method
-from fovea._sparse._sinks import Sink
+from fovea._sparse._sinks import Sink, Videos
 
 
 @dataclass(frozen=True)
@@ -46,5 +46,5 @@ class Sla(Method):
     def _block_shape(self) -> tuple[int, int]:
         return self.block
 
-    def _fit(self, grid: Sequence[int] | None, sink: Sink) -> tuple[Method, str]:
+    def _fit(self, grid: Sequence[int] | None, sink: Sink, videos: Videos) -> tuple[Method, str]:
         return self, f"sparsity {self.sparsity:g}"

@@ -8,7 +8,7 @@ import torch
 
 from fovea._checks import to_ints, to_number, to_str
 from fovea._sparse._method import Method
-from fovea._sparse._sinks import Sink, count, hull
+from fovea._sparse._sinks import Sink, Videos, count, hull
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Sol(Method):
     def _needs_grid(self) -> bool:
         return self.token_order != "native"
 
-    def _fit(self, grid: Sequence[int] | None, sink: Sink) -> tuple[Method, str]:
+    def _fit(self, grid: Sequence[int] | None, sink: Sink, videos: Videos) -> tuple[Method, str]:
         fitted, why = replace(self, sink=hull(sink)), f"tau {self.tau:g}"
         # Its one range may take in tokens of the grid.
         if self._needs_grid and (grid is None or count(fitted.sink) != count(sink)):

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from fovea._checks import to_int, to_ints, to_number, wrong_type
 from fovea._sparse._method import Method, count_runs
-from fovea._sparse._sinks import Sink
+from fovea._sparse._sinks import Sink, Videos, count, ranges
 
 _SIDES = ("frames", "rows", "columns")
 
@@ -75,8 +75,12 @@ class Vsa(Method):
                 tiles += count_runs(segment, size)
         return tiles * abs(size)
 
-    def _fit(self, grid: Sequence[int] | None, sink: Sink) -> tuple[Method, str]:
-        return self, f"sparsity {self.sparsity:g}"
+    def _fit(self, grid: Sequence[int] | None, sink: Sink, videos: Videos) -> tuple[Method, str]:
+        """A sink that leads the tokens is its prefix. The call refuses any other."""
+        parts, grids = ranges(sink), dict(videos)
+        is_leading = bool(parts) and parts[-1][1] == count(sink)
+        prefix = [grids.get(start, stop - start) for start, stop in parts] if is_leading else []
+        return replace(self, prefix=prefix), f"sparsity {self.sparsity:g}"
 
 
 def _to_prefix(prefix: object) -> tuple[int | tuple[int, ...], ...]:

@@ -39,7 +39,7 @@ class Routed:
     _is_trained = _takes_gates = _takes_sink = False
     _reads_tokens = _needs_grid = True
 
-    def _fit(self, grid: object, sink: object) -> tuple["Routed", str]:
+    def _fit(self, grid: object, sink: object, videos: object) -> tuple["Routed", str]:
         return self, "its own pattern"
 
     def _denser(self, halvings: float) -> None:

@@ -24,6 +24,8 @@ class TokenLayout:
             Clustered attention keeps them exact. A method that cuts blocks by position does not.
         droppable: How many of the sink's tokens, at the very end, a call may lack. It is for a
             model that cuts off its text's padding, where others mask it.
+        videos: The start and the grid of each of the sink's ranges that is a reference video. VSA
+            cuts it into tiles, and keeps as many as its `reference_sparsity` says.
     """
 
     tokens: int
@@ -31,6 +33,7 @@ class TokenLayout:
     sink: _sinks.Sink = None
     conditions: Ranges = ()
     droppable: int = 0
+    videos: _sinks.Videos = ()
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "tokens", to_int("tokens", self.tokens))
@@ -57,6 +60,7 @@ class TokenLayout:
             )
         self._check_conditions()
         self._check_droppable()
+        self._check_videos()
 
     def _check_conditions(self) -> None:
         given = (to_ints("a range of conditions", x, "start", "stop") for x in self.conditions)
@@ -71,6 +75,21 @@ class TokenLayout:
             raise ValueError(
                 f"droppable is {self.droppable}, but the tokens end with {last} of the sink's"
             )
+
+    def _check_videos(self) -> None:
+        videos = tuple(
+            (
+                to_int("a video's start", start),
+                to_ints("a video", grid, "frames", "rows", "columns"),
+            )
+            for start, grid in self.videos
+        )
+        object.__setattr__(self, "videos", videos)
+        for start, grid in videos:
+            if (start, stop := start + math.prod(grid)) not in self.sink_ranges:
+                raise ValueError(
+                    f"videos has {grid} at {start}, but sink has no range from {start} to {stop}"
+                )
 
     @property
     def sink_ranges(self) -> tuple[tuple[int, int], ...]:

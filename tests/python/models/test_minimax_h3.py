@@ -66,6 +66,8 @@ def test_layout_has_each_segment(task):
     layout = layout_of(h3.inputs(**options))
     edges = list(itertools.accumulate([TEXT, *conditions, AUDIO], initial=0))
     assert (layout.sink, layout.grid) == (tuple(itertools.pairwise(edges)), GRID)
+    clips = [start for start, stop in layout.sink if stop - start == 140]
+    assert layout.videos == tuple((start, CLIP) for start in clips)
 
 
 def test_layout_of_another_packing():

@@ -51,3 +51,20 @@ def test_clustered_under_ulysses():
 def test_compiled(mesh, compiled):
     for wrong, *_ in on(mesh).run(_on_rank, MESHES[mesh], EXACT, compiled=compiled):
         assert wrong < 3e-6
+
+
+def _on_rank_trained(folder, axes):
+    model, given = h3.load(folder), h3.inputs(references=[((7, 4, 5), 6)])
+    config = Config("fast", quant=None)
+    with fovea.accelerate(model, config):
+        alone = forward(model, given)
+    handle = fovea.accelerate(model, config, fovea.parallel.Mesh(**axes))
+    return error(forward(model, given), alone), handle.report().rows[-1].kernel
+
+
+@pytest.mark.parametrize("mesh", ["ulysses", "tp", slow("ring")])
+def test_trained_checkpoint(mesh, tmp_path):
+    contract = {"vsa_sparsity": 0.5, "vsa_tile_size": 64, "vsa_ref_keep_rate": 0.5}
+    h3.save_with_gates(tmp_path, contract)
+    for wrong, kernel in on(mesh).run(_on_rank_trained, tmp_path, MESHES[mesh]):
+        assert (wrong < 3e-6, kernel[:5]) == (True, "Vsa +")

@@ -25,8 +25,9 @@ from ..support.sharded import counting
 # Each rank would spend seconds importing these. They probe for CUDA, which breaks it in a fork.
 if not torch.cuda.is_available():
     pipelines = ("wan.pipeline_wan", "flux.pipeline_flux", "ltx2.pipeline_ltx2")
+    h3 = "diffusers.modular_pipelines.minimax_h3.modular_blocks_minimax_h3"
     multiprocessing.set_forkserver_preload(
-        ["fovea", "pytest", *(f"diffusers.pipelines.{name}" for name in pipelines)]
+        ["fovea", "pytest", h3, *(f"diffusers.pipelines.{name}" for name in pipelines)]
     )
 
 EXACT = Config(kernel="fovea")

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import json
 from types import SimpleNamespace
 
 import pytest
@@ -98,3 +99,20 @@ def generate(pipe, steps):
         generator=generator,
         output="latents",
     )
+
+
+def save_with_gates(folder, contract, subfolder="transformer"):
+    """As FastVideo releases a checkpoint. Returns each layer's gate."""
+    model, generator = transformer(), torch.Generator().manual_seed(2)
+    for block in model.transformer_blocks:
+        block.attn.to_gate_compress = torch.nn.Linear(48, 256, bias=False).requires_grad_(False)
+        block.attn.to_gate_compress.weight.uniform_(-0.2, 0.2, generator=generator)
+    model.save_pretrained(folder / subfolder, max_shard_size="300KB")
+    if contract is not None:
+        (folder / "fastvideo_inference.json").write_text(json.dumps(contract))
+    return [block.attn.to_gate_compress.weight for block in model.transformer_blocks]
+
+
+def load(folder, dtype=torch.float32, subfolder="transformer"):
+    kind = diffusers.MiniMaxH3Transformer3DModel
+    return kind.from_pretrained(folder, subfolder=subfolder, dtype=dtype).requires_grad_(False)

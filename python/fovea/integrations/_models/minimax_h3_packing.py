@@ -48,7 +48,9 @@ def read_layout(inputs: Inputs) -> TokenLayout | None:
         elif run != last:
             others.append(run)
     grid = _grid(positions[last.start : last.stop])
-    return TokenLayout(len(positions), grid, tuple((each.start, each.stop) for each in others))
+    sink = tuple((each.start, each.stop) for each in others)
+    references = tuple((each.start, each.grid) for each in others if each.grid is not None)
+    return TokenLayout(len(positions), grid, sink, videos=references)
 
 
 def _runs(*labels: Tensor, offset: int = 0) -> list[Segment]:

@@ -52,7 +52,8 @@ class Local(Work):
         self.device, self.queries = q.device, q.shape[1]
         form = None if mask is None else (mask.shape, mask.stride(), mask.dtype)
         self.grid, self.sink = (self.layout.grid, self.layout.sink) if self.layout else (None, None)
-        tokens = (problem.causal, self.grid, self.sink)
+        self.videos = self.layout.videos if self.layout else ()
+        tokens = (problem.causal, self.grid, self.sink, self.videos)
         self.modifiers = self.host.modifiers if self.host else {}
         others = (
             *self.modifiers,
@@ -118,7 +119,7 @@ class Local(Work):
             host = None
         if setting.sparse is None:
             return self._dense(setting, host)
-        sparse, why = setting.sparse._fit(self.grid, self.sink)
+        sparse, why = setting.sparse._fit(self.grid, self.sink, self.videos)
         options = self._options(Choice(Candidate("auto", setting.quant), why, sparse))
         # A router's pattern that does not fit is a mistake in it, which its author must see.
         is_required = setting.insists or self.pattern is not None

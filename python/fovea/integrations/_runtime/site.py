@@ -45,7 +45,7 @@ def _number(layout: TokenLayout, *, takes_grid: bool) -> int:
     The compiler would take the layout's own sizes as constants, and compile for each prompt.
     """
     seen = _LAYOUTS.setdefault(None if layout.droppable else layout.tokens, [])
-    if (own := (layout.grid if takes_grid else None, layout.sink)) not in seen:
+    if (own := ((layout.grid, layout.videos) if takes_grid else None, layout.sink)) not in seen:
         seen.append(own)
     return seen.index(own)
 

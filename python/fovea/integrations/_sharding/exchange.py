@@ -63,7 +63,7 @@ class Sharded(Work):
         kernel = Candidate(explain(q, k, v).backend, setting.quant)
         sparse, why, layout = setting.sparse, "", self.layout or TokenLayout(self.queries)
         if sparse is not None:
-            sparse, why = sparse._fit(layout.grid, layout.sink)
+            sparse, why = sparse._fit(layout.grid, layout.sink, layout.videos)
         choices = Choice(kernel, why, sparse).precisions()
         if may_be_dense and sparse is not None:
             choices += Choice(kernel, f"dense: {label(sparse)} is no faster").precisions()
