@@ -5,14 +5,13 @@ import gc
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
 from functools import partial
 from typing import Any
 
 import diffusers
 import torch
-import torch._inductor.config
 from torch import Tensor
 
 from _models.catalog import MODELS
@@ -120,18 +119,6 @@ def _time_denoising(
     return result.frames.cpu(), {"ms": 1e3 * seconds, "calls": 1, "peak_bytes": peak, **guard}
 
 
-@contextmanager
-def _keeping_torch_settings() -> Iterator[None]:
-    """torchao changes these for the whole process, and so for the stock runs that follow."""
-    inductor, precision = torch._inductor.config, torch.get_float32_matmul_precision()
-    with inductor.patch(coordinate_descent_tuning=inductor.coordinate_descent_tuning):
-        try:
-            yield
-        finally:
-            torch.set_float32_matmul_precision(precision)
-
-
-@_keeping_torch_settings()
 def _run(
     model: Model, mode: str, setup: Setup, args: argparse.Namespace, device: torch.device
 ) -> tuple[Tensor, Json]:

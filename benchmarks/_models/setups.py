@@ -10,6 +10,7 @@ from typing import Any
 import fovea
 from _models.model import DTYPE, Model
 from fovea import Config
+from fovea._pretrained import weights
 from fovea.integrations import Handle
 from fovea.integrations._registry import adapter_for
 
@@ -68,7 +69,7 @@ class Setup:
     def prepare(self, module: Any) -> int:
         """Changes the model's layers. Returns the bytes of the gates that it adds."""
         if self.fp8:
-            quantize_linear_layers(module)
+            weights.quantize(module, None)
         return _add_gates(module) if self.is_gated else 0
 
     def applied(self, target: Any, *, to_any_length: bool) -> AbstractContextManager[Handle | None]:
@@ -79,18 +80,6 @@ class Setup:
             warnings.filterwarnings("ignore", "sparse is vsa, but no VSA gates")
             is_lifted = to_any_length and config.sparse == "auto"
             return fovea.accelerate(target, replace(config, min_tokens=0) if is_lifted else config)
-
-
-def quantize_linear_layers(module: Any) -> None:
-    """Those of the blocks, with a scale for each row."""
-    from torchao import quantization
-
-    recipe = quantization.Float8DynamicActivationFloat8WeightConfig(
-        granularity=quantization.PerRow()
-    )
-    for block in module.modules():
-        if type(block).__name__ in module._repeated_blocks:
-            quantization.quantize_(block, recipe)
 
 
 def _add_gates(module: Any) -> int:
