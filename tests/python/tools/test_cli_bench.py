@@ -103,10 +103,19 @@ def by_mode(entry):
 def test_sparse_modes(cli, device):
     flags = ("-m", "sparse", "--input", "gauss", "--input", "video", "--device", device)
     text = cli.ok("bench", "cpu-video", *flags, "--density", 0.25).out
-    assert "vsa at sparsity 0.75 with both gates; sol at tau 1" in text
+    assert "vsa at sparsity 0.75 with both gates; sla at sparsity 0.75; sol at tau 1" in text
     assert "clustered at density 0.25" in text
     entries = {entry["input"]: by_mode(entry) for entry in saved()["workloads"]}
-    routed = ["vsa", "vsa-8bit", "sol", "sol-8bit", "clustered", "clustered-8bit"]
+    routed = [
+        "vsa",
+        "vsa-8bit",
+        "sla",
+        "sla-8bit",
+        "sol",
+        "sol-8bit",
+        "clustered",
+        "clustered-8bit",
+    ]
     assert {kind: list(results)[1:] for kind, results in entries.items()} == {
         "gauss": ["exact", *routed, "skip", "skip-8bit"],
         "video": routed,

@@ -52,6 +52,7 @@ def figures(monkeypatch):
         ("vsa", ["--sparsity", 0.6], fovea.Vsa(0.6)),
         ("sol", ["--tau", 0.2, "--thresh-type", "exact"], fovea.Sol(0.2, "exact")),
         ("sol", ["--token-order", "hilbert"], fovea.Sol(token_order="hilbert")),
+        ("sla", ["--sparsity", 0.7], fovea.Sla(0.7)),
         ("clustered", ["--density", 0.3], fovea.Clustered(0.3)),
         ("skip", ["--skip-factor", 300], fovea.SkipSoftmax(300)),
     ],
@@ -146,7 +147,9 @@ def test_picture_puts_clustered_tokens_back_in_place(cli, figures):
         torch.testing.assert_close(shown, scores.view(8, 64, 8, 64).mean((1, 3)))
 
 
-@pytest.mark.parametrize(("mode", "order"), [("sol", "hilbert"), ("clustered", "native")])
+@pytest.mark.parametrize(
+    ("mode", "order"), [("sol", "hilbert"), ("clustered", "native"), ("sla", "native")]
+)
 def test_check_follows_the_order(device, mode, order):
     """With grouped heads, a sink, more queries than are sampled, and a mean query that matters."""
     q, k, v = (x.to(device) for x in inputs(1270).values())
