@@ -42,6 +42,7 @@ add_library(fovea STATIC
   src/core/call.cpp
   src/core/check/device.cpp
   src/core/check/memory.cpp
+  src/core/check/outputs.cpp
   src/core/check/tensors.cpp
   src/core/info.cpp
   src/core/parallel/schedule.cpp

@@ -215,7 +215,9 @@ Task task_of(const Call& call, const Problem& problem, const KernelChoice& kerne
   return task;
 }
 
-BackwardArgs backward_args(const Call& call, const Gradients& gradients) {
+BackwardArgs backward_args(const Call& call) {
+  if (!call.gradients) return {};
+  const Gradients& gradients = *call.gradients;
   const auto view = [&](const std::optional<Tensor>& tensor) {
     return tensor ? view_of(*tensor, call.layout) : View{};
   };

@@ -142,7 +142,7 @@ void check_device_header(const Engine& engine, const KvFormat& format, const voi
 /// What an engine needs of a call that has passed its checks.
 Task task_of(const Call& call, const Problem& problem, const KernelChoice& kernel, void* prepared,
              void* scratch, Queue queue);
-/// Likewise for a backward pass, which has `gradients`.
-BackwardArgs backward_args(const Call& call, const Gradients& gradients);
+/// What a backward pass needs besides. Empty for any other call.
+BackwardArgs backward_args(const Call& call);
 
 }  // namespace fovea::detail

@@ -21,7 +21,7 @@ void check_differentiable(const Problem& problem, const Inputs& inputs) {
     refuse("leave out both summaries", "k_summary is given");
   }
   if (sparse.walk == Sparsity::Walk::kVoted || sparse.proxies != Sparsity::Proxies::kNone) {
-    refuse("train with dense attention, BlockSparse or Vsa", "sparse is ", sparse.name);
+    refuse("train with dense attention, Vsa, Sla or BlockSparse", "sparse is ", sparse.name);
   }
   if (problem.dense_mask && inputs.mask) {
     refuse("a mask that broadcasts from [batch, 1, 1, keys] has one", "mask has shape ",

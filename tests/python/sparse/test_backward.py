@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fovea
-from fovea import BlockSparse, Vsa
+from fovea import BlockSparse, Sla, Vsa
 
 from ..support import gradients, sparse_reference
 from ..support.gradients import EIGHT_BIT, EXACT, GATED, deterministic, leaves
@@ -131,13 +131,17 @@ def _check_routed(random, q, k, v, sparse, blocks, gates=(), quant=None, grid=No
     )
 
 
-def _check_vsa(random, grid, sparsity, shape=(1, 2, 64), *, sizes=None, **options):
+def _check_vsa(
+    random, grid, sparsity, shape=(1, 2, 64), *, sizes=None, tile=(4, 4, 4), prefix=(), **options
+):
     """Each tile has a mean of its own, so that the coarse term is no mere average."""
     batch, heads, head_dim = shape
-    tiles = sparse_reference.tiles(grid, random.device)
+    tiles = sparse_reference.tiles(grid, random.device, tile, prefix)
     tensors = random.qkv(batch, len(tiles), heads, head_dim, **(sizes or {}))
     q, k, v = (x + x[:, tiles] / 2 for x in tensors)
-    return _check_routed(random, q, k, v, Vsa(sparsity), (tiles, tiles), grid=grid, **options)
+    return _check_routed(
+        random, q, k, v, Vsa(sparsity, tile, prefix), (tiles, tiles), grid=grid, **options
+    )
 
 
 BOTH = ("gate", "fine_gate")
@@ -164,6 +168,27 @@ def test_vsa_at_the_ends(random, sparsity):
 
 def test_vsa_after_an_8_bit_forward_pass(random, quant):
     _check_vsa(random, (5, 8, 9), 0.5, (1, 2, 128), gates=BOTH, quant=quant)
+
+
+@pytest.mark.ragged
+@pytest.mark.parametrize("prefix", [(), (70, 5), (30, (2, 5, 9))], ids=str)
+@pytest.mark.parametrize("tile", [(4, 4, 4), (4, 4, 8), (3, 8, 8), (4, 8, 8)], ids=str)
+def test_vsa_with_wide_tiles_and_a_prefix(random, tile, prefix):
+    """Some of a wide tile's blocks of 64 then hold no token."""
+    sizes = {"kv_heads": 1}
+    _check_vsa(random, (5, 9, 10), 0.6, sizes=sizes, tile=tile, prefix=prefix, gates=BOTH)
+
+
+@pytest.mark.ragged
+@pytest.mark.parametrize("block", [(128, 64), (64, 128), (192, 128)], ids=str)
+@pytest.mark.parametrize(("queries", "keys"), [(460, 460), (200, 650)])
+def test_sla(random, basic_quant, block, queries, keys):
+    q, k, v = random.qkv(1, queries, 2, 128, keys=keys, kv_heads=1)
+    blocks = [
+        sparse_reference.runs(x.shape[1], x.device, size)
+        for x, size in zip((q, k), block, strict=True)
+    ]
+    _check_routed(random, q, k, v, Sla(0.5, block), blocks, quant=basic_quant)
 
 
 def test_the_coarse_term_alone(random):

@@ -166,6 +166,7 @@ def test_one_compiled_graph_trains_at_every_length(random, name):
     assert counter.frame_count == 1
 
 
+@pytest.mark.exhaustive
 @pytest.mark.usefixtures("trains", "fresh_compiler")
 def test_training_with_generated_code(random):
     def call(q, k, v, gate):
@@ -188,6 +189,19 @@ def test_operator_registrations(random, name):
     torch.library.opcheck(torch.ops.fovea.attention.default, (learned, *rest))
     detached = torch.utils._pytree.tree_map_only(torch.Tensor, torch.detach, calls[1][1])
     torch.library.opcheck(backward.default, detached)
+
+
+@pytest.mark.usefixtures("trains")
+@pytest.mark.parametrize(
+    ("sparse", "tokens"),
+    [(fovea.Sla(0.5), 2100), (Vsa(0.5, tile=(4, 4, 8), prefix=(70, (1, 5, 9))), 325)],
+    ids=["sla", "prefix"],
+)
+def test_the_compiler_knows_the_shape_of_the_routes(random, sparse, tokens):
+    q, k, v = leaves(*random.qkv(1, tokens, 1, 8))
+    calls = fovea_operator_calls(lambda: fovea.attention(q, k, v, sparse=sparse, grid=(5, 6, 7)))
+    ((operator, arguments),) = calls
+    torch.library.opcheck(operator, arguments, test_utils=["test_faketensor"])
 
 
 @pytest.mark.usefixtures("trains")
