@@ -111,8 +111,8 @@ class AttentionOverride:
         """Wraps a model's `apply_model`, whose arguments it has. ComfyUI compiles only below it."""
         if self._policy.phases is not None:
             sigma, stage = t.max().item(), self.stage
-            steps = (stage.step(sigma), stage.steps) if stage else (None, None)
-            self._log.phase = self._policy.phase(Moment(*steps, sigma))
+            step, steps = (stage.step(sigma), stage.steps) if stage else (None, None)
+            self._log.phase = self._policy.phase(Moment(step, steps, sigma))
         # Video and audio arrive packed into one flat tensor.
         latent, *_ = conditions.get("latent_shapes") or [x.shape]
         text = 0 if c_crossattn is None else c_crossattn.shape[1]
