@@ -101,7 +101,7 @@ Sparsity declare(const Vsa& vsa) {
   }
   for (const Vsa::Segment& segment : vsa.prefix) {
     if (bounded_volume(grid_of(segment), kMaxSparseKeys) >= 0) continue;
-    fail("prefix has ", std::visit([](auto given) { return concat(given); }, segment),
+    fail("prefix has ", std::visit([](auto given) { return concat(given); }, segment).c_str(),
          "; a segment must hold 0 to ", kMaxSparseKeys, " tokens");
   }
   return {.name = "Vsa",
