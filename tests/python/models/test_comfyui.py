@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import fovea
-from fovea import Clustered, Config, Sage, Sol
+from fovea import Clustered, Config, Sage, Sla, Sol
 from fovea.integrations.comfyui import NODE_CLASS_MAPPINGS, NODE_DISPLAY_NAME_MAPPINGS
 
 from ..support import reference
@@ -270,6 +270,12 @@ def test_sol_follows_the_timestep_the_layer_and_the_tokens(patch, random):
         assert expected is dense or error(expected, dense) > 0.1
 
 
+def test_sla_runs_in_the_first_step_and_layer_too(patch, random):
+    model, (q, k, v) = patch(Model(), Config(sparse=Sla(0.5))), random.qkv(1, 384, 1, 128)
+    out = model.forward(partial(model.attention, *(x.flatten(2) for x in (q, k, v)), 1), 1.0)
+    assert_same_bits(out.view_as(q), fovea.attention(q, k, v, sparse=Sla(0.5)))
+
+
 def test_another_model_is_sparse_only_if_a_config_asks(patch, random, launched):
     model = Model(network("Other"))
     for config, expected in [(EAGERLY, []), (Config(sparse="clustered", kernel="fovea"), [2048])]:
@@ -405,7 +411,7 @@ def test_report_node(patch, random, launched, monkeypatch):
     assert "has not passed through" in show(Model())
     assert "No attention call reached fovea" in show(model)
     generate(model, random.normal(1, 384, 128), launched, TEN[5:], adds_noise=False)
-    heading, _, sparse = show(model).split("\n\n")
+    heading, sparse, _ = show(model).split("\n\n")
     assert heading == "Steps 6 to 10 of 10"
     assert sparse.startswith("self attention, layers 1, late steps: Clustered + Sage() on")
     assert "5 calls of 384 by 384 tokens" in sparse and "density 17%" in sparse

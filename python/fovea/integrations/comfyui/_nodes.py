@@ -107,7 +107,8 @@ def _describe(override: AttentionOverride | None) -> str:
     """In short lines, since a node is too narrow for the table. An error would lose the video."""
     if override is None:
         return "This model has not passed through a fovea attention node."
-    rows = sorted(override.report(), key=lambda row: row.role != "self")
+    # The sparse rows come first, since the node shows about ten lines at once.
+    rows = sorted(override.report(), key=lambda row: (row.density or 1, row.role != "self"))
     if not rows:
         return "No attention call reached fovea. A later node may have replaced the attention."
     heading = []

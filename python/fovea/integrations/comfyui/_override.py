@@ -42,8 +42,8 @@ class AttentionOverride:
         places = [Place(role, layer) for role in _ROLES for layer in range(MAX_LAYERS)]
         check_places(config, {"transformer": places})
         self._policy = Policy(config, Traits())
-        if trained := self._policy.trained:
-            cause = f"sparse is {trained._name}, which is for checkpoints that diffusers loads"
+        if gated := self._policy.gated:
+            cause = f"sparse is {gated._name}, whose gates fovea loads only for diffusers"
             raise NotImplementedError(f"{cause}; use clustered")
         if self._policy.routers:
             cause = "sparse is a function, which needs fovea.accelerate"
