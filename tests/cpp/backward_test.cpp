@@ -67,8 +67,8 @@ class Backward : public testing::Test {
 
   double loss() {
     const Outputs outputs = forward();
-    return dot(outputs.out, d_outputs.out) +
-           (d_outputs.lse ? dot(*outputs.lse, *d_outputs.lse) : 0);
+    const double of_lse = outputs.lse && d_outputs.lse ? dot(*outputs.lse, *d_outputs.lse) : 0;
+    return dot(outputs.out, d_outputs.out) + of_lse;
   }
 
   /// A gradient's product with a random direction is the loss's slope along that.
@@ -91,8 +91,8 @@ class Backward : public testing::Test {
     expect_slope(inputs.q, d.q);
     expect_slope(inputs.k, d.k);
     expect_slope(inputs.v, d.v);
-    if (d.gate) expect_slope(*inputs.gate, *d.gate);
-    if (d.fine_gate) expect_slope(*inputs.fine_gate, *d.fine_gate);
+    if (inputs.gate && d.gate) expect_slope(*inputs.gate, *d.gate);
+    if (inputs.fine_gate && d.fine_gate) expect_slope(*inputs.fine_gate, *d.fine_gate);
   }
 
   void expect_the_bits_of_one_pass() {
@@ -172,7 +172,7 @@ TEST_F(Backward, ChecksWhatTheForwardPassLeft) {
   EXPECT_TRUE(refused("routes is missing", without(&Outputs::routes)));
   EXPECT_TRUE(refused("ungated is missing", without(&Outputs::ungated)));
   Outputs cut = whole;
-  cut.routes = slice(*whole.routes, 2, 0, 3);
+  cut.routes = pool.tensor(kInt32, {2, 8, 3, 1});
   EXPECT_TRUE(refused("routes has shape", [&] { run(cut, empty_gradients()); }));
   EXPECT_TRUE(refused("backward needs one from plan_backward", [&] {
     backward(plan(inputs, options), inputs, whole, d_outputs, empty_gradients(), {});

@@ -101,7 +101,8 @@ def _backward_trials(case: BackwardCase, device: torch.device) -> Iterator[_Tria
         name, bound = f"{cpu_kernel or backend} (backward)", gradients.bound(sample.forward.job)
         trial = _Trial(case, EXACT, backend, name, bound)
         with _forcing(cpu_kernel), _recording(trial):
-            arguments = sample.forward.arguments(device) | {"backend": backend}
+            arguments = sample.forward.arguments(device)
+            arguments["backend"] = backend
             trial.kernel = backward_kernel(**arguments)
             answer = sample.answer(device)
             for name, found in sample.gradients(arguments).items():
