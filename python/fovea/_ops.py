@@ -89,9 +89,11 @@ def define(
     return operator
 
 
-def define_ordered(schema: str, real: Callable[..., object], fake: Callable[..., object]) -> Any:
+def define_ordered(
+    schema: str, real: Callable[..., object], fake: Callable[..., object], gradient: _Rule = None
+) -> Any:
     """`define` for collectives, which the compiler may neither drop nor reorder on any rank."""
-    operator = define(schema, real, fake, *UNCAPTURED)
+    operator = define(schema, real, fake, *UNCAPTURED, gradient=gradient)
     _torch.keep_in_order(operator)
     return operator
 

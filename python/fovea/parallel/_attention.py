@@ -1,7 +1,7 @@
 """Sharded attention as one call, and the explanation of how it would run."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 from fovea import _core, _launch, _ops
 from fovea._attention import describe_attention
 from fovea._checks import check_layout, check_storage, check_tensor, check_type
-from fovea.parallel import _run
+from fovea.parallel import _gradient, _run
 from fovea.parallel._agreement import share_lengths
 from fovea.parallel._context import ring_headers
 from fovea.parallel._mesh import Mesh
@@ -67,7 +67,9 @@ class _Request:
         mesh = self.mesh
         queries = None if self.q_shards is None else mesh._lengths("q_shards", self.q_shards)
         lengths = None if kv_shards is None else mesh._lengths("kv_shards", kv_shards)
-        return Shard(call, mesh, queries, lengths, self.scheme, return_lse)
+        shard = Shard(call, mesh, queries, lengths, self.scheme, return_lse)
+        # An all-gather has no backward pass.
+        return replace(shard, scheme="mesh") if _gradient.applies(shard) else shard
 
     def overlaps(self, *sources: object) -> bool:
         """Whether exchanges can start before all three tensors are computed."""
@@ -142,6 +144,9 @@ def attention(
     **options: Any,
 ) -> Any:
     """This rank's shard of `fovea.attention` over the whole sequence. Every rank must call it.
+
+    Under Ulysses it has gradients. Every rank must then require the same ones, and run the backward
+    pass.
 
     Args:
         q, k, v: This rank's contiguous shard of each, of any length. Three callables that compute
@@ -218,6 +223,7 @@ def explain(q: Source, k: Source | None, v: Source | None, mesh: Mesh, **options
         headers = ring_headers(schedule, call.tensors["k"], call)
         sent += sum(_launch.read_header(header).nbytes for header in headers[:-1])
     form = "async" if overlaps else "fused" if core.fused else "separate"
+    form = "separate" if _gradient.applies(given) else form
     return Plan(
         core.name,
         form if core.ulysses else None,

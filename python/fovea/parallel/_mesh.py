@@ -147,7 +147,10 @@ class Mesh:
         return x.narrow(dim, sum(lengths[: self.sequence_rank]), lengths[self.sequence_rank])
 
     def gather(self, x: Tensor, shards: Sequence[int], dim: int = 1) -> Tensor:
-        """The whole tensor, on every rank, from its shards of these lengths."""
+        """The whole tensor, on every rank, from its shards of these lengths.
+
+        A shard's gradient is the sum of those that the ranks have for it.
+        """
         check_type("x", x, Tensor)
         check_storage("x", x)
         lengths = self._lengths("shards", shards)
@@ -239,8 +242,28 @@ def _gather(rows: Tensor, mesh: str, lengths: Sequence[int]) -> Tensor:
     return MESHES[mesh]._groups["sequence"].all_gather(rows, lengths).wait()
 
 
+def _sum_shards(rows: Tensor, mesh: str, lengths: Sequence[int]) -> Tensor:
+    """The adjoint of `_gather`."""
+    group = MESHES[mesh]._groups["sequence"]
+    own = lengths[group.index]
+    parts = group.all_to_all(rows.contiguous(), lengths, [own] * len(lengths)).wait()
+    return parts.view(len(lengths), own, *rows.shape[1:]).sum(0, dtype=rows.dtype)
+
+
+def _save(ctx: Any, inputs: Sequence[object], output: Tensor) -> None:
+    ctx.way = inputs[1:]
+
+
+_sum_shards_op = _ops.define_ordered(
+    "parallel_sum_shards(Tensor rows, str mesh, SymInt[] lengths) -> Tensor",
+    _sum_shards,
+    lambda rows, mesh, lengths: rows.new_empty(
+        lengths[MESHES[mesh].sequence_rank], *rows.shape[1:]
+    ),
+)
 _gather_op = _ops.define_ordered(
     "parallel_gather(Tensor rows, str mesh, SymInt[] lengths) -> Tensor",
     _gather,
     lambda rows, mesh, lengths: rows.new_empty(sum(lengths), *rows.shape[1:]),
+    _ops.Gradient(_save, lambda ctx, grad: (_sum_shards_op(grad, *ctx.way), None, None)),
 )

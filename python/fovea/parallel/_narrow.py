@@ -16,7 +16,7 @@ _PATTERNS = {"block_mask": 4, "bits": 4, "indptr": 3}
 SUMMARIES = ("k_summary", "v_summary")
 
 
-def for_heads(call: Call, q: _core.Range, kv: _core.Range) -> Call:
+def for_heads(call: Call, q: _core.Range | slice, kv: _core.Range | slice) -> Call:
     """For these query and key heads."""
     changes = {name: _join(x, 2, [kv]) for name, x in call.given(*SUMMARIES).items()}
     for name, x in _pattern(call).items():

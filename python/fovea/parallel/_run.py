@@ -10,7 +10,7 @@ from fovea import _core, _ops
 from fovea._attention import empty_results
 from fovea._call import Call
 from fovea._checks import check_reach
-from fovea.parallel import _ulysses, _wire
+from fovea.parallel import _gradient, _ulysses, _wire
 from fovea.parallel._blocks import attend_blocks
 from fovea.parallel._context import Stage
 from fovea.parallel._mesh import MESHES
@@ -107,14 +107,18 @@ _operator = _ops.define_ordered(
     " SymInt[]? kv_shards, str scheme) -> (Tensor, Tensor)",
     _compute,
     lambda call, return_lse, *_: empty_results(call, None, return_lse),
+    "fovea has no backward pass for the schemes ring, attn2d and all_gather, nor for compiled "
+    "Ulysses without q_shards and kv_shards; train on a mesh whose sequence axis is ulysses alone",
 )
 
 
 def dispatch(shard: Shard, started: Started) -> Any:
-    """`run`, as one operator if the compiler, autograd or anything else is tracing."""
+    """`run`, through operators if the compiler, autograd or anything else is tracing."""
     if _ops.can_bypass(*shard.call.tensors.values()):
         return run(shard, started)
     for exchange in started.values():
         exchange.wait()
+    if _gradient.applies(shard):
+        return _gradient.run(shard)
     where = (shard.mesh._name, shard.q_shards, shard.kv_shards, shard.scheme)
     return _operator(*shard.call.flatten(), shard.return_lse, *where)

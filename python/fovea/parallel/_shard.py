@@ -70,13 +70,13 @@ class Shard:
         if q_shards is None or kv_shards is None:
             group = mesh._groups["sequence"]
             try:
-                self._check_shapes()
+                self.check_shapes()
             except (TypeError, ValueError) as error:
                 share_lengths(group, error)
             own = [x.shape[1] for x in self.call.given("q", "k").values()]
             q_shards, kv_shards = share_lengths(group, shared, own)
         else:
-            self._check_shapes()
+            self.check_shapes()
         key = (*shared.items(), q_shards, kv_shards, self.call.q.device)
         schedule: Schedule | None = mesh._schedules.get(key)
         if schedule is None:
@@ -105,7 +105,7 @@ class Shard:
         given = {"q_shards": self.q_shards, "kv_shards": self.kv_shards}
         return shared | given | {"return_lse": self.return_lse, "scheme": self.scheme}
 
-    def _check_shapes(self) -> None:
+    def check_shapes(self) -> None:
         """What could be wrong on this rank alone. The core checks the rest, on the whole call."""
         q, k, v = self.call.given("q", "k", "v").values()
         for name, x in self.call.tensors.items():

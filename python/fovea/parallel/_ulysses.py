@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+import torch
 from torch import Tensor
 
 from fovea import _core
@@ -54,10 +55,20 @@ class Scatter:
 
 
 def restore(group: Group, x: Tensor, shares: Shares, tokens: Sequence[int], out: Tensor) -> None:
-    """The inverse of `Scatter`, into the NHD shard `out`."""
+    """The inverse of `Scatter`, into the NHD shard `out`.
+
+    A head that several members hold, as the gradient of grouped keys, gets their sum.
+    """
     batch, _, heads, _ = x.shape
     sent = [length * batch * heads for length in tokens]
     received = [out.shape[1] * batch * count for count in _counts(shares)]
     rows = group.all_to_all(_wire.to_rows(x).flatten(0, 2), sent, received).wait()
-    for part, target in _pieces(rows, [out], shares):
-        _wire.copy(target, part)
+    if sum(_counts(shares)) == out.shape[2]:
+        for part, target in _pieces(rows, [out], shares):
+            _wire.copy(target, part)
+        return
+    total = torch.zeros_like(out, dtype=torch.float32)
+    for parts, targets in _pieces(rows, [total], shares):
+        for part, target in zip(parts, targets, strict=True):
+            target += part
+    out.copy_(total)

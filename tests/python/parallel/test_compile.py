@@ -106,15 +106,3 @@ def _unused_result(backend):
 )
 def test_rank_that_needs_no_result_still_takes_part(backend):
     assert world(2).run(_unused_result, backend, limit=300) == [2, 2]
-
-
-def _backward():
-    mesh, x = make_mesh("u2"), torch.ones(1, 8, 2, 8, requires_grad=True)
-    sources = (lambda: 2 * x, lambda: x, x.detach)
-    out = fovea.parallel.attention(*sources, mesh, q_shards=(8, 8), kv_shards=(8, 8))
-    torch.testing.assert_close(out, x)
-    out.sum().backward()
-
-
-def test_backward_raises():
-    assert {raised.kind for raised in world(2).attempt(_backward)} == {"NotImplementedError"}
