@@ -140,6 +140,25 @@ def can_wait() -> bool:
     return not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
 
+def next_node_number() -> int:
+    """Autograd numbers the nodes that a thread makes, in order."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def running_node_number() -> int | None:
+    """That of the node whose backward pass this thread is in, if any."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+@constant_result
+def is_tracing_subgraph() -> bool:
+    """Whether the compiler is inside such as a checkpoint, where it allows no side effects."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return not InstructionTranslator.current_tx().output.is_root_tracer()
+
+
 def function_modes() -> list[Any]:
     modes: list[Any] = torch.overrides._get_current_function_mode_stack()
     return modes

@@ -90,6 +90,13 @@ def read_sparse(value: Any, *, key: str = HERE) -> Any:
     return _read(key, value, KEYS)
 
 
+def spell_method(method: Method) -> dict[str, object]:
+    """With every key, so that `read_sparse` gives it back whatever the defaults then are."""
+    values = {key: getattr(method, key) for key in ALGORITHMS[method._name]}
+    listed = {key: list(x) if isinstance(x, tuple) else x for key, x in values.items()}
+    return {"algorithm": method._name} | {key: x for key, x in listed.items() if x is not None}
+
+
 def _read(key: str, value: Any, keys: Collection[str]) -> Any:
     if isinstance(value, type):
         raise ValueError(f"{key} is the class {value.__name__}; give an instance of it")

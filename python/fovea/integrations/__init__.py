@@ -2,6 +2,7 @@
 
 from fovea.integrations._accelerate import Handle, accelerate
 from fovea.integrations._adapter import Adapter, AttentionModule, WeightCut
+from fovea.integrations._gate_layers import add_gates, load_gates, save_gates
 from fovea.integrations._layout import RouterContext, TokenLayout
 from fovea.integrations._processor import Operand, Processor, Rope, Stream
 from fovea.integrations._registry import register
@@ -21,5 +22,8 @@ __all__ = [
     "TokenLayout",
     "WeightCut",
     "accelerate",
+    "add_gates",
+    "load_gates",
     "register",
+    "save_gates",
 ]

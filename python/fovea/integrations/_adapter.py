@@ -154,6 +154,9 @@ class Adapter:
         """That method, which `sparse: auto` then means."""
         raise NotImplementedError(f"{type(self).__name__} does not say how {self.name} was trained")
 
+    def note_training(self, method: Method) -> None:
+        """Is told at each backward pass through such a method, to record it for the next load."""
+
     def load_gates(self) -> Mapping[tuple[nn.Module, str], nn.Module]:
         """The layers that such a method needs, by the module and attribute to hold each."""
         return {}

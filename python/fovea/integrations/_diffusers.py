@@ -17,6 +17,9 @@ from fovea._measure.problem import Problem
 SDPA = "sdpa"
 #: The arguments of PyTorch's attention in their order, which diffusers' backends name alike.
 ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa")
+#: The key of config.json that says how VSA's gates were trained. With its underscore, diffusers
+#: keeps it and does not warn.
+RECORD = "_fovea_sparse"
 
 Backend = Callable[..., Any]
 

@@ -138,6 +138,7 @@ def _or_stock(fused: Callable[..., Any]) -> Callable[..., Any]:
     # Attention modules pass on only the keywords that the signature names.
     @wraps(fused)
     def call(self: "Processor", attn: Any, *args: Any, **kwargs: Any) -> Any:
+        self.sites[0].is_training()  # A checkpoint needs the sites as they were.
         # The stock processor would see only this rank's tokens or heads.
         is_split = self.sites[0].shares is not None or self.share[1] > 1
         if is_split or self.can_fuse(attn, _tensors((*args, *kwargs.values()))):
@@ -167,13 +168,11 @@ class Processor(StandIn):
 
     def can_fuse(self, attn: Any, tensors: list[Tensor]) -> bool:
         """If not, the stock processor runs, and only its attention call is redirected."""
-        if torch.is_grad_enabled() and (
-            self.sites[0].trains or any(x.requires_grad for x in (*tensors, *attn.parameters()))
-        ):
-            return False
         if not all(is_ordinary(x) for x in tensors):
             return False
         x, host = tensors[0], backend_of(self.stock)
+        if self.sites[0].is_training(*tensors) and self.sites[0].training.why_left(host):
+            return False
         return x.dtype in FLOATS and host != "flex" and _has_kernel(str(x.device))
 
     def attend(
@@ -192,7 +191,11 @@ class Processor(StandIn):
             own = site if site.place.role == role else own
         if own.shares is not None:
             mask = as_mask(mask, len(k.streams[0].x), sum(own.shares[1]))
-            if not torch.compiler.is_compiling() and own.ranks and own.ranks.is_async:
+            if (
+                not (torch.compiler.is_compiling() or own.trains)
+                and own.ranks
+                and own.ranks.is_async
+            ):
                 sources = [partial(_computed, x) for x in (q, k, v)]
                 return own.exchange(sources, mask, gates).flatten(2)
         query, key, value = (_computed(x) for x in (q, k, v))

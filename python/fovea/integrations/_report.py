@@ -14,7 +14,8 @@ class Row:
     """The call sites of one transformer, role and phase that share a setting and a shape.
 
     Attributes:
-        phase: "early", "late", or None if the config has no phases.
+        phase: "early", "late", or None if the config has no phases. "training" for a forward that
+            needs gradients: the kernel then runs the backward pass too, and nothing is measured.
         shape: The batch, queries, keys, heads and head size. Zeros if the model attends by itself.
         kernel: Such as "sdpa", "exact on sm90" or "Sol + Sage() on sm90".
         calls: A CUDA graph's replays are not counted.

@@ -62,10 +62,12 @@ def test_lora_trains(name, config, targets, has_checkpoints, kernels):
         model.enable_gradient_checkpointing()
     expected = gradients(model, given)
     handle = fovea.accelerate(model, config)
-    assert torch.equal(gradients(model, given), expected)
-    assert expected.any()
-    assert {row.why for row in handle.report()} == {"left as it was: it needs gradients"}
-    assert not kernels
+    # After an 8-bit forward, the bound is that of attention's own gradients.
+    bound = 0.06 if config.kernel == "fovea" and config.quant else 1e-5
+    assert error(gradients(model, given), expected) < bound
+    assert {row.phase for row in handle.report()} == {"training"}
+    assert any(" on " in row.kernel for row in handle.report()) == (config.kernel != "sdpa")
+    kernels.clear()
     forward(model, given)
     assert bool(kernels) == (config.kernel != "sdpa")
 
@@ -74,8 +76,8 @@ def test_gradient_of_the_input_alone():
     model, given = transformer("wan"), inputs("wan", batch=1)
     latents = given["hidden_states"].requires_grad_()
     (expected,) = torch.autograd.grad(model(**given)[0].sum(), latents)
-    fovea.accelerate(model, EIGHT_BIT)
-    assert torch.equal(torch.autograd.grad(model(**given)[0].sum(), latents)[0], expected)
+    fovea.accelerate(model, Config(kernel="fovea"))
+    assert error(torch.autograd.grad(model(**given)[0].sum(), latents)[0], expected) < 1e-5
 
 
 def test_call_after_ctrl_c_has_its_own_phase(kernels):

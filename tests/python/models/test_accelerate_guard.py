@@ -233,7 +233,9 @@ def sol_errors(model, given):
             errors.append(worst_head(out, q, k, v))
             return out
 
-        return type("Spy", (), {"__call__": staticmethod(call), **vars(site)})()
+        return object.__new__(
+            type("Spy", (type(site),), {"__call__": staticmethod(call), **vars(site)})
+        )
 
     forward(model, given)
     for block in model.blocks:

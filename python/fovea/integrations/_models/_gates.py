@@ -1,9 +1,12 @@
-"""Checkpoints that were trained with VSA: the gate layers that diffusers drops as it loads one."""
+"""Checkpoints that were trained with VSA: the gate layers that diffusers drops as it loads one.
+
+Gates that `accelerate` loads leave with it. Those of `add_gates` and `load_gates` are the model's.
+"""
 
 import functools
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -11,20 +14,28 @@ import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 
+from fovea._sparse import Method
+from fovea.config._algorithms import read_sparse, spell_method
+from fovea.config._values import within
 from fovea.integrations._adapter import Adapter
-from fovea.integrations._diffusers import source_of, weight_of
+from fovea.integrations._diffusers import RECORD, source_of, weight_of
 from fovea.integrations._processor import Gate
 from fovea.integrations._runtime.choice import Gates
 
 _NAMES = ("to_gate_compress", "to_gate_fine")
+#: The model's attribute that says that its gates stay.
+_KEEPS = "fovea_keeps_gates"
+
+Placed = dict[tuple[nn.Module, str], Gate]
+#: The file and key of each (layer, gate, part).
+Index = dict[tuple[int, str, str], tuple[Path, str]]
 
 
 class Stored(NamedTuple):
     """The gates in the files that a model came from."""
 
     folder: Path
-    #: The file and key of each (layer, gate, part).
-    index: dict[tuple[int, str, str], tuple[Path, str]]
+    index: Index
 
 
 def gates_of(attn: Any, x: Tensor, head_dim: int) -> Gates:
@@ -46,65 +57,136 @@ class GatedAdapter(Adapter):
         """A gate of this attention module, on the meta device."""
         raise NotImplementedError
 
+    def released_method(self) -> Method:
+        """That of a checkpoint that was not trained with fovea, and so has no `RECORD`."""
+        raise NotImplementedError
+
     def is_trained_sparse(self) -> bool:
-        return self.stored_gates is not None
+        return _KEEPS in vars(self.model) or self.stored_gates is not None
+
+    def trained_method(self) -> Method:
+        if (record := self.model.config.get(RECORD)) is None:
+            return self.released_method()
+        with within(f"the config.json of {self.name}: "):
+            return read_gated(RECORD, record)
+
+    def note_training(self, method: Method) -> None:
+        record = spell_method(method)
+        if self.attached_gates() and self.model.config.get(RECORD) != record:
+            self.model.register_to_config(**{RECORD: record})
+
+    @property
+    def attentions(self) -> list[Any]:
+        return [getattr(each, self.self_attention) for each in getattr(self.model, self.blocks)]
+
+    def attached_gates(self) -> Placed:
+        places = ((attn, name) for name in _NAMES for attn in self.attentions)
+        return {place: gate for place in places if (gate := getattr(*place, None)) is not None}
+
+    def keep_gates(self, gates: Placed, method: Method) -> None:
+        """Makes them the model's own, in the place of any that it has."""
+        for attn, name in self.attached_gates():
+            delattr(attn, name)
+        for (attn, name), gate in gates.items():
+            setattr(attn, name, gate)
+        vars(self.model)[_KEEPS] = True
+        self.note_training(method)
+
+    def zero_gates(self) -> Placed:
+        """They add nothing to the output, until they are trained."""
+        gates = {}
+        for attn in self.attentions:
+            gates[attn, _NAMES[0]] = gate = self.empty_gate(attn)
+            empty = gate.state_dict().items()
+            _fill(gate, attn, {part: torch.zeros_like(x, device="cpu") for part, x in empty})
+        return gates
+
+    def gate_tensors(self) -> dict[str, Tensor]:
+        """Those of the attached gates, by their keys in a checkpoint."""
+        layers = {attn: layer for layer, attn in enumerate(self.attentions)}
+        return {
+            f"{self.blocks}.{layers[attn]}.{self.self_attention}.{name}.{part}": weight_of(
+                gate, part
+            )
+            for (attn, name), gate in self.attached_gates().items()
+            for part in self.empty_gate(attn).state_dict()
+        }
+
+    def find_gates(self, path: Path, keys: Iterable[str]) -> Index:
+        """Among the keys of a file. A gate is stored in its block, or in the block's attention."""
+        holder = rf"{self.blocks}\.([0-9]{{1,4}})\.(?:{self.self_attention}\.)?"
+        pattern = re.compile(rf"{holder}({'|'.join(_NAMES)})\.(weight|bias)")
+        matches = filter(None, map(pattern.fullmatch, keys))
+        return {(int(match[1]), match[2], match[3]): (path, match[0]) for match in matches}
 
     @functools.cached_property
     def stored_gates(self) -> Stored | None:
         """It reads little but the files' headers."""
-        # A gate is stored in its block, or in the block's attention.
-        holder = rf"{self.blocks}\.([0-9]{{1,4}})\.(?:{self.self_attention}\.)?"
-        pattern = re.compile(rf"{holder}({'|'.join(_NAMES)})\.(weight|bias)")
         name, _, attribute = self.fingerprint.rpartition(".")
         owner, unverified = self.model.get_submodule(name), None
         for folder in _folders(source_of(self.model), self.name):
-            found, fingerprint = Stored(folder, {}), None
+            index: Index = {}
+            fingerprint = None
             # The shortest names first, since a variant such as fp16 adds to them.
             for path in sorted(folder.glob("*.safetensors"), key=lambda p: (len(p.name), p)):
                 with safe_open(path, "pt") as file:
-                    for key in file.keys():  # noqa: SIM118 (it is no dict)
-                        if match := pattern.fullmatch(key):
-                            found.index.setdefault((int(match[1]), match[2], match[3]), (path, key))
-                        elif key == self.fingerprint and fingerprint is None:
-                            fingerprint = file.get_tensor(key)
+                    index = self.find_gates(path, keys := file.keys()) | index
+                    if fingerprint is None and self.fingerprint in keys:
+                        fingerprint = file.get_tensor(self.fingerprint)
             if fingerprint is not None and _is_same(weight_of(owner, attribute), fingerprint):
-                return found if found.index else None
-            unverified = unverified or (folder if found.index else None)
+                return Stored(folder, index) if index else None
+            unverified = unverified or (folder if index else None)
         if unverified:
             message = f"the VSA gates in {unverified} are not used: the model has other weights"
             warnings.warn(message, stacklevel=2)
         return None
 
-    def load_gates(self) -> dict[tuple[nn.Module, str], Gate]:
-        if (stored := self.stored_gates) is None:
-            return {}
-        attentions = [
-            getattr(block, self.self_attention) for block in getattr(self.model, self.blocks)
-        ]
+    def load_gates(self) -> Placed:
+        if _KEEPS in vars(self.model):
+            return self.attached_gates()
+        return {} if self.stored_gates is None else self.read_gates(self.stored_gates.index)
+
+    def read_gates(self, index: Index) -> Placed:
         return {
-            (attn, name): self._load(stored, layer, name, attn)
-            for name in sorted({name for _, name, _ in stored.index})
-            for layer, attn in enumerate(attentions)
+            (attn, name): self._read(index, layer, name, attn)
+            for name in sorted({name for _, name, _ in index})
+            for layer, attn in enumerate(self.attentions)
         }
 
-    def _load(self, stored: Stored, layer: int, name: str, attn: Any) -> Gate:
-        gate, like, state = self.empty_gate(attn), attn.norm_q.weight, {}
+    def _read(self, index: Index, layer: int, name: str, attn: Any) -> Gate:
+        gate, state = self.empty_gate(attn), {}
         for part, expected in gate.state_dict().items():
-            if (layer, name, part) not in stored.index:
+            if (layer, name, part) not in index:
                 raise ValueError(
                     f"the checkpoint has VSA gates, but no {self.blocks}.{layer}.{name}.{part}; "
                     "use a complete one"
                 )
-            path, key = stored.index[layer, name, part]
+            path, key = index[layer, name, part]
             with safe_open(path, "pt") as file:
                 tensor = file.get_tensor(key)
             if tensor.shape != expected.shape:
                 raise ValueError(
                     f"{path}: {key} is {list(tensor.shape)}; expected {list(expected.shape)}"
                 )
-            state[part] = tensor.to("cpu" if like.is_meta else like.device, like.dtype)
-        gate.requires_grad_(False).load_state_dict(state, assign=True)
-        return gate
+            state[part] = tensor
+        return _fill(gate, attn, state)
+
+
+def read_gated(key: str, value: object) -> Method:
+    """A method that takes gates, from what a config's `sparse` may be."""
+    method = read_sparse(value, key=key)
+    if not (isinstance(method, Method) and method._takes_gates):
+        raise ValueError(f"{key} is {value!r:.80}, which takes no gates; use VSA")
+    return method
+
+
+def _fill(gate: Gate, attn: Any, state: dict[str, Tensor]) -> Gate:
+    """With frozen weights, of the type and on the device of those of `attn`."""
+    like = attn.norm_q.weight
+    device = "cpu" if like.is_meta else like.device
+    placed = {part: x.to(device, like.dtype) for part, x in state.items()}
+    gate.requires_grad_(False).load_state_dict(placed, assign=True)
+    return gate
 
 
 def _folders(source: str, component: str) -> Iterator[Path]:

@@ -30,7 +30,7 @@ class FastH3(GatedAdapter):
     def empty_gate(self, attn: Any) -> Gate:
         return Gate(self.model.config.hidden_size, attn.inner_dim, bias=False, device="meta")
 
-    def trained_method(self) -> Vsa:
+    def released_method(self) -> Vsa:
         folders = [self.stored_gates.folder.absolute()] if self.stored_gates else []
         for path in (each / _CONTRACT for own in folders for each in (own, own.parent)):
             if path.is_file() and (method := _read_contract(path)) is not None:

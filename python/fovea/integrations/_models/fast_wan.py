@@ -22,7 +22,7 @@ class FastWan(GatedAdapter):
     def empty_gate(self, attn: Any) -> Gate:
         return Gate(attn.inner_dim, attn.inner_dim, device="meta")
 
-    def trained_method(self) -> Vsa:
+    def released_method(self) -> Vsa:
         config, source = self.model.config, source_of(self.model)
         size = (config.num_attention_heads, config.num_layers)
         for name, (known, sparsity) in _SIZES.items():

@@ -56,7 +56,7 @@ class Entry:
             limit = f"max_sparse_error, {self.limits.sparse:g}"
             remedy = "dense" if self.choice.sparse is None else "denser"
             remedies.append(f"{remedy}: {self.eased}'s error was {error:.3f}, above {limit}")
-        return "; ".join([*sorted(self.notes - {""}), *remedies, self.choice.why])
+        return "; ".join(filter(None, [*sorted(self.notes), *remedies, self.choice.why]))
 
     def row(self, transformer: str) -> Row:
         # The first call also loads the kernels.

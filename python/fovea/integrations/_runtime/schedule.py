@@ -2,9 +2,10 @@
 
 import threading
 import warnings
+from collections import deque
 from collections.abc import Collection, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -18,8 +19,21 @@ from fovea.integrations._layout import TokenLayout
 from fovea.integrations._processor import Processor
 from fovea.integrations._runtime.clock import Clock
 from fovea.integrations._runtime.log import Log
-from fovea.integrations._runtime.site import RoleShards, Site
+from fovea.integrations._runtime.site import RoleShards, Site, forward
 from fovea.parallel import Mesh
+
+#: How many forwards may await their backward pass, and still be recalled by a checkpoint.
+_REMEMBERED = 1024
+
+
+class State(NamedTuple):
+    """All that the sites' settings depend on."""
+
+    phase: str | None
+    knows_steps: bool
+    layout: TokenLayout | None
+    shards: RoleShards
+    trains: bool
 
 
 class Schedule:
@@ -57,14 +71,14 @@ class Schedule:
         clock.counts_steps |= bool(policy.routers or (policy.phases and policy.phases.dense_steps))
         #: Whether the layout must have its grid, even at the price of waiting for the device.
         self.needs_grid = any(method._needs_grid for method in policy.methods)
-        self.layout: TokenLayout | None = None
+        self.state = State(policy.phase(Moment()), False, None, {}, False)
+        #: The last forwards that needed gradients: the numbers of their autograd nodes, and more.
+        self._recorded: deque[tuple[range, State]] = deque(maxlen=_REMEMBERED)
         #: The adapter's last layout, and the same with what was read from the device.
         self._completed: tuple[TokenLayout | None, TokenLayout | None] = (None, None)
-        self._shards: RoleShards = {}
-        self._knows_steps = False
         #: How often the sites have been set, and what that was when each thread's forward began.
         self._changes, self._seen = 0, threading.local()
-        self.lock, self.log.phase = threading.Lock(), policy.phase(Moment())
+        self.lock, self.log.phase = threading.Lock(), self.state.phase
 
     def _find_sites(self, taken: Collection[nn.Module]) -> dict[Any, list[Site]]:
         names = {module: name for name, module in _torch.named_modules(self.model)}
@@ -79,25 +93,47 @@ class Schedule:
                 )
             if module not in taken:
                 places = (Place(role, each.layer, names[module]) for role in each.roles)
-                sites[module] = [Site(place, self.log) for place in places]
+                sites[module] = [Site(place, self.log, self.recall) for place in places]
         return sites
 
-    def begin(self, inputs: Inputs, shards: RoleShards) -> None:
+    def begin(self, inputs: Inputs, shards: RoleShards, *, trains: bool) -> None:
         """Sets the sites for the forward that has these arguments."""
         log, policy = self.log, self.policy
         is_timed = policy.phases or (self.clock.counts_steps and self.adapter.models)
-        moment = (
-            self.clock.read(self.adapter, inputs, self._needs_timestep) if is_timed else Moment()
-        )
-        state = (policy.phase(moment), moment.steps is not None, self._read_layout(inputs), shards)
+        moment = Moment()
+        if is_timed and not trains:
+            moment = self.clock.read(self.adapter, inputs, self._needs_timestep)
+        # Training has no early steps.
+        phase = "late" if trains and policy.phases else policy.phase(moment)
+        state = State(phase, moment.steps is not None, self._read_layout(inputs), shards, trains)
         with self.lock:
-            if state != (log.phase, self._knows_steps, self.layout, self._shards):
-                log.phase, self._knows_steps, self.layout, self._shards = state
-                self.assign()
+            self._set(state)
             if policy.routers and moment != log.moment:
                 log.moment, self._changes = moment, self._changes + 1
             log.is_moment_given = self.clock.is_given
             self._seen.changes = self._changes
+        self._seen.state, self._seen.first_node = state, _torch.next_node_number()
+
+    def _set(self, state: State) -> bool:
+        """Returns whether that changed anything."""
+        if state == self.state:
+            return False
+        self.state, self.log.phase = state, state.phase
+        self.assign()
+        return True
+
+    def recall(self) -> bool:
+        """In a backward pass, sets the sites as they were in the forward that it has reached.
+
+        Returns whether they were set otherwise, as by a forward of another size in between.
+        """
+        if not self._recorded or forward.log is self.log:
+            return False
+        if (node := _torch.running_node_number()) is None:
+            return False
+        with self.lock:
+            state = next((each for nodes, each in reversed(self._recorded) if node in nodes), None)
+            return state is not None and self._set(state)
 
     def _needs_timestep(self, moment: Moment) -> bool:
         phases = self.policy.phases
@@ -110,23 +146,27 @@ class Schedule:
                 f"another thread called {self.log.name} with another timestep or size during this "
                 "forward, which changed its attention; run one forward at a time, as under a lock"
             )
+        if self._seen.state.trains:
+            with self.lock:
+                nodes = range(self._seen.first_node, _torch.next_node_number())
+                self._recorded.append((nodes, self._seen.state))
 
     def assign(self) -> None:
         self._changes += 1
-        policy = self.policy
+        policy, state = self.policy, self.state
         for module, sites in self.sites.items():
             processor = getattr(module, "processor", module)
             is_known = isinstance(processor, Processor) or not self.adapter.processors
             if (trained := policy.trained) and not is_known and sites[0].place.role == "self":
                 where = f"where the processor is a {type(processor).__name__}"
                 warnings.warn(f"{type(trained).__name__} is not used {where}", stacklevel=1)
-            tokens = self.layout.tokens if self.layout and is_known else None
+            tokens = state.layout.tokens if state.layout and is_known else None
             for site in sites:
                 setting, note = policy.setting(
-                    site.place, self.log.phase, tokens, knows_steps=self._knows_steps
+                    site.place, state.phase, tokens, knows_steps=state.knows_steps
                 )
-                site.shares = self._shards.get(site.place.role)
-                site.assign(policy, setting, note, self.layout)
+                site.shares, site.trains = state.shards.get(site.place.role), state.trains
+                site.assign(policy, setting, note, state.layout)
 
     def _read_layout(self, inputs: Inputs) -> TokenLayout | None:
         if not (self.policy.methods or self.needs_grid):

@@ -18,12 +18,13 @@ from torch import Tensor, nn
 from torch.fx.experimental import symbolic_shapes
 from torch.overrides import TorchFunctionMode
 
-from fovea._torch import function_modes, is_ordinary, stock_sdpa
+from fovea._torch import function_modes, is_ordinary, is_tracing_subgraph, stock_sdpa
 from fovea.integrations import _diffusers, _transformers
 from fovea.integrations._diffusers import ARGUMENTS, SDPA, Backend, has_processor
 from fovea.integrations._runtime.choice import NO_GATES
 from fovea.integrations._runtime.local import Host
 from fovea.integrations._runtime.site import Site
+from fovea.integrations._transformers import EAGER
 
 _PYTORCH, _DISPATCHER = "scaled_dot_product_attention", "dispatch_attention_fn"
 #: A length that depends on data cannot be compared in compiled code. It is new in PyTorch 2.8.
@@ -87,8 +88,10 @@ class Scope:
 
     def run(self, function: Callable[..., Any], args: Any, kwargs: Any, calls_pytorch: bool) -> Any:
         """Calls `function`, whose attention goes to the sites."""
-        if torch.compiler.is_compiling() and torch.is_grad_enabled() and self.sites[0].trains:
-            return function(*args, **kwargs)  # A compiled checkpoint may have no side effects.
+        if torch.compiler.is_compiling() and is_tracing_subgraph():
+            why = "its checkpoint is compiled; compile the blocks, and not the whole model"
+            self.site(0, 0).leave((0, 0, 0, 0, 0), "the model's own", why)
+            return function(*args, **kwargs)
         outer, _thread.scope = _thread.scope, self
         try:
             if calls_pytorch:
@@ -138,8 +141,11 @@ def _why_left(
     mask = given.get("attn_mask")
     is_plain_mask = mask is None or isinstance(mask, Tensor)
     tensors = (q, k, v, mask) if isinstance(mask, Tensor) else (q, k, v)
-    if torch.is_grad_enabled() and (site.trains or any(x.requires_grad for x in tensors)):
-        return "it needs gradients"
+    if site.is_training(*tensors):
+        if host == EAGER or not is_plain_mask:
+            return "it needs gradients"
+        if why := site.training.why_left(host):
+            return why
     if not all(is_ordinary(x) for x in tensors):
         return "it has a tensor subclass, or runs under a transform such as jvp or vmap"
     if isinstance(given.get("scale"), Tensor):

@@ -5,27 +5,34 @@ model. So blocks that are set alike share one graph, and a change of phase picks
 kernel is chosen inside the operator, where the autotuner and the guard can run. The operator knows
 the site by the address of its `tag`, which to the compiler is one more input. It is also given the
 site's `sizes`, only so that a CUDA graph is never replayed for another layout or other shards.
+
+A call that needs gradients goes another way, which `training.py` describes.
 """
 
 import sys
 import threading
 import traceback
+import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from types import FrameType
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fovea import _launch, _ops, _torch
+from fovea._attention import explain
 from fovea._measure.problem import Problem
 from fovea.config._policy import Place, Policy, Routed, Setting
 from fovea.integrations._diffusers import SDPA
 from fovea.integrations._layout import TokenLayout
-from fovea.integrations._runtime.choice import NO_GATES, Choice, Gates
+from fovea.integrations._runtime.choice import NO_GATES, Choice, Gates, label
 from fovea.integrations._runtime.guarded import Caller, attend
 from fovea.integrations._runtime.local import Host, attend_locally
 from fovea.integrations._runtime.log import Entry, Log
+from fovea.integrations._runtime.training import PHASE, Training
 from fovea.integrations._sharding.exchange import Ranks, Sharded, Shares, Source
 from fovea.tuning import Candidate
 
@@ -83,13 +90,14 @@ forward = _Forward()
 
 
 class Site:
-    def __init__(self, place: Place, log: Log) -> None:
-        self.place, self.log = place, log
+    def __init__(self, place: Place, log: Log, recall: Callable[[], bool] = lambda: False) -> None:
+        """`recall` sets the sites for a block that a checkpoint runs again, if they were not."""
+        self.place, self.log, self.recall = place, log, recall
         #: Sees each call's inputs, outside compiled code.
         self.observer: Callable[[Site, Problem], None] | None = None
         self.ranks: Ranks | None = None
         self.shares: Shares | None = None
-        #: Whether the model is being trained, so that a checkpoint may run its blocks again.
+        #: Whether the forward needs gradients. A checkpoint may still run a block without them.
         self.trains = False
         self.tag = torch.empty(0)
 
@@ -113,6 +121,8 @@ class Site:
             _STRAYS[key] = Caller(log, Place(role, None), key, *about, min_tokens=fewest)
         # The compiler guards on what it reads, so it reads these and not the caller.
         self.is_ordered, self.has_router = self.shares is not None, router is not None
+        self.training, notes = Training.of(setting, layout)
+        self._training_notes, self._must_be_called = (note, *notes), policy.trained is not None
         self.is_required = setting.kernel == "fovea"
         self.is_gated = sparse is not None and sparse._takes_gates
         number = _number(layout, takes_grid=takes_grid) if layout else 0
@@ -125,6 +135,14 @@ class Site:
             self.tag = torch.empty(1, dtype=torch.uint8, device=device)
         _torch.mark_static(self.tag)
         _TAGGED[self.tag.data_ptr()] = self
+
+    def is_training(self, *tensors: Tensor) -> bool:
+        """Whether a call with these tensors goes the way that has gradients."""
+        if not torch.is_grad_enabled():
+            return self.trains
+        if not torch.compiler.is_compiling():
+            self.recall()
+        return self.trains or any(x.requires_grad for x in tensors)
 
     def __call__(
         self,
@@ -140,6 +158,8 @@ class Site:
         """Takes and returns [B,S,H,D]. A `host` that is text names a backend of diffusers."""
         # Under autocast a norm leaves Q and K in fp32.
         q, k = q.to(v.dtype), k.to(v.dtype)
+        if self.is_training(*(x for x in (q, k, v, mask, *gates) if x is not None)):
+            return self._train(Problem(q, k, v, mask, scale, causal), gates)
         if torch.compiler.is_compiling():
             local = _attend_by_router if self.has_router else _attend
             operator: Callable[..., Tensor] = _attend_in_order if self.is_ordered else local
@@ -153,6 +173,44 @@ class Site:
             self.observer(self, problem)
         return attend_locally(self.caller, problem, gates, host)
 
+    def _train(self, problem: Problem, gates: Gates) -> Tensor:
+        batch, queries, heads, size = problem.q.shape
+        keys = problem.k.shape[1]
+        if self.shares is not None:
+            queries, keys = sum(self.shares[0]), sum(self.shares[1])
+        shape = [batch, queries, keys, heads, size]
+        is_compiled = torch.compiler.is_compiling()
+        tell = (
+            partial(_note_training, self.tag, shape) if is_compiled else partial(self.count, shape)
+        )
+        if self.shares is None:
+            return self.training.attend(problem, gates, tell)
+        assert self.ranks is not None
+        return self.training.exchange(problem, gates, tell, self.ranks.mesh, self.shares)
+
+    def count(self, shape: Sequence[int], kind: str, why: str) -> None:
+        """Records a call that needs gradients, unless a checkpoint is running it again."""
+        if _torch.running_node_number() is not None:
+            return
+        if self._must_be_called or self.shares is not None:
+            forward.check_inside(self.caller)
+        log, role = self.log, self.place.role
+        if (key := (PHASE, self.key, *shape, kind, why)) not in log.entries:
+            log.entries[key] = Entry(role, PHASE, tuple(shape), self._trained_by(kind, why))
+        log.entries[key].count(self.place, *self._training_notes)
+
+    def _trained_by(self, kind: str, why: str) -> Choice:
+        sparse, mesh = self.training.sparse, self.ranks.mesh if self.ranks else None
+        scheme = "ulysses" if self.shares and mesh and mesh.ulysses == mesh.sequence_size else None
+        if kind == SDPA:
+            if sparse is not None:
+                warnings.warn(f"{label(sparse)} is not used for gradients: {why}", stacklevel=1)
+            return Choice(Candidate(), why if sparse is None else f"dense: {why}", scheme=scheme)
+        with _torch.untraced():
+            x = self.tag.new_empty(1, 1, 1, 64, dtype=torch.bfloat16)
+            kernel = Candidate(explain(x, x, x).backend, self.training.quant)
+        return Choice(kernel, why, sparse if kind == "sparse" else None, scheme=scheme)
+
     def exchange(self, sources: Sequence[Source], mask: Tensor | None, gates: Gates) -> Tensor:
         """For a sharded sequence, outside compiled code."""
         assert self.ranks is not None and self.shares is not None
@@ -165,11 +223,26 @@ class Site:
         if torch.compiler.is_compiling():
             _note(self.tag, list(shape), host, why)
             return
+        if _torch.running_node_number() is not None:
+            return
         log, role = self.log, self.place.role
-        if (key := (log.phase, role, *shape, host, why)) not in log.entries:
+        phase = PHASE if self.trains else log.phase
+        if (key := (phase, role, *shape, host, why)) not in log.entries:
             choice = Choice(Candidate(), f"left as it was: {why}", host=host)
-            log.entries[key] = Entry(role, log.phase, tuple(shape), choice)
+            log.entries[key] = Entry(role, phase, tuple(shape), choice)
         log.entries[key].count(self.place)
+
+
+def _site_of(tag: Tensor) -> Site | None:
+    """From inside a graph, which was picked by how the site was set."""
+    site = _TAGGED.get(tag.data_ptr())
+    if site is not None and site.recall():
+        raise RuntimeError(
+            f"a checkpoint runs the compiled {site.place.module} again, but the model has since "
+            "been called in another way, and this backward pass did not come through its output; "
+            "run the backward pass before the next call, or do not compile the blocks"
+        )
+    return site
 
 
 def _run_operator(
@@ -186,7 +259,7 @@ def _run_operator(
     causal: bool,
     host: str,
 ) -> Tensor:
-    if (site := _TAGGED.get(tag.data_ptr())) is not None and site.shares is not None:
+    if (site := _site_of(tag)) is not None and site.shares is not None:
         return site.exchange((q, k, v), mask, (gate, fine_gate))
     who = _STRAYS[key] if site is None else site.caller
     forward.check_inside(who)
@@ -195,8 +268,13 @@ def _run_operator(
 
 
 def _run_note(tag: Tensor, shape: Sequence[int], host: str, why: str) -> None:
-    if (site := _TAGGED.get(tag.data_ptr())) is not None:
+    if (site := _site_of(tag)) is not None:
         site.leave(shape, host, why)
+
+
+def _run_training_note(tag: Tensor, shape: Sequence[int], kind: str, why: str) -> None:
+    if (site := _site_of(tag)) is not None:
+        site.count(shape, kind, why)
 
 
 def _fake(tag: Tensor, q: Tensor, *_: object) -> Tensor:
@@ -215,7 +293,13 @@ _attend_by_router = _ops.define(
 # The compiler must not drop or reorder a collective.
 _attend_in_order = _ops.define_ordered(f"model_ordered_attention{_SCHEMA}", _run_operator, _fake)
 
-_ops.library.define("model_note(Tensor tag, SymInt[] shape, str host, str why) -> ()")
-_ops.library.impl("model_note", _run_note, "CompositeExplicitAutograd")
-torch.library.register_fake("fovea::model_note", lambda *_: None, lib=_ops.library)
-_note = torch.fx.node.has_side_effect(torch.ops.fovea.model_note.default)
+
+def _define_note(name: str, run: Callable[..., None]) -> Any:
+    _ops.library.define(f"{name}(Tensor tag, SymInt[] shape, str kernel, str why) -> ()")
+    _ops.library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"fovea::{name}", lambda *_: None, lib=_ops.library)
+    return torch.fx.node.has_side_effect(getattr(torch.ops.fovea, name).default)
+
+
+_note = _define_note("model_note", _run_note)
+_note_training = _define_note("model_training_note", _run_training_note)

@@ -1,6 +1,7 @@
 """One accelerated model: what is put in it, and the hooks round each forward."""
 
 import inspect
+import itertools
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -20,6 +21,10 @@ from fovea.integrations._sharding.spread import Spread
 from fovea.parallel import Mesh
 
 _ATTRIBUTE = "fovea_transformer"
+
+
+def is_accelerated(model: nn.Module) -> bool:
+    return _ATTRIBUTE in vars(model)
 
 
 def _refuse_to_be_copied(protocol: int) -> NoReturn:
@@ -83,8 +88,9 @@ class Transformer:
             (self.model, "__reduce_ex__"): _refuse_to_be_copied,
         }
         for (owner, name), value in {**self._gates, **marks}.items():
-            setattr(owner, name, value)
-            self.undo.callback(delattr, owner, name)
+            if getattr(owner, name, None) is not value:
+                setattr(owner, name, value)
+                self.undo.callback(delattr, owner, name)
         self._gates = {}  # A handle that is kept must not keep them on the device.
         self._swap = Swap(self.schedule.adapter, self.schedule.sites, self.undo)
         _diffusers.wrap_backends(scope.wrap_backend)
@@ -105,12 +111,10 @@ class Transformer:
         tensors = [x for x in _torch.flatten(inputs)[0] if isinstance(x, Tensor)]
         if tensors and _torch.can_wait():
             self._move(max(tensors, key=Tensor.numel).device)
-        if torch.is_grad_enabled():
-            trains = any(x.requires_grad for x in (*tensors, *model.parameters()))
-            for site in self.schedule.every_site:
-                site.trains = trains
+        everything = itertools.chain(tensors, model.parameters())
+        trains = torch.is_grad_enabled() and any(x.requires_grad for x in everything)
         own, shards = (inputs, {}) if self._spread is None else self._spread.begin(inputs)
-        self.schedule.begin(inputs, shards)
+        self.schedule.begin(inputs, shards, trains=trains)
         forward.begin(self.schedule.log)
         return None if own is inputs else ((), own)
 
@@ -119,10 +123,20 @@ class Transformer:
         if out is None:
             return
         self.schedule.end()
-        if self._spread is not None:
+        if self.schedule.state.trains:
+            for x in _torch.flatten(out)[0]:
+                if isinstance(x, Tensor) and x.grad_fn is not None:
+                    x.register_hook(self._before_backward)
+        elif self._spread is not None:
             self._spread.end()
         if self.on_last_phase is not None and self.schedule.log.phase != "early":
             self.on_last_phase()
+
+    def _before_backward(self, grad: Tensor) -> None:
+        """A compiled block picks its graph by how the sites are set, before they could recall."""
+        self.schedule.recall()
+        if (method := self.schedule.policy.gated) is not None:
+            self.schedule.adapter.note_training(method)
 
     def _move(self, device: torch.device) -> None:
         # Tensors on the meta device have no address.

@@ -19,6 +19,7 @@ from fovea import _torch
 from fovea._torch import flatten, map_tensors
 from fovea.integrations._adapter import Adapter, Inputs
 from fovea.integrations._runtime.swap import subclass
+from fovea.integrations._sharding.refusal import without_gradient
 from fovea.parallel import Mesh
 
 Run = Callable[..., Any]
@@ -106,8 +107,8 @@ class GuidanceSplit:
     def _gather(self, out: Any, join: Callable[[list[Tensor]], Tensor]) -> Any:
         def gather(x: Tensor) -> Tensor:
             halves = [x.new_empty(x.shape) for _ in range(2)]
-            dist.all_gather(halves, x.contiguous(), self.mesh.group("cfg"))
-            return join(halves)
+            dist.all_gather(halves, x.detach().contiguous(), self.mesh.group("cfg"))
+            return without_gradient(join(halves), x, "cfg")
 
         return map_tensors(gather, out)
 

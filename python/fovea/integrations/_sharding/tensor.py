@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from fovea import _torch
 from fovea.integrations._adapter import Adapter, WeightCut, names_of
 from fovea.integrations._processor import Gate
+from fovea.integrations._sharding.refusal import without_gradient
 from fovea.parallel import Mesh
 
 
@@ -20,6 +21,7 @@ class _Summed(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         out = nn.functional.linear(input, self.weight)
         dist.all_reduce(out, group=self.group)
+        out = without_gradient(out, input, "tp")
         return out if self.bias is None else out + self.bias.to(out.dtype)
 
 
@@ -33,7 +35,7 @@ class _Gathered(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         out = nn.functional.pad(super().forward(input), self.margins)
         dist.all_reduce(out, group=self.group)
-        return out
+        return without_gradient(out, input, "tp")
 
 
 class _SharedNorm(nn.Module):
@@ -47,6 +49,7 @@ class _SharedNorm(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         squares = x.float().square().sum(-1, keepdim=True)
         dist.all_reduce(squares, group=self.group)
+        squares = without_gradient(squares, x, "tp")
         scaled = x * (squares / self.normalized_shape[0] + self.eps).rsqrt()
         return (scaled if self.weight is None else scaled * self.weight).to(x.dtype)
 
