@@ -70,7 +70,7 @@ def test_pages_show_the_saved_figures(script):
         assert script.pages.filled(figures, ROOT, page) == (ROOT / page).read_text()
 
 
-def test_whole_run_repeats_nothing(run, monkeypatch, device):
+def test_whole_run_repeats_nothing(run, script, monkeypatch, device):
     if refusal := why_no_fp8(device):  # Three of the recipes would be refused.
         pytest.skip(refusal)
     skip_without_backward(device)
@@ -94,7 +94,8 @@ def test_whole_run_repeats_nothing(run, monkeypatch, device):
     assert sections["sparse"]["wan-720p gauss"]["cudnn"] == sections["dense"]["wan-720p"]["cudnn"]
     assert [row["skip"]["density"] for row in sections["skip"].values()] == [1, 0.25]
     assert 0 < sections["norm-rope"]["ltx2"]["norm_rope"]["error"] < 0.002
-    assert "Not measured" not in Path("docs/performance.md").read_text()
+    for name in script.pages.BLOCKS["docs/performance.md"]:  # models.py fills the others.
+        assert "Not measured" not in block(name)
     assert f"| {sections['host']['attention']['exact']['us']:.1f} |" in block("host")
     assert "FlashAttention-3" not in block("dense") + block("headline", "README.md")
     assert block("scaling", "docs/parallel.md").count("`wan-480p`") == 4
