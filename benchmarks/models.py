@@ -125,4 +125,7 @@ def main(argv: list[str] | None = None) -> int:
 
 if __name__ == "__main__":
     gc.freeze()  # Each run collects garbage first, which need not search all the libraries again.
-    sys.exit(main())
+    try:
+        sys.exit(main())
+    finally:
+        gc.unfreeze()  # Or their extensions would report leaks at exit.

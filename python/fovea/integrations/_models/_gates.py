@@ -7,8 +7,9 @@ import functools
 import re
 import warnings
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import torch
 from safetensors import safe_open
@@ -31,7 +32,8 @@ Placed = dict[tuple[nn.Module, str], Gate]
 Index = dict[tuple[int, str, str], tuple[Path, str]]
 
 
-class Stored(NamedTuple):
+@dataclass(frozen=True)
+class Stored:
     """The gates in the files that a model came from."""
 
     folder: Path
