@@ -47,6 +47,13 @@ fovea_family(sm80 "${sm80_options}")
 fovea_cuda_objects(fovea_cuda "${codes};-Xcompiler=-Werror=switch"
   ../ops/norm_rope/cuda.cu
   ../ops/norm_rope/cuda_backward.cu
+  backward/backward.cpp
+  backward/entries.cu
+  backward/finish.cu
+  backward/meetings.cu
+  backward/pool.cu
+  backward/prepare.cu
+  backward/workspace.cpp
   division.cpp
   engine.cpp
   family.cpp
@@ -87,5 +94,6 @@ set_property(SOURCE engine.cpp PROPERTY COMPILE_DEFINITIONS
   "FOVEA_BINARIES=${binary_list}" FOVEA_PORTABLE=${portable} FOVEA_SM90=${has_sm90})
 
 if(has_sm90)
-  fovea_family(sm90 "-gencode=arch=compute_90a$<COMMA>code=sm_90a" sm90/tensor_map.cpp)
+  fovea_family(sm90 "-gencode=arch=compute_90a$<COMMA>code=sm_90a"
+    sm90/backward/launch.cu sm90/tensor_map.cpp)
 endif()

@@ -11,6 +11,7 @@
 
 #include "core/check/messages.hpp"
 #include "core/plan/gpu_table.hpp"
+#include "cuda/backward/backward.hpp"
 #include "cuda/runtime.hpp"
 #include "cuda/sparse.hpp"
 #include "cuda/stages.hpp"
@@ -166,10 +167,6 @@ class GpuEngine final : public detail::Engine {
   }
 
   void attend(const Task& task) const override {
-    if (task.sparse.route_bits != nullptr || task.sparse.ungated.data != nullptr) {
-      fail<NotImplementedError>("routes or ungated is given, but backend ", backend(),
-                                " writes neither");
-    }
     const DeviceScope scope(task.queue.device.index);
     const bool has_routes = task.problem.sparse.walk == Walk::kRouted;
     (has_routes ? routed::attend : attend_in_order)(task, family_, multiprocessors_,
@@ -193,13 +190,13 @@ class GpuEngine final : public detail::Engine {
   }
 
   [[nodiscard]] detail::KernelChoice choose_backward(
-      const detail::Problem& /*problem*/) const override {
-    fail<NotImplementedError>("backend is ", backend(), ", for which fovea has no backward pass; ",
-                              "train this call with PyTorch's attention");
+      const detail::Problem& problem) const override {
+    return backward::choose(problem, family_, multiprocessors_);
   }
 
-  void backward(const Task& /*task*/, const detail::BackwardArgs& /*args*/) const override {
-    fail<NotImplementedError>("backend ", backend(), " has no backward kernel");
+  void backward(const Task& task, const detail::BackwardArgs& args) const override {
+    const DeviceScope scope(task.queue.device.index);
+    backward::run(task, args, family_, multiprocessors_, stream_of(task.queue));
   }
 
   void norm_rope(const detail::NormRopeArgs& args, Queue queue) const override {

@@ -27,6 +27,9 @@ struct Kernel {
 Kernel kernel_for(const detail::Problem& problem);
 
 struct LoopInput;
+namespace backward {
+struct Sweep;
+}
 
 struct Family {
   Backend backend;
@@ -45,6 +48,8 @@ struct Family {
   /// Whether the exact kernel can read this tensor where it lies.
   bool (*reads_in_place)(const detail::View& view, const detail::Shape& shape);
   void (*attend)(const LoopInput& in);
+  /// The backward loop, if the family has one.
+  void (*sweep)(const backward::Sweep& sweep, const KvFormat& format, Stream stream) = nullptr;
 
   /// Throws NotImplementedError, naming what is missing, unless the family has a kernel for this.
   void require(const detail::Problem& problem) const;

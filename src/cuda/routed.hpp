@@ -45,6 +45,8 @@ struct Gates {
   detail::View coarse_gate, fine_gate;
   /// fp32, with a token for each query block.
   detail::View coarse;
+  /// Receives the attention itself, for a backward pass.
+  detail::View ungated;
 };
 
 /// What the attention loop needs to follow routes.

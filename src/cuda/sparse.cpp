@@ -1,8 +1,9 @@
 #include "cuda/sparse.hpp"
 
-#include <cmath>
 #include <variant>
 
+#include "cuda/coarse.hpp"
+#include "cuda/runtime.hpp"
 #include "cuda/stages.hpp"
 
 namespace fovea::cuda::routed {
@@ -60,31 +61,24 @@ void pool_keys(const RoutedWorkspace& work, const Task& task, cudaStream_t strea
   }
 }
 
-/// The coarse term is dense attention among the blocks' means.
 void attend_coarse(const RoutedWorkspace& work, const Family& family, int multiprocessors,
                    cudaStream_t stream) {
-  const Problem& fine = work.slotted;
-  const Problem problem{.kv = {.batch = fine.kv.batch,
-                               .tokens = work.chosen.key_blocks,
-                               .heads = fine.kv.heads,
-                               .head_dim = fine.kv.head_dim,
-                               .dtype = fine.kv.dtype,
-                               .in_place = true},
-                        .q = with_tokens(fine.q, work.routing.routes.query_blocks),
-                        .scale = 1 / std::sqrt(static_cast<float>(fine.q.head_dim)),
-                        .q_in_place = true};
-  detail::AttendArgs args;
-  args.q = work.rounded_q_means;
-  args.k = work.routing.k_means;
-  args.v = work.routing.v_means;
-  args.result.out = work.routing.gates.coarse;
-  family.attend({.problem = problem,
-                 .args = args,
-                 .kv = PreparedKv(problem.kv, nullptr),
-                 .scratch = Scratch(problem, nullptr),
-                 .division = family.divide(problem),
-                 .multiprocessors = multiprocessors,
-                 .stream = stream});
+  const Routing& routing = work.routing;
+  attend_among_means(coarse_problem(work.slotted, routing.routes.query_blocks),
+                     work.rounded_q_means, routing.k_means, routing.v_means,
+                     {routing.gates.coarse, {}}, family, multiprocessors, stream);
+}
+
+void keep_routes(const RoutedWorkspace& work, const detail::SparseArgs& to, cudaStream_t stream) {
+  const Routes& routes = work.routing.routes;
+  const detail::Shape& q = work.slotted.q;
+  const std::size_t bytes = sizeof(std::uint32_t) * q.heads * routes.query_blocks * routes.words();
+  for (std::int64_t batch = 0; bytes > 0 && batch < q.batch; ++batch) {
+    check(cudaMemcpyAsync(to.route_bits + batch * to.route_batch_stride,
+                          routes.row_bits(batch * q.heads * routes.query_blocks), bytes,
+                          cudaMemcpyDeviceToDevice, stream),
+          "copying the routes");
+  }
 }
 
 }  // namespace
@@ -146,6 +140,7 @@ void attend(const Task& task, const Family& family, int multiprocessors, cudaStr
   args.v = slotted.kv.in_place ? task.keys.v : work.kv.v;
   work.routing.gates.coarse_gate = task.sparse.gate;
   work.routing.gates.fine_gate = task.sparse.fine_gate;
+  work.routing.gates.ungated = task.sparse.ungated;
   family.attend({.problem = slotted,
                  .args = args,
                  .kv = work.kv,
@@ -154,6 +149,7 @@ void attend(const Task& task, const Family& family, int multiprocessors, cudaStr
                  .multiprocessors = multiprocessors,
                  .stream = stream,
                  .routing = work.routing});
+  if (task.sparse.route_bits != nullptr) keep_routes(work, task.sparse, stream);
 }
 
 void pool(const Task& task, cudaStream_t stream) {

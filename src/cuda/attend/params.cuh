@@ -32,7 +32,8 @@ inline StoreParams store_params(const LoopInput& in) {
           .order = in.scratch.order,
           .gates = {.gates = gates,
                     .vectorized = is_vectorized(gates.coarse_gate, head_dim, 8) &&
-                                  is_vectorized(gates.fine_gate, head_dim, 8)}};
+                                  is_vectorized(gates.fine_gate, head_dim, 8),
+                    .vectorized_ungated = is_vectorized(gates.ungated, head_dim, 8)}};
 }
 
 template <class Operands>

@@ -11,6 +11,8 @@ struct GateParams {
   Gates gates;
   /// `is_vectorized` holds at 8 bytes for each gate that there is.
   bool vectorized;
+  /// Likewise for `Gates::ungated`.
+  bool vectorized_ungated;
 };
 
 /// Of every 16 channels, a thread reads or writes the four from this one, and trades two of them

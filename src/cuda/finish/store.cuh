@@ -43,9 +43,8 @@ FOVEA_INLINE PerRow add_sink(const StoreParams& p, const Tile& tile, PerRow& lse
 
 /// The usual output. It takes no branch, since a short walk spends much of its time here.
 template <int N, class Value>
-FOVEA_INLINE void store_vectorized(const StoreParams& p, const Tile& tile, const int (&tokens)[2],
-                                   Value value) {
-  const View& out = p.result.out;
+FOVEA_INLINE void store_vectorized(const StoreParams& p, const View& out, const Tile& tile,
+                                   const int (&tokens)[2], Value value) {
   const bool odd = trades_first_pair();
   const bool half = out.dtype == DType::kFloat16;
   const int first = 2 * tile.slice * N + first_traded_column();
@@ -89,20 +88,22 @@ FOVEA_INLINE void store_strided(const float (&values)[N], int row, T* to, int ch
   }
 }
 
-/// Writes `value(i)` for the thread's `N` values of the tile's slice, and the LSE, which is given
-/// in log2 units. A negative token is not written.
-template <int N, class Value>
-FOVEA_INLINE void store_tokens(const StoreParams& p, const Tile& tile, const int (&tokens)[2],
-                               const PerRow& lse, Value value) {
-  const View& out = p.result.out;
-  if (p.result.lse.data != nullptr && tile.slice == 0 && first_column() == 0) {
+/// The LSE is given in log2 units. Here and below, a negative token is not written.
+FOVEA_INLINE void store_lse(const StoreParams& p, const Tile& tile, const int (&tokens)[2],
+                            const PerRow& lse) {
+  if (p.result.lse.data == nullptr || tile.slice != 0 || first_column() != 0) return;
 #pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      if (tokens[row] < 0) continue;
-      p.result.lse.at(tile.batch, tokens[row], tile.head) = lse[row] * detail::kLn2;
-    }
+  for (int row = 0; row < 2; ++row) {
+    if (tokens[row] < 0) continue;
+    p.result.lse.at(tile.batch, tokens[row], tile.head) = lse[row] * detail::kLn2;
   }
-  if (p.vectorized) return store_vectorized<N>(p, tile, tokens, value);
+}
+
+/// Writes `value(i)` for the thread's `N` values of the tile's slice.
+template <int N, class Value>
+FOVEA_INLINE void store_values(const StoreParams& p, const View& out, bool vectorized,
+                               const Tile& tile, const int (&tokens)[2], Value value) {
+  if (vectorized) return store_vectorized<N>(p, out, tile, tokens, value);
   // A piece at a time, which bounds the registers that `value`'s loads take.
   constexpr int kPiece = 16;
   const std::int64_t offset = out.offset(tile.batch, 0, tile.head);
@@ -169,6 +170,7 @@ FOVEA_INLINE void store_rows(const StoreParams& p, const Tile& tile, const PerRo
     for (int& token : tokens) {
       if (token >= 0 && p.order.exists()) token = p.order.of(tile.batch, tile.head)[token];
     }
+    store_lse(p, tile, tokens, lse);
     // A slice of 64 channels at a time, since the registers do not hold more with their gates.
     Tile part = tile;
 #pragma unroll
@@ -179,11 +181,19 @@ FOVEA_INLINE void store_rows(const StoreParams& p, const Tile& tile, const PerRo
       float values[kPerBlock];
 #pragma unroll
       for (int i = 0; i < kPerBlock; ++i) values[i] = value(slice * kPerBlock + i);
-      apply_gates(values, p.gates, part, tokens, p.head_dim);
-      store_tokens<kPerBlock>(p, part, tokens, lse, [&](int i) { return values[i]; });
+      const View& ungated = p.gates.gates.ungated;
+#pragma unroll 1
+      for (bool gated = ungated.data == nullptr;; gated = true) {
+        if (gated) apply_gates(values, p.gates, part, tokens, p.head_dim);
+        store_values<kPerBlock>(p, gated ? p.result.out : ungated,
+                                gated ? p.vectorized : p.gates.vectorized_ungated, part, tokens,
+                                [&](int i) { return values[i]; });
+        if (gated) break;
+      }
     }
   } else {
-    store_tokens<N>(p, tile, tokens, lse, value);
+    store_lse(p, tile, tokens, lse);
+    store_values<N>(p, p.result.out, p.vectorized, tile, tokens, value);
   }
 }
 

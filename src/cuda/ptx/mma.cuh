@@ -23,6 +23,12 @@ struct Matrices {
                  : "r"(address));
     return m;
   }
+  /// Needs sm_90.
+  static FOVEA_INLINE void store(unsigned address, const std::uint32_t* of) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+                 "r"(of[0]), "r"(of[1]), "r"(of[2]), "r"(of[3])
+                 : "memory");
+  }
 };
 
 #define FOVEA_MMA(kind, constraint, d)                                                            \

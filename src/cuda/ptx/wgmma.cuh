@@ -26,9 +26,11 @@ class Descriptor {
     return {data, 128, 8 * row_bytes, 0};
   }
 
-  /// Panels of 128-byte rows with TMA's 128-byte swizzle, `panel_bytes` apart.
-  static FOVEA_INLINE Descriptor swizzled(const void* data, int panel_bytes) {
-    return {data, panel_bytes, 8 * 128, 1};
+  /// Panels of 128-byte rows with TMA's 128-byte swizzle, `panel_bytes` apart. Within one, each
+  /// 8 rows start `stride_bytes` after the last.
+  static FOVEA_INLINE Descriptor swizzled(const void* data, int panel_bytes,
+                                          int stride_bytes = 8 * kRowBytes) {
+    return {data, panel_bytes, stride_bytes, 1};
   }
 
   /// The descriptor's bits, for the matrix `bytes` further on.
@@ -68,9 +70,10 @@ FOVEA_INLINE void start_wgmma(auto issue) {
   cute::warpgroup_commit_batch();
 }
 
-template <class T, int N>
+/// Waits for all but the `Later` products that were started last.
+template <int Later = 0, class T, int N>
 FOVEA_INLINE void await_wgmma(T (&d)[N]) {
-  cute::warpgroup_wait<0>();
+  cute::warpgroup_wait<Later>();
   pin(d);
 }
 

@@ -20,7 +20,8 @@ Family family() {
           .tile_rows = [](Kernel kernel) { return tiling_of(kernel).groups * kBlock; },
           .shared_step_blocks = [](Kernel kernel) { return tiling_of(kernel).blocks; },
           .reads_in_place = tma_can_read,
-          .attend = attend};
+          .attend = attend,
+          .sweep = sweep};
 }
 
 }  // namespace fovea::cuda::sm90

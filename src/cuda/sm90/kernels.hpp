@@ -74,4 +74,7 @@ constexpr Tiling tiling_of(Kernel kernel) {
 template <Numbers N>
 void attend_in(const LoopInput& in);
 
+/// Runs the backward loop, from backward/launch.cu.
+void sweep(const cuda::backward::Sweep& sweep, const KvFormat& format, Stream stream);
+
 }  // namespace fovea::cuda::sm90
