@@ -33,7 +33,9 @@ from fovea.parallel._shard import Shard
 #: What the report has in the place of such a call's phase.
 PHASE = "training"
 #: Beyond these sizes, the ratio of two kernels' times changes little.
-_MOST_TIMED_TOKENS, _MOST_TIMED_BATCH = 8192, 16
+_MOST_TIMED_TOKENS, _MOST_TIMED_BATCH = {"cpu": 4096, "cuda": 16384}, 16
+#: A model's host runs ahead of its GPU, so a lone call would count delays that training never sees.
+_QUEUED_CALLS = {"cpu": 1, "cuda": 4}
 
 #: Is told which kernel runs ("sdpa", "dense" or "sparse"), and why.
 Tell = Callable[[str, str], None]
@@ -153,9 +155,10 @@ def _race(problem: Problem) -> tuple[bool, str]:
     batch = _round_down(batch, _MOST_TIMED_BATCH)
     # `index` fixes a size that the compiler has made symbolic.
     heads, kv_heads, size = operator.index(heads), operator.index(kv_heads), operator.index(size)
-    q_shape = (batch, _round_down(queries, _MOST_TIMED_TOKENS), heads, size)
-    kv_shape = (batch, _round_down(keys, _MOST_TIMED_TOKENS), kv_heads, size)
     q, has_mask = problem.q, problem.mask is not None
+    most = _MOST_TIMED_TOKENS[q.device.type]
+    q_shape = (batch, _round_down(queries, most), heads, size)
+    kv_shape = (batch, _round_down(keys, most), kv_heads, size)
     return _verdict(q.device, q.dtype, q_shape, kv_shape, problem.causal, has_mask)
 
 
@@ -193,10 +196,13 @@ def _time_once(
             problem = Problem(q, k, v, mask, None, causal)
             ours = functools.partial(_attention.attention, **problem.arguments)
 
-            def both_passes(forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
-                return lambda: torch.autograd.grad(forward(), inputs, q.detach())[0]
+            def both_passes(forward: Callable[[], Tensor]) -> Tensor:
+                for _ in range(_QUEUED_CALLS[device.type]):
+                    dq = torch.autograd.grad(forward(), inputs, q.detach())[0]
+                return dq
 
-            ms = choice.times([both_passes(ours), both_passes(problem.sdpa())], device)
+            rivals = [functools.partial(both_passes, each) for each in (ours, problem.sdpa())]
+            ms = choice.times(rivals, device)
         except torch.OutOfMemoryError:
             return False, "not timed, for want of memory"
     return ms[0] <= ms[1], "fastest forward and backward, timed here"
