@@ -171,7 +171,9 @@ class Calls:
         masked = {"mask": self.keep(2, 1, 1, _TOKENS), "kv_lengths": self.ints(_TOKENS, 70)}
         bias = self.noise(2, 1, 1, _TOKENS)[..., 0]
         gates = {"gate": self.noise(2, _TOKENS, 2), "fine_gate": self.noise(2, _TOKENS, 2)}
-        offsets, long = self.ints(3, 4, 4, 300), self.noise(2, 700, 1)
+        offsets, long = self.ints(130, 131, 131, 370), self.noise(2, 700, 1)
+        # Most of these tiles end in a block without tokens.
+        prefixed = fovea.Vsa(0.5, (4, 4, 8), (_TOKENS - 120, (2, 5, 6)))
         packed = {"q": q.flatten(0, 1), "k": k.flatten(0, 1), "v": v.flatten(0, 1), "causal": True}
         packed |= {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets}
         calls: list[dict[str, Any]] = [
@@ -185,6 +187,8 @@ class Calls:
             {"sparse": fovea.BlockSparse(self.keep(2, 2), 128)},
             {"sparse": fovea.Vsa(0.5), "grid": _GRID},
             {"sparse": fovea.Vsa(0.5), "grid": _GRID, **gates},
+            {"sparse": prefixed, "grid": (1, 6, 10), **gates},
+            {"sparse": fovea.Sla(0.5)},
         ]
         for given, deterministic in itertools.product(calls, (False, True)):
             arguments = {"q": q, "k": k, "v": v, "layout": "NHD", **given, **self.options}
