@@ -104,11 +104,12 @@ class _Modular(Kind):
     def offload(self, device: torch.device) -> None:
         from diffusers import ComponentsManager
 
-        self._manager = manager = ComponentsManager()
+        manager: Any = ComponentsManager()
         for name, part in self.pipe.components.items():
             if isinstance(part, nn.Module):
                 manager.add(name, part)
         manager.enable_auto_cpu_offload(device)
+        self._manager = manager
 
     def result(self, output: Any) -> Result:
         pixels = output.get("videos" if self.makes_video else "images")

@@ -20,7 +20,7 @@ VIDEOS = (".mp4", ".mkv", ".mov")
 
 def of(batch: Any) -> Tensor:
     """A pipeline's first video, or all of its pictures, as [frames, height, width, 3], 0 to 1."""
-    frames = torch.as_tensor(batch[0]).float()
+    frames: Tensor = torch.as_tensor(batch[0]).float()
     if frames.dim() < 4:
         frames = torch.stack([torch.as_tensor(each) for each in batch]).float()
     if not frames.isfinite().all():

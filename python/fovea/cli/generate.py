@@ -95,8 +95,10 @@ def generate(
     ):
         # Before the slow loading, unless the name waits for the kind of pipeline.
         written = _claim(files, output, compare=compare) if output else []
-        loading = (model, target, dtype.as_torch() if dtype else None, offload)
-        pipeline = Pipeline(Request(*loading, *asked, extra, merged, fp8, modular))
+        request = Request(model, target, dtype.as_torch() if dtype else None, offload, *asked)
+        pipeline = Pipeline(
+            replace(request, arguments=extra, loras=merged, fp8=fp8, modular=modular)
+        )
         output = output or Path("output.mp4" if pipeline.makes_video else "output.png")
         pixels.check_writer(output, is_video=pipeline.makes_video)
         written = written or _claim(files, output, compare=compare)

@@ -132,7 +132,8 @@ def _wrap_eager(stock: Attention) -> Attention:
             "dropout_p": module.training and read.get("dropout"),
         }
         inside.has_attended = True
-        out = scope.attend(inside, host, *(x.transpose(1, 2) for x in (q, k, v)), options)
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        out = scope.attend(inside, host, q, k, v, options)
         return own() if out is None else (out.contiguous(), None)
 
     return eager
