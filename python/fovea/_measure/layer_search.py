@@ -90,7 +90,7 @@ def observing(
     """Accelerates `pipe`, and shows `see` the layer and the inputs of each self-attention."""
 
     def relay(model: Schedule, site: Site, problem: Problem) -> None:
-        if (layout := model.layout) is not None and layout.tokens == problem.q.shape[1]:
+        if (layout := model.state.layout) is not None and layout.tokens == problem.q.shape[1]:
             sink = _sinks.hull(layout.sink)  # A problem has one range, and a grid of all the rest.
             grid = layout.grid if _sinks.count(sink) == _sinks.count(layout.sink) else None
             problem = replace(problem, grid=grid, sink=sink)
@@ -128,9 +128,8 @@ def measure(
         phased = config.disabled_until_timestep is not None
         cell = Cell(model.name, (model.log.phase or PHASES[-1]) if phased else ALL_STEPS, layer)
         sample = problem.sample_rows(rows)
-        layout = (
-            model.layout if model.layout and model.layout.tokens == problem.k.shape[1] else None
-        )
+        layout = model.state.layout
+        layout = layout if layout and layout.tokens == problem.k.shape[1] else None
         reference, work = problem.reference(sample), Local(problem, layout=layout)
         for name in names(cell):
             try:
