@@ -15,6 +15,7 @@ from fovea._captures import tokens
 from fovea._captures.selection import Selection, take_heads
 from fovea._checks import FLOATS
 from fovea._measure.problem import Problem
+from fovea._sparse import _sinks
 from fovea.config import _values
 
 CAPTURE_FORMAT = "fovea-capture"
@@ -155,7 +156,7 @@ def save_capture(path: Path, layers: Mapping[int, Problem], about: Mapping[str, 
         if problem.grid:
             metadata[prefix + "grid"] = "x".join(map(str, problem.grid))
         if problem.sink:
-            metadata[prefix + "sink"] = ":".join(map(str, problem.sink))
+            metadata[prefix + "sink"] = _sinks.spell(problem.sink)
     _save(path, tensors, metadata)
 
 

@@ -6,9 +6,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-import torch
-
-from fovea._measure.problem import Grid, Problem, Span
+from fovea._measure.problem import Grid, Problem
+from fovea._sparse import _sinks
 from fovea.config._values import Number, parse
 
 
@@ -23,15 +22,18 @@ def parse_grid(text: str, where: str) -> Grid:
     return frames, rows, columns
 
 
-def _parse_sink(text: str, where: str) -> Span | None:
-    """None for an empty range."""
-    match = re.fullmatch(r"\s*([0-9]{1,9})\s*:\s*([0-9]{1,9})\s*", text)
-    if not match or int(match[1]) > int(match[2]):
+def _parse_sink(text: str, where: str) -> _sinks.Sink:
+    """Without its empty ranges."""
+    span = r"\s*[0-9]{1,9}\s*:\s*[0-9]{1,9}\s*"
+    is_spelt = re.fullmatch(f"{span}(,{span})*", text)
+    edges = [int(edge) for edge in re.split("[:,]", text)] if is_spelt else []
+    if not edges or edges != sorted(edges):
         raise ValueError(
-            f"{where} is {text!r:.40}; use START:STOP, such as 0:1 for the first token"
+            f"{where} is {text!r:.40}; use START:STOP, such as 0:1 for the first token, "
+            "or several ascending ranges with commas"
         )
-    start, stop = map(int, match.groups())
-    return (start, stop) if start < stop else None
+    ranges = tuple((a, b) for a, b in zip(edges[::2], edges[1::2], strict=True) if a < b)
+    return ranges[0] if len(ranges) == 1 else ranges or None
 
 
 def _parse_causal(text: str, where: str) -> bool:
@@ -51,14 +53,14 @@ PARSERS: Mapping[str, Callable[[str, str], Any]] = {
 
 def check(problem: Problem) -> None:
     """Refuses a grid and a sink that do not account for the queries."""
-    tokens = problem.q.shape[1]
-    start, stop = problem.sink or (0, 0)
-    if stop > tokens:
-        raise ValueError(f"the sink is {start}:{stop}, but q has {tokens:,} tokens")
-    if (grid := problem.grid) and math.prod(grid) + stop - start != tokens:
+    tokens, sink = problem.q.shape[1], problem.sink
+    if any(stop > tokens for _, stop in _sinks.ranges(sink)):
+        raise ValueError(f"the sink is {_sinks.spell(sink):.80}, but q has {tokens:,} tokens")
+    if (grid := problem.grid) and math.prod(grid) + _sinks.count(sink) != tokens:
         raise ValueError(
             f"the grid {'x'.join(map(str, grid))} has {math.prod(grid):,} tokens and the "
-            f"sink {stop - start:,}, but q has {tokens:,}; correct them with --grid and --sink"
+            f"sink {_sinks.count(sink):,}, but q has {tokens:,}; "
+            "correct them with --grid and --sink"
         )
 
 
@@ -66,11 +68,10 @@ def without_sink(problem: Problem) -> Problem:
     """`problem` with the sink's tokens taken out of Q, K, V and the mask."""
     if problem.sink is None:
         return problem
-    (start, stop), tokens = problem.sink, problem.q.shape[1]
-    if not stop - start < tokens == problem.k.shape[1]:
+    tokens = problem.q.shape[1]
+    if not _sinks.count(problem.sink) < tokens == problem.k.shape[1]:
         raise ValueError("--drop-sink needs as many keys as queries, and tokens outside the sink")
-    kept = torch.arange(tokens - (stop - start), device=problem.q.device)
-    kept[start:] += stop - start
+    kept = _sinks.outside(problem.sink, tokens, problem.q.device)
     q, k, v = (tensor[:, kept] for tensor in (problem.q, problem.k, problem.v))
     mask = problem.mask
     for axis in (-2, -1):

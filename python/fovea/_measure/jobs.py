@@ -37,7 +37,9 @@ class Job:
     def sparse(self) -> Method | None:
         method = self.mode.method(self.settings)
         if method and method._takes_sink:
-            return replace(method, sink=self.problem.sink)  # type: ignore[type-var]
+            # It may take fewer ranges than the problem has.
+            fitted: Any = method._fit(self.problem.grid, self.problem.sink, ())[0]
+            return replace(method, sink=fitted.sink)  # type: ignore[type-var]
         return method
 
     @cached_property

@@ -14,17 +14,18 @@ import torch
 from fovea import Clustered, Config, Sage, Sol, accelerate
 from fovea._measure.problem import Problem, accuracy
 from fovea._pretrained.pipeline import Pipeline
-from fovea._sparse import _sinks
 from fovea.config import Override
+from fovea.config._phases import Phases
 from fovea.config._policy import Setting
 from fovea.config._sections import PHASES
+from fovea.integrations._layout import TokenLayout
 from fovea.integrations._runtime.choice import timed
 from fovea.integrations._runtime.local import Local
 from fovea.integrations._runtime.schedule import Schedule
 from fovea.integrations._runtime.site import Site
 
 EXACT = "exact"
-#: The one phase of a model whose timestep fovea cannot read.
+#: The one phase of a model without an adapter, or a ControlNet. It gets no sparse setting.
 ALL_STEPS = "all"
 _TAUS = (0, 0.5, 1, 1.5, 2)
 _DENSITIES = (0.05, 0.1, 0.15, 0.25, 0.35, 0.5)
@@ -51,14 +52,14 @@ _CHECKS = 3
 class Goal:
     max_error: float
     #: None for a model that can have no phases, and no sparse attention.
-    cutoff: float | None
+    phases: Phases | None
     rows: int
 
     def __post_init__(self) -> None:
         if not 0 < self.max_error < math.inf:
             raise ValueError(f"--max-error is {self.max_error}; use a number above 0, such as 0.05")
-        if self.cutoff is not None and not 0 < self.cutoff <= 1:
-            raise ValueError(f"--cutoff is {self.cutoff}; use a timestep above 0 and at most 1")
+        if (cutoff := self.phases and self.phases.cutoff) is not None and not 0 < cutoff <= 1:
+            raise ValueError(f"--cutoff is {cutoff}; use a timestep above 0 and at most 1")
 
 
 class Cell(NamedTuple):
@@ -83,6 +84,13 @@ class Measurement:
 Table = dict[Cell, dict[str, Measurement]]
 
 
+def _layout(model: Schedule, problem: Problem) -> TokenLayout | None:
+    """That of a call's keys, if it is known."""
+    keys = problem.k.shape[1]
+    layout = model.state.layout and model.state.layout._cut_to(keys)
+    return layout if layout and layout.tokens == keys else None
+
+
 @contextmanager
 def observing(
     pipe: Any, config: Config, see: Callable[[Schedule, int, Problem], None]
@@ -90,16 +98,14 @@ def observing(
     """Accelerates `pipe`, and shows `see` the layer and the inputs of each self-attention."""
 
     def relay(model: Schedule, site: Site, problem: Problem) -> None:
-        if (layout := model.state.layout) is not None and layout.tokens == problem.q.shape[1]:
-            sink = _sinks.hull(layout.sink)  # A problem has one range, and a grid of all the rest.
-            grid = layout.grid if _sinks.count(sink) == _sinks.count(layout.sink) else None
-            problem = replace(problem, grid=grid, sink=sink)
+        if (layout := _layout(model, problem)) and layout.tokens == problem.q.shape[1]:
+            problem = replace(problem, grid=layout.grid, sink=layout.sink)
         see(model, site.place.layer or 0, problem)
 
     with accelerate(pipe, config) as handle:
         models = [each.schedule for each in handle._transformers]
         for model in models:
-            model.needs_grid = True
+            model.needs_grid = model.needs_conditions = True
             for site in model.every_site:
                 site.observer = partial(relay, model) if site.place.role == "self" else None
         yield models
@@ -125,13 +131,12 @@ def measure(
     table: Table = defaultdict(lambda: defaultdict(Measurement))
 
     def see(model: Schedule, layer: int, problem: Problem) -> None:
-        phased = config.disabled_until_timestep is not None
-        cell = Cell(model.name, (model.log.phase or PHASES[-1]) if phased else ALL_STEPS, layer)
-        sample = problem.sample_rows(rows)
-        layout = model.state.layout
-        layout = layout if layout and layout.tokens == problem.k.shape[1] else None
-        reference, work = problem.reference(sample), Local(problem, layout=layout)
+        cell = Cell(model.name, model.log.phase or ALL_STEPS, layer)
+        sample, layout = problem.sample_rows(rows), _layout(model, problem)
+        reference = problem.reference(sample)
         for name in names(cell):
+            is_gridless = (method := SETTINGS[name].sparse) and not method._reads_tokens
+            work = Local(problem, layout=layout._gridless if layout and is_gridless else layout)
             try:
                 choice = work.choose(SETTINGS[name])
             except (NotImplementedError, ValueError):
@@ -173,7 +178,14 @@ def fastest(table: Table, bound: float) -> dict[Cell, str]:
     }
 
 
-def to_config(chosen: Mapping[Cell, str], cutoff: float | None, kernel: str = "auto") -> Config:
+def _parted(config: Config, phases: Phases, *overrides: Override) -> Config:
+    steps = phases.dense_steps if phases.dense_steps or phases.cutoff is None else None
+    return replace(
+        config, dense_steps=steps, disabled_until_timestep=phases.cutoff, overrides=overrides
+    )
+
+
+def to_config(chosen: Mapping[Cell, str], phases: Phases | None, kernel: str = "auto") -> Config:
     """What is not chosen stays exact."""
     layers = defaultdict(list)
     for cell, name in chosen.items():
@@ -189,24 +201,26 @@ def to_config(chosen: Mapping[Cell, str], cutoff: float | None, kernel: str = "a
         )
         for (transformer, phase, name), each in layers.items()
     ]
-    return Config(
-        disabled_until_timestep=cutoff if overrides else None, kernel=kernel, overrides=overrides
-    )
+    if phases and overrides:
+        return _parted(Config(kernel=kernel), phases, *overrides)
+    return Config(kernel=kernel, overrides=overrides)
 
 
 def search(pipeline: Pipeline, goal: Goal) -> tuple[Table, dict[Cell, str], Table]:
     """All that was measured, the choices, and their errors on another seed."""
-    names = [name for name, setting in SETTINGS.items() if goal.cutoff or not setting.sparse]
+
+    def names(chosen: Mapping[Cell, str], cell: Cell) -> list[str]:
+        if chosen:
+            return [chosen[cell]]
+        is_dense = cell.phase == ALL_STEPS
+        return [name for name, setting in SETTINGS.items() if not (is_dense and setting.sparse)]
 
     def generate(label: str, seed: int, chosen: Mapping[Cell, str]) -> Table:
-        config = to_config(chosen, goal.cutoff, "fovea")
-        if goal.cutoff:  # An override that changes nothing, so that each model knows its phase.
-            overrides = (*config.overrides, Override(phase=PHASES[0]))
-            config = replace(config, disabled_until_timestep=goal.cutoff, overrides=overrides)
+        config = to_config(chosen, goal.phases, "fovea")
+        if goal.phases:  # An override that changes nothing, so that each model knows its phase.
+            config = _parted(config, goal.phases, *config.overrides, Override(phase=PHASES[0]))
         run = partial(pipeline.run, label, seed_offset=seed, output_type="latent")
-        return measure(
-            pipeline.pipe, run, config, goal.rows, lambda cell: [chosen[cell]] if chosen else names
-        )
+        return measure(pipeline.pipe, run, config, goal.rows, partial(names, chosen))
 
     table = generate("measuring", 0, {})
     if not table:

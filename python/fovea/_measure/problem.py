@@ -8,12 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fovea._sparse import _sinks
 from fovea._torch import stock_sdpa
 
 #: Frames, rows and columns.
 Grid = tuple[int, int, int]
-#: The start and stop of a range of tokens.
-Span = tuple[int, int]
 
 #: The most float64 scores that the reference holds at once (128 MiB).
 _MAX_SCORES = 2**24
@@ -31,7 +30,7 @@ class Problem:
     causal: bool = False
     #: For the sparse modes: where the tokens lie, and those, such as text, that lie outside.
     grid: Grid | None = None
-    sink: Span | None = None
+    sink: _sinks.Sink = None
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -153,5 +152,5 @@ def shape_label(shape: dict[str, Any]) -> str:
     if shape["grid"]:
         flags.append("grid " + "x".join(map(str, shape["grid"])))
     if shape["sink"]:
-        flags.append("sink " + ":".join(map(str, shape["sink"])))
+        flags.append("sink " + _sinks.spell(_sinks.to_sink(shape["sink"])))
     return ", ".join([f"batch {shape['batch']}", tokens, heads, shape["dtype"], *flags])

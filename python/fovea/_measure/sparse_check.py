@@ -9,6 +9,7 @@ from torch import Tensor
 from fovea._measure.jobs import BLOCK, Job
 from fovea._measure.modes import ROUTERS
 from fovea._measure.problem import Grid, Problem
+from fovea._sparse import _sinks
 
 _TILE_SIDE = 4
 #: The most queries that clustered attention takes its mean query from.
@@ -78,8 +79,8 @@ def _mean_queries(problem: Problem) -> Tensor:
     q, kv_heads = problem.q, problem.k.shape[2]
     tokens = torch.arange(q.shape[1], device=q.device)
     if problem.sink and q.shape[1] == problem.k.shape[1]:
-        start, stop = problem.sink
-        tokens = torch.cat([tokens[:start], tokens[stop:]])[(start - stop) % BLOCK :]
+        others = _sinks.outside(problem.sink, len(tokens), q.device)
+        tokens = others[-_sinks.count(problem.sink) % BLOCK :]
     count = min(len(tokens), _SAMPLES)
     i = torch.arange(count, device=q.device)
     jitter = i * 0x9E3779B9 % 2**32 * len(tokens) >> 32

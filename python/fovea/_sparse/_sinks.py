@@ -3,6 +3,8 @@
 import itertools
 from typing import Any
 
+import torch
+
 from fovea._checks import to_ints, wrong_type
 
 #: A start and a stop.
@@ -31,6 +33,18 @@ def ranges(sink: tuple[Any, ...] | None) -> tuple[Range, ...]:
 def count(sink: Sink) -> int:
     """Of its tokens."""
     return sum(stop - start for start, stop in ranges(sink))
+
+
+def spell(sink: Sink) -> str:
+    """Such as "0:5,70:75"."""
+    return ",".join(f"{start}:{stop}" for start, stop in ranges(sink))
+
+
+def outside(sink: Sink, tokens: int, device: torch.device) -> torch.Tensor:
+    """The numbers of the other tokens."""
+    edges = [0, *itertools.chain(*ranges(sink)), tokens]
+    gaps = zip(edges[::2], edges[1::2], strict=True)
+    return torch.cat([torch.arange(start, stop, device=device) for start, stop in gaps])
 
 
 def cover(sink: Sink, most: int) -> tuple[Range, ...]:

@@ -62,6 +62,7 @@ _FORMS = {
     "kv_heads": _Form("N", min=1),
     "allow": _Form("NAMES"),
     "max_error": _Form("E"),
+    "dense_steps": _Form("N"),
     "cutoff": _Form("T"),
     # The sparse modes' settings.
     "sparsity": _Form("X", "VSA and SLA: the share of blocks left out, from 0 to 1."),

@@ -14,6 +14,9 @@ from fovea._measure.workloads import Workload
 from fovea._pretrained.pipeline import Request, libraries
 from fovea.cli import options
 from fovea.cli.tune_model import tune_model
+from fovea.config import _values
+from fovea.config._phases import Phases
+from fovea.config._policy import AUTO_DENSE_STEPS
 from fovea.tuning._shape import Shape, describe
 
 _METHODS: dict[str, str | Sage] = {
@@ -41,7 +44,8 @@ def tune(
     quick: bool = False,
     max_error: float | None = None,
     output: Path | None = None,
-    cutoff: float = 0.6,
+    dense_steps: str | None = None,
+    cutoff: float | None = None,
     rows: int = 256,
     prompt: str | None = None,
     label: int | None = None,
@@ -70,7 +74,9 @@ def tune(
         quick: Time each candidate for 0.2 s instead of 1.5 s.
         max_error: Write MODEL's fastest config within this relative error.
         output: For MODEL. By default, fovea.yaml.
-        cutoff: For MODEL: the timestep between the two phases.
+        dense_steps: For MODEL: the steps of the early phase, such as 2 or 20%. The default is that
+            of the preset fast, unless you give --cutoff.
+        cutoff: For MODEL: the early phase also lasts until the timestep falls below this.
         rows: For MODEL: query rows to check; 0 is all.
         prompt: For MODEL: one like your own.
     """
@@ -78,7 +84,7 @@ def tune(
     if max_error is not None:
         if len(names) != 1 or any((shape, keys, kv_heads, causal, mask, allow, quick)):
             raise ValueError("--max-error takes one MODEL, and none of the options for shapes")
-        goal = Goal(max_error, cutoff, rows)
+        goal = Goal(max_error, _phases(dense_steps, cutoff), rows)
         asked = (prompt or None, image, options.parse_size(size), frames, steps, seed, label)
         request = Request(names[0], devices.choose(device), dtype.as_torch(), offload, *asked)
         with libraries("tune"):
@@ -86,7 +92,7 @@ def tune(
         return
     is_model = any("/" in name or Path(name, "model_index.json").is_file() for name in names)
     for_a_model = (output, prompt, image, size, frames, steps, seed, offload, label is not None)
-    if is_model or any(for_a_model):
+    if is_model or any(for_a_model) or (dense_steps, cutoff) != (None, None):
         raise ValueError("tuning a MODEL needs --max-error, such as --max-error 0.05")
     if not shape and (keys or kv_heads or causal):
         raise ValueError("--keys, --kv-heads and --causal describe a --shape; give one")
@@ -124,6 +130,12 @@ def tune(
         print(_display.to_json(report))
     _check(report["shapes"])
     _display.note(f"saved in {report['cache']}")
+
+
+def _phases(dense_steps: str | None, cutoff: float | None) -> Phases:
+    if dense_steps is not None:
+        return Phases(_values.steps("--dense-steps", dense_steps), cutoff)
+    return Phases(AUTO_DENSE_STEPS if cutoff is None else 0, cutoff)
 
 
 def _parse_shape(text: str, keys: int | None, kv_heads: int | None, *, causal: bool) -> Shape:

@@ -40,13 +40,14 @@ def tune_model(request: Request, goal: Goal, output: Path, *, as_json: bool) -> 
         )
     if not layer_search.can_be_sparse(pipeline.pipe):
         _display.note(f"fovea has no adapter for {pipeline.name}, so only dense settings are tried")
-        goal = replace(goal, cutoff=None)
+        goal = replace(goal, phases=None)
     table, chosen, checked = layer_search.search(pipeline, goal)
     report: Json = {
         **reports.header("fovea-tune-model", pipeline.device),
         "model": pipeline.name,
         "max_error": goal.max_error,
-        "cutoff": goal.cutoff,
+        "dense_steps": goal.phases and goal.phases.dense_steps,
+        "cutoff": goal.phases and goal.phases.cutoff,
         "config": str(output),
         "cells": [_describe(cell, name, table, checked) for cell, name in chosen.items()],
     }
@@ -58,10 +59,10 @@ def tune_model(request: Request, goal: Goal, output: Path, *, as_json: bool) -> 
     from fovea._measure.charts import heat_map  # matplotlib is slow to import.
 
     with files:
-        layer_search.to_config(chosen, goal.cutoff).save(files.lasting_draft(output))
+        layer_search.to_config(chosen, goal.phases).save(files.lasting_draft(output))
         heat_map.draw(report, files.draft(chart))
     _display.show(report, _print, as_json=as_json)
-    if goal.cutoff and (missing := set(PHASES) - {cell.phase for cell in chosen}):
+    if goal.phases and (missing := set(PHASES) - {cell.phase for cell in chosen}):
         _display.note(f"no step was in the {missing.pop()} phase, so it stays exact (see --steps)")
     _display.note(f"wrote {output} and {chart}")
 

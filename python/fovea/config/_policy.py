@@ -18,7 +18,7 @@ from fovea.config._sections import Override
 # What "auto" takes for weights that were not trained to be sparse.
 _AUTO_METHOD = Clustered(0.15)
 _AUTO_DENSE_LAYERS = (0,)
-_AUTO_DENSE_STEPS = 0.2
+AUTO_DENSE_STEPS = 0.2
 # Ordering and routing take time in proportion to the length, so short sequences gain nothing.
 _AUTO_MIN_TOKENS = 8192
 # Without an adapter, only its length tells attention over the picture from that over a prompt.
@@ -232,7 +232,7 @@ class Policy:
             self._remark = f"dense: fovea has no adapter for a {traits.kind}"
             return None
         if config.dense_steps is None and self._cutoff is None:
-            self._dense_steps = _AUTO_DENSE_STEPS
+            self._dense_steps = AUTO_DENSE_STEPS
         if (trained := traits.trained_method()) is not None:
             return trained
         if config.dense_layers is None:

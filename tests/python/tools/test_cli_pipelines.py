@@ -13,12 +13,14 @@ import torch
 
 import fovea
 from fovea import Config, Sage
-from fovea._captures.tensor_file import TensorFile
+from fovea._captures.tensor_file import TensorFile, save_capture
 from fovea._measure import layer_search
 from fovea.cli import generate
+from fovea.config._phases import Phases
+from fovea.integrations._runtime import local
 from fovea.integrations._runtime.site import Site
 
-from ..support import models, reference
+from ..support import adapted, models, reference
 from ..support.models import kernels_fixture, kinds, prefer_fixture, saved_fixture  # noqa: F401
 from ..support.modes import error
 
@@ -242,6 +244,56 @@ def test_tuned_config_keeps_to_the_error_on_another_seed(cli, saved, monkeypatch
     assert max(errors["cross"]) < 0.005
 
 
+@pytest.mark.usefixtures("ideal_timing")
+@pytest.mark.parametrize(
+    ("flags", "steps", "cutoff", "early"),
+    [((), 0.2, None, 1), (("--cutoff", 0.4), None, 0.4, 3), (("--dense-steps", 2), 2, None, 2)],
+)
+def test_tuned_phases(cli, saved, monkeypatch, flags, steps, cutoff, early):
+    tables, measure = [], layer_search.measure
+    few = {name: layer_search.SETTINGS[name] for name in ("exact", "8bit")}
+    monkeypatch.setattr(layer_search, "SETTINGS", few)
+    monkeypatch.setattr(
+        layer_search, "measure", lambda *x: tables.append(measure(*x)) or tables[-1]
+    )
+    monkeypatch.setattr("fovea._measure.charts.heat_map.draw", lambda *_: None)
+    cli.ok("tune", saved("flux"), *PICTURE, "--steps", 4, "--max-error", 0.5, *flags)
+    config = Config.load("fovea.yaml")
+    assert (config.dense_steps, config.disabled_until_timestep) == (steps, cutoff)
+    calls = {cell.phase: len(entries["exact"].timers) for cell, entries in tables[0].items()}
+    assert calls == {"early": early, "late": 4 - early}
+
+
+@pytest.mark.parametrize("name", ["framepack", "vace"])
+def test_layers_are_recorded_and_measured_as_they_run(name, monkeypatch):
+    """Framepack's text and earlier frames lie on both sides of its video. VACE has conditions."""
+    model, given = adapted.model(name), adapted.arguments(name)
+    setting, seen = "clustered0.15", []
+    attention = local.attention
+
+    def see(*args, **options):
+        seen.extend([options["sparse"].sink] if options.get("sparse") else [])
+        return attention(*args, **options)
+
+    def run():
+        adapted.forward(model, given)
+
+    monkeypatch.setattr(local, "attention", see)
+    with fovea.accelerate(model, Config(sparse="clustered", kernel="fovea")):
+        run()
+    sinks, problems = seen[:], []
+    seen.clear()
+    layer_search.measure(model, run, Config(kernel="sdpa"), 8, lambda _: [setting])
+    assert seen == sinks
+    assert all(sinks)
+    with layer_search.observing(model, Config(kernel="sdpa"), lambda *x: problems.append(x[-1])):
+        run()
+    save_capture(path := Path("capture.safetensors"), {0: problems[0]}, {})
+    stored = TensorFile(path).load(0)
+    assert stored.sink == (None if name == "vace" else sinks[0])
+    assert (stored.grid is not None) == (name == "vace")
+
+
 def test_each_layer_gets_the_least_density_within_the_error(tmp_path):
     def trials(need, noise):
         """The error falls as the density grows. One call's time is mostly noise."""
@@ -254,7 +306,7 @@ def test_each_layer_gets_the_least_density_within_the_error(tmp_path):
 
     layers = [trials(0.1, 3), trials(0.25, 0), trials(0.5, 0), trials(0.9, 0), trials(0.1, 0)]
     table = {layer_search.Cell("transformer", "late", i): each for i, each in enumerate(layers)}
-    layer_search.to_config(layer_search.fastest(table, 0.05), 0.6).save(tmp_path / "a.yaml")
+    layer_search.to_config(layer_search.fastest(table, 0.05), Phases(0.2)).save(tmp_path / "a.yaml")
     assert [(each.layers, each.sparse) for each in Config.load(tmp_path / "a.yaml").overrides] == [
         ((0, 4), fovea.Clustered(0.1)),
         ((1,), fovea.Clustered(0.25)),

@@ -112,6 +112,21 @@ def test_sink(cli):
     assert (layer["skipped"], layer["queries"]) == ([], TOKENS)
 
 
+def test_sink_on_both_sides_of_the_grid(cli):
+    tensors = inputs(TOKENS + 12)
+    file = write(tensors, {"grid": "3x10x18", "sink": f"0:5, {TOKENS + 5}:{TOKENS + 12}"})
+    (layer,) = cli.ok("run", file, "-m", "sol,clustered", "-o", "out", "--json").json()["layers"]
+    assert layer["sink"] == [[0, 5], [TOKENS + 5, TOKENS + 12]]
+    assert layer["results"][-1]["density"] < 0.6
+    sink = [*range(5), *range(-7, 0)]
+    assert error(load_file("out")["out"][:, sink], in_float64(**tensors)[:, sink]) < 0.005
+    assert "sink 0:5,545:552" in cli.ok("run", file, "-m", "exact").out
+    cli.ok("run", file, "--drop-sink", "-m", "exact", "-o", "out")
+    expected = in_float64(*(tensor[:, 5:-7] for tensor in tensors.values()))
+    assert error(load_file("out")["out"], expected) < 0.005
+    cli.refuses("run", file, "--sink", "0:5,3:9", saying="ascending")
+
+
 @pytest.mark.parametrize("shape", [(70,), (1, 1, 70, 70), (2, 70, 1)])
 def test_dropped_sink_leaves_the_mask_too(cli, shape):
     tensors, kept = inputs(70), [*range(3), *range(9, 70)]

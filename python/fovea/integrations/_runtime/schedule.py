@@ -71,6 +71,10 @@ class Schedule:
         clock.counts_steps |= bool(policy.routers or (policy.phases and policy.phases.dense_steps))
         #: Whether the layout must have its grid, even at the price of waiting for the device.
         self.needs_grid = any(method._needs_grid for method in policy.methods)
+        #: Likewise its conditions.
+        self.needs_conditions = bool(policy.routers) or any(
+            method._takes_sink and not method._reads_tokens for method in policy.methods
+        )
         self.state = State(policy.phase(Moment()), False, None, {}, False)
         #: The last forwards that needed gradients: the numbers of their autograd nodes, and more.
         self._recorded: deque[tuple[range, State]] = deque(maxlen=_REMEMBERED)
@@ -189,10 +193,7 @@ class Schedule:
         """With what only the device knows, if a method would use it."""
         if self.needs_grid and layout.grid is None:
             layout = replace(layout, grid=self.adapter.read_grid(inputs))
-        takes_conditions = self.policy.routers or any(
-            method._takes_sink and not method._reads_tokens for method in self.policy.methods
-        )
-        if takes_conditions and layout.tokens >= self.policy.min_tokens:
+        if self.needs_conditions and layout.tokens >= self.policy.min_tokens:
             more = self.adapter.read_conditions(inputs)
             layout = replace(layout, conditions=(*layout.conditions, *more))
         return layout
