@@ -58,7 +58,7 @@ class Goal:
     def __post_init__(self) -> None:
         if not 0 < self.max_error < math.inf:
             raise ValueError(f"--max-error is {self.max_error}; use a number above 0, such as 0.05")
-        if (cutoff := self.phases and self.phases.cutoff) is not None and not 0 < cutoff <= 1:
+        if self.phases and (cutoff := self.phases.cutoff) is not None and not 0 < cutoff <= 1:
             raise ValueError(f"--cutoff is {cutoff}; use a timestep above 0 and at most 1")
 
 

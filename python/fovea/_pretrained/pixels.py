@@ -33,7 +33,8 @@ def _sheet(pictures: Tensor) -> Tensor:
     count, height, width, channels = pictures.shape
     columns = math.ceil(math.sqrt(count))
     filled = torch.cat((pictures, pictures.new_zeros(-count % columns, height, width, channels)))
-    return filled.unflatten(0, (-1, columns)).transpose(1, 2).reshape(-1, columns * width, channels)
+    rows = filled.view(-1, columns, height, width, channels)
+    return rows.transpose(1, 2).reshape(-1, columns * width, channels)
 
 
 def check_writer(path: Path, *, is_video: bool) -> None:

@@ -37,7 +37,7 @@ def add_gates(model: nn.Module, sparse: Vsa | None = None) -> list[nn.Parameter]
         method = adapter.trained_method() if adapter.is_trained_sparse() else Vsa()
     gates = adapter.load_gates() or adapter.zero_gates()
     adapter.keep_gates(gates, method)
-    return [x.requires_grad_() for gate in gates.values() for x in gate.parameters()]
+    return [x for gate in gates.values() for x in gate.requires_grad_().parameters()]
 
 
 def save_gates(model: nn.Module, path: str | os.PathLike[str]) -> None:

@@ -264,9 +264,9 @@ def test_tuned_phases(cli, saved, monkeypatch, flags, steps, cutoff, early):
     assert calls == {"early": early, "late": 4 - early}
 
 
-@pytest.mark.parametrize("name", ["framepack", "vace"])
+@pytest.mark.parametrize("name", ["flux-kontext", "framepack", "vace"])
 def test_layers_are_recorded_and_measured_as_they_run(name, monkeypatch):
-    """Framepack's text and earlier frames lie on both sides of its video. VACE has conditions."""
+    """FLUX's text and references lie on both sides of its picture. The others have conditions."""
     model, given = adapted.model(name), adapted.arguments(name)
     setting, seen = "clustered0.15", []
     attention = local.attention
@@ -290,8 +290,9 @@ def test_layers_are_recorded_and_measured_as_they_run(name, monkeypatch):
         run()
     save_capture(path := Path("capture.safetensors"), {0: problems[0]}, {})
     stored = TensorFile(path).load(0)
-    assert stored.sink == (None if name == "vace" else sinks[0])
-    assert (stored.grid is not None) == (name == "vace")
+    assert len(sinks[0]) == 2
+    assert stored.sink == {"framepack": sinks[0][-1], "vace": None}.get(name, sinks[0])
+    assert (stored.grid is None) == (name == "framepack")
 
 
 def test_each_layer_gets_the_least_density_within_the_error(tmp_path):

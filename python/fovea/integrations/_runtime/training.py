@@ -145,8 +145,9 @@ def _why_no_call(problem: Problem) -> str | None:
 @_torch.constant_result
 def _asks_for_math() -> bool:
     flags = torch.backends.cuda
-    fused = flags.flash_sdp_enabled, flags.mem_efficient_sdp_enabled, flags.cudnn_sdp_enabled
-    return not any(is_enabled() for is_enabled in fused)
+    return not (
+        flags.flash_sdp_enabled() or flags.mem_efficient_sdp_enabled() or flags.cudnn_sdp_enabled()
+    )
 
 
 def _race(problem: Problem) -> tuple[bool, str]:

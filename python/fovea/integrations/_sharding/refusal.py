@@ -23,5 +23,5 @@ class _Refusal(torch.autograd.Function):
 def without_gradient(result: Tensor, source: Tensor, axis: str) -> Tensor:
     """`result`, which a collective made from `source`. A backward pass through it raises."""
     if torch.is_grad_enabled() and source.requires_grad:
-        result = _Refusal.apply(result.detach(), source, axis)  # type: ignore[no-untyped-call]
+        result = _Refusal.apply(result.detach(), source, axis)
     return result
