@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fovea import _launch, _ops, _torch
 from fovea._call import Call
-from fovea._key_bias import has_key_bias, is_key_mask, level
+from fovea._key_bias import Leveled, is_key_mask, key_mask_of
 from fovea._sparse import BlockSparse
 
 #: The tensors of a call that can get a gradient.
@@ -172,14 +172,19 @@ _forward_operator = _ops.define(
 def record(*arguments: Any) -> tuple[Tensor, Tensor | None]:
     """The operator `attention`, where autograd records it."""
     *flat, dtype, return_lse = arguments
-    call, shift = Call.unflatten(*flat), None
-    if has_key_bias(call):
-        call, shift = level(call)
-        flat = list(call.flatten())
-    out, lse, _, _ = _forward_operator(*flat, dtype, return_lse)
+    call, leveled = Call.unflatten(*flat), None
+    mask = key_mask_of(call) if "sparse" not in call.options or _keeps_routes(call) else None
+    if mask is not None and not mask.is_floating_point():
+        # A copy, as in PyTorch, so that the caller may reuse a mask, or make it in inference mode.
+        # It is not expanded, since hooks that offload what is saved would fill those axes.
+        call = call.replace(mask=mask.clone()[:, None, None])
+    elif mask is not None and not mask.requires_grad:
+        leveled = Leveled(call, mask)
+        call = leveled.call
+    out, lse, _, _ = _forward_operator(*call.flatten(), dtype, return_lse)
     if not return_lse:
         return out, None
-    return out, lse if shift is None else lse + shift
+    return out, lse if leveled is None else leveled.restore(lse)
 
 
 def why_no_backward(call: Call) -> str | None:

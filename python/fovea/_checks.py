@@ -46,10 +46,18 @@ def to_view(name: str, value: object, dtypes: tuple[torch.dtype, ...]) -> Tensor
         raise TypeError(f"{name} is a {kind} tensor; use a dense one")
     if not (value.is_cuda or value.is_cpu):
         raise ValueError(f"{name} is on the {value.device} device; use cpu or cuda")
-    # PyTorch would drop the tangent without a word.
-    if _torch.has_tangent(value):
-        raise NotImplementedError(f"{name} has a forward gradient; fovea has only a backward pass")
+    if _torch.is_differentiated_by_transform(value):
+        raise NotImplementedError(
+            f"{name} is differentiated by torch.func; fovea has gradients only for torch.autograd"
+        )
+    check_no_tangent(name, value)
     return value
+
+
+def check_no_tangent(name: str, x: Tensor) -> None:
+    """PyTorch would drop it without a word."""
+    if _torch.has_tangent(x):
+        raise NotImplementedError(f"{name} has a forward gradient; fovea has only a backward pass")
 
 
 def check_storage(name: str, x: Tensor) -> None:

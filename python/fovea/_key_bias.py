@@ -8,11 +8,9 @@ from torch import Tensor
 
 from fovea._call import Call
 
-#: Past this bias an LSE is off by more than 1e-3.
-_LARGE = 2.0**14
-#: Past this one a bias is padding: it leaves a score only a few bits.
-_PADDING = 2.0**20
-#: Past this one fp32 drops the scores that are added to it, and the keys weigh alike.
+#: No scores make up for a gap this wide between two biases, so a wider one changes no weight.
+_GAP = 2.0**13
+#: Past this bias fp32 drops the scores that are added to it, and the keys weigh alike.
 _ABSORBING = 2.0**27
 
 
@@ -23,38 +21,53 @@ def is_key_mask(mask: Tensor) -> bool:
     )
 
 
-def has_key_bias(call: Call) -> bool:
-    """Whether `level` applies. C++ refuses wrong shapes, and sinks keep an LSE near themselves."""
+def key_mask_of(call: Call) -> Tensor | None:
+    """The call's key mask as [B or 1, Sk or 1]. Wrong shapes are left for C++ to refuse."""
     q, k, mask, lengths = map(call.tensors.get, ("q", "k", "mask", "kv_lengths"))
-    if q is None or k is None or mask is None or "sinks" in call.tensors:
-        return False
-    return (
-        mask.is_floating_point()
-        and q.dim() == k.dim() == 4
-        and 0 < mask.dim() <= 4
+    if q is None or k is None or mask is None or not 4 == q.dim() == k.dim() >= mask.dim():
+        return None
+    heads, tokens = (1, 2) if call.options.get("layout") == "HND" else (2, 1)
+    mask = mask[(None,) * (4 - mask.dim())]
+    scores = k.shape[0], q.shape[heads], q.shape[tokens], k.shape[tokens]
+    fits = (
+        all(size == 1 or size == whole for size, whole in zip(mask.shape, scores, strict=True))
         and mask.numel() > 0
         and is_key_mask(mask)
-        and mask.device == q.device
-        and (mask.dim() < 4 or mask.shape[0] == 1 or mask.shape[0] == q.shape[0])
-        and (lengths is None or (lengths.shape == q.shape[:1] and lengths.device == q.device))
+        and mask.device == k.device
+        and (lengths is None or (lengths.shape == k.shape[:1] and lengths.device == k.device))
     )
+    return mask[:, 0, 0] if fits else None
 
 
-def level(call: Call) -> tuple[Call, Tensor]:
-    """A call with the same softmax whose biases are small, and what to add to its LSE.
+class Leveled:
+    """A call with the same weights, whichever keys a query sees, but with biases near zero.
 
-    A query that sees only padding, in an entry that has other keys, gets an LSE that is merely low.
+    An entry's biases keep their order and their distances, but for gaps wider than `_GAP`.
     """
-    mask = call.tensors["mask"]
-    mask = mask[(None,) * (4 - mask.dim())]
-    bias = visible = mask[:, :1, :1].float()
-    if (lengths := call.tensors.get("kv_lengths")) is not None:
-        hidden = torch.arange(bias.shape[-1], device=bias.device) >= lengths[:, None, None, None]
-        visible = torch.where(hidden, -torch.inf, bias)
-    top = visible.detach().amax(-1, keepdim=True)
-    shift = torch.where(top.isfinite() & (top.abs() > _LARGE), top, 0)
-    q = call.q * (shift.abs() < _ABSORBING)
-    bias, visible = bias - shift, visible.detach() - shift
-    least = torch.where(visible > -_PADDING, visible, 0).amin(-1, keepdim=True)
-    bias = torch.where(bias.isfinite() & (bias <= -_PADDING), least - _LARGE / 2, bias)
-    return call.replace(q=q, mask=bias.expand(-1, *mask.shape[1:])), shift[..., 0]
+
+    def __init__(self, call: Call, key_mask: Tensor) -> None:
+        k, bias = call.tensors["k"], key_mask.double()
+        if (lengths := call.tensors.get("kv_lengths")) is not None:
+            hidden = torch.arange(bias.shape[1], device=bias.device) >= lengths[:, None]
+            bias = torch.where(hidden, -torch.inf, bias)
+        # Zero joins them and stays in its place, as must the sinks, which are near it.
+        ordered, order = torch.nn.functional.pad(bias, (0, 1)).sort()
+        gaps = ordered.diff(prepend=ordered[:, :1]).nan_to_num().clamp(max=_GAP)
+        self._levels = gaps.cumsum(1) - (gaps * (ordered <= 0)).sum(1, keepdim=True)
+        self._shifts = ordered - self._levels
+
+        is_finite = bias.isfinite()
+        leveled = torch.where(is_finite, self._levels.gather(1, order.argsort()[:, :-1]), bias)
+        counts = ~(is_finite & (bias.abs() >= _ABSORBING))[..., None]
+        self.call = call.replace(
+            k=k * counts.unsqueeze(1 if call.options.get("layout") == "HND" else 2),
+            mask=leveled.float()[:, None, None],
+        )
+
+    def restore(self, lse: Tensor) -> Tensor:
+        """The LSE under the given biases, from that of `call`."""
+        levels, shifts = (x.expand(lse.shape[0], -1) for x in (self._levels, self._shifts))
+        # An LSE lies among the levels of the keys that count for its row, which all moved alike.
+        bounds = lse.detach().flatten(1).double() + _GAP / 2
+        nearest = torch.searchsorted(levels.contiguous(), bounds.contiguous()) - 1
+        return lse + shifts.gather(1, nearest.clamp(min=0)).view_as(lse).float()

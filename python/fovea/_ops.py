@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fovea import _torch
 from fovea._call import SCHEMA, Call
-from fovea._checks import check_reach
+from fovea._checks import check_no_tangent, check_reach
 
 _Result = TypeVar("_Result")
 
@@ -104,10 +104,19 @@ def _register_gradient(name: str, operator: Any, gradient: _Rule) -> None:
     if isinstance(gradient, str):
         gradient = Gradient(_note_sizes, functools.partial(_refuse_each, gradient))
     if isinstance(gradient, Gradient):
-        save, backward = gradient
-        torch.library.register_autograd(operator, backward, setup_context=save, lib=library)
+        backward = functools.partial(_without_tangents, gradient.backward)
+        torch.library.register_autograd(
+            operator, backward, setup_context=gradient.save, lib=library
+        )
     else:
         library.impl(name, _torch.autograd_kernel(operator, gradient), "Autograd", with_keyset=True)
+
+
+def _without_tangents(backward: Callable[..., _Result], ctx: Any, *grads: object) -> _Result:
+    for grad in grads:
+        if isinstance(grad, Tensor):
+            check_no_tangent("the output's gradient", grad)
+    return backward(ctx, *grads)
 
 
 def _on_call(function: Callable[..., object]) -> Callable[..., object]:

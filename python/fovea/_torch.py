@@ -52,6 +52,20 @@ def has_tangent(x: Tensor) -> bool:
     return forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None
 
 
+def is_differentiated_by_transform(x: Tensor) -> bool:
+    """Whether `torch.func.grad` tracks it, or nested `jvp`s might, which hide outer tangents."""
+    if is_compiling() or not torch._C._are_functorch_transforms_active():
+        return False
+    functorch = torch._C._functorch
+    while functorch.is_batchedtensor(x):
+        x = functorch.get_unwrapped(x)
+    if not functorch.is_gradtrackingtensor(x):
+        return False
+    kinds = [level.key() for level in functorch.get_interpreter_stack()]
+    is_nested = len(kinds) > 1 and functorch.TransformType.Jvp in kinds
+    return is_nested or (x.requires_grad and torch.is_grad_enabled())
+
+
 def _is_traced(x: object) -> bool:
     """Whether it is what tracers put in the place of a plain tensor."""
     from torch._subclasses.fake_tensor import FakeTensor
@@ -87,6 +101,14 @@ def constant_result(function: _Function) -> _Function:
     marked: Any = function
     marked._dynamo_marked_constant = True
     return function
+
+
+@constant_result
+def asks_for_math() -> bool:
+    """Whether `sdpa_kernel` allows only the math kernel, which alone has second derivatives."""
+    flags = torch.backends.cuda
+    fused = flags.flash_sdp_enabled, flags.mem_efficient_sdp_enabled, flags.cudnn_sdp_enabled
+    return not any(is_enabled() for is_enabled in fused)
 
 
 def _requires_grad(argument: object) -> bool:

@@ -10,7 +10,7 @@ from fovea._call import describe
 from fovea._checks import check_tensor, to_ints, to_number
 from fovea._packed import paged_attention
 from fovea.compat import _alibi
-from fovea.compat._shared import to_host, to_int32
+from fovea.compat._shared import fold_learned_scale, to_host, to_int32
 
 #: The original's pages hold any multiple of this many tokens.
 _PAGE = 256
@@ -101,6 +101,7 @@ def flash_attn_func(
     Returns:
         The output, or with `return_attn_probs` (output, LSE [B,H,Sq], an empty tensor).
     """
+    q, softmax_scale = fold_learned_scale(q, softmax_scale)
     options = _options(dropout_p, softmax_scale, causal, window_size, softcap, return_attn_probs)
     if alibi_slopes is not None:
         return _with_probabilities(_alibi.dense(q, k, v, alibi_slopes, **options))
@@ -129,6 +130,7 @@ def flash_attn_varlen_func(
 
     With `block_table`, `k` and `v` are [pages, page size, Hkv, D].
     """
+    q, softmax_scale = fold_learned_scale(q, softmax_scale)
     options = _options(dropout_p, softmax_scale, causal, window_size, softcap, return_attn_probs)
     q_offsets = to_int32("cu_seqlens_q", cu_seqlens_q)
     k_offsets = to_int32("cu_seqlens_k", cu_seqlens_k)

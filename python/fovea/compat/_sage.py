@@ -11,25 +11,25 @@ from fovea._checks import MASKS, check_layout, check_tensor
 from fovea._packed import varlen_attention
 from fovea._sage import Sage
 from fovea.compat._kernels import has_kernel
-from fovea.compat._shared import to_host, to_int32, top_left_causal
+from fovea.compat._shared import fold_learned_scale, to_host, to_int32, top_left_causal
 
 # They choose among SageAttention's kernels, or ask for what is always on.
 _HINTS = ("qk_quant_gran", "pv_accum_dtype", "quantization_backend", "smooth_v", "enable_gqa")
 
 
-def _read_keywords(sm_scale: Any, /, scale: Any = None, **others: Any) -> Any:
-    """The scale. The originals drop extra keywords, though code written for SDPA relies on them."""
-    sm_scale, scale = to_host(sm_scale), to_host(scale)
+def _read_keywords(q: Tensor, sm_scale: Any, /, scale: Any = None, **others: Any) -> Any:
+    """Q and the scale. The originals drop extra keywords, though code for SDPA relies on them."""
     if sm_scale is None:
         sm_scale = scale
-    elif scale != sm_scale:
+    elif to_host(scale) != to_host(sm_scale):
         others["scale"] = scale
     for name, value in others.items():
         unused = value is None or (name == "dropout_p" and value == 0)
         # A warning would break the compiler's graph.
         if name not in _HINTS and not unused and not torch.compiler.is_compiling():
             warnings.warn(f"{name} has no effect here, as in SageAttention", stacklevel=1)
-    return sm_scale
+    q, sm_scale = fold_learned_scale(q, sm_scale)
+    return q, to_host(sm_scale)
 
 
 def _recipe(q: Tensor, pv: str, smooth_k: object) -> Sage | None:
@@ -59,7 +59,8 @@ def _dense(
     if attn_mask is not None:
         check_tensor("attn_mask", attn_mask, MASKS)
     check_layout("tensor_layout", layout)
-    quant, scale = _recipe(q, pv, smooth_k), _read_keywords(sm_scale, **kwargs)
+    quant = _recipe(q, pv, smooth_k)
+    q, scale = _read_keywords(q, sm_scale, **kwargs)
     run = top_left_causal if is_causal else attention
     options = {"quant": quant, "scale": scale, "return_lse": bool(return_lse)}
     return run(q, k, v, layout=layout, mask=attn_mask, **options)
@@ -171,6 +172,7 @@ def sageattn_varlen(
     `is_causal` aligns to the top left. A causal sequence with more queries than keys gives NaN.
     """
     q_offsets = to_int32("cu_seqlens_q", cu_seqlens_q)
+    q, scale = _read_keywords(q, sm_scale, **kwargs)
     out: Tensor = varlen_attention(
         q,
         k,
@@ -180,7 +182,7 @@ def sageattn_varlen(
         max_q_len=to_host(max_seqlen_q),
         max_kv_len=to_host(max_seqlen_k),
         quant=_recipe(q, "16bit", smooth_k),
-        scale=_read_keywords(sm_scale, **kwargs),
+        scale=scale,
         causal=bool(is_causal),
         # With as many keys as queries, the two alignments agree.
         kv_lengths=q_offsets.diff() if is_causal else None,

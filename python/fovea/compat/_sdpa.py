@@ -91,7 +91,7 @@ def _has_kernels(query: Tensor, key: Tensor, value: Tensor, mask: Any) -> bool:
     if not _records(query, key, value, mask):
         return True
     takes_mask = mask is None or (is_key_mask(mask) and not mask.requires_grad)
-    return takes_mask and why_no_kernel(*traits) is None
+    return takes_mask and not _torch.asks_for_math() and why_no_kernel(*traits) is None
 
 
 def _records(*tensors: Tensor | None) -> bool:

@@ -29,6 +29,15 @@ def to_host(number: Any) -> Any:
     return number.item() if isinstance(number, Tensor) else number
 
 
+def fold_learned_scale(q: Tensor, scale: Any) -> tuple[Tensor, Any]:
+    """A Q and a scale with the same scores. A scale that needs a gradient gets it through Q."""
+    if not (isinstance(scale, Tensor) and scale.requires_grad and torch.is_grad_enabled()):
+        return q, scale
+    check_tensor("q", q)
+    scale, number = scale.reshape(()), scale.item()
+    return (q * scale, 1.0) if number == 0 else (q * (scale / scale.detach()), number)
+
+
 def top_left_causal(
     q: Tensor, k: Tensor, v: Tensor, *, layout: str, mask: Tensor | None, **options: Any
 ) -> Any:

@@ -95,16 +95,45 @@ def test_an_entry_that_is_all_padding(random, bias):
     torch.testing.assert_close(lse[1], torch.full_like(lse[1], bias), atol=10, rtol=1e-6)
 
 
-@pytest.mark.parametrize("bias", [-1e4, -6e4, -1e7, torch.finfo(torch.float32).min])
+@pytest.mark.parametrize("bias", [-1e4, -6e4, -1e6, -1e7, -1e9, torch.finfo(torch.float32).min])
 def test_queries_that_see_only_padding(random, bias):
     q, k, v = random.qkv(1, 150, 2, 64)
     keep = torch.arange(150, device=q.device) >= 70
+    counts = (keep | (abs(bias) < 1e8))[:, None, None]
     check(
         lambda **x: fovea.attention(**x, mask=additive(keep, torch.float32, bias), causal=True),
-        lambda **x: gradients.attention(**x, mask=additive(keep, drop=-1024), causal=True),
+        lambda q, k, v: gradients.attention(
+            q, k * counts, v, mask=additive(keep, drop=-1024), causal=True
+        ),
         {"q": q, "k": k, "v": v},
         (random.normal(*q.shape),),
     )
+
+
+@pytest.mark.parametrize("walk", ["causal", "window", "blocks", "sinks", "heads first"])
+def test_recording_changes_no_result_beside_huge_biases(random, walk):
+    """Some queries see only one level of padding, and some see two."""
+    q, k, v = random.qkv(3, 200, 2, 64)
+    mask = random.normal(3, 1, 1, 200, dtype=torch.float32)
+    mask[0, ..., :70], mask[0, ..., 70:130], mask[1, ..., :64] = -3e30, -1e9, -math.inf
+    mask[1, ..., 64:140], mask[2, ..., 100:120] = -1e9, 1e12
+    options = {"mask": mask, "return_lse": True} | {
+        "causal": {"causal": True, "kv_lengths": random.lengths(200, 130, 110)},
+        "window": {"window": (20, 9)},
+        "blocks": {"sparse": fovea.BlockSparse(torch.eye(4, dtype=torch.bool, device=q.device))},
+        "sinks": {"causal": True, "sinks": torch.tensor([1, -math.inf], device=q.device)},
+        "heads first": {"causal": True, "layout": "HND"},
+    }[walk]
+    if walk == "heads first":
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    inputs = leaves(q, k, v)
+    out, lse = fovea.attention(*inputs, **options)
+    expected_out, expected_lse = fovea.attention(q, k, v, **options)
+    torch.testing.assert_close(out, expected_out, atol=0.02, rtol=0.02)
+    torch.testing.assert_close(lse, expected_lse, atol=0.01, rtol=1e-6)
+    # The output is linear in V, so this holds only if the backward pass finds the same weights.
+    (dv,) = torch.autograd.grad(out, inputs[2], out.detach())
+    assert (dv.double() * v).sum().item() == pytest.approx(out.double().square().sum().item(), 0.01)
 
 
 def test_a_bias_that_rises_with_the_keys(random):

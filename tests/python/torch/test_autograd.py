@@ -278,6 +278,68 @@ def test_forward_gradient_raises():
         fovea.attention(x, forward_ad.make_dual(x, x), x)
 
 
+FUNCTIONS = {
+    "attention": lambda x: fovea.attention(x, x, x),
+    "norm_rope": lambda x: fovea.norm_rope(x, weight=x.new_ones(8)),
+}
+
+
+@pytest.mark.oldest
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script.*")
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_hidden_tangents_raise(name):
+    """That of an outer `jvp`, and that of the output's gradient."""
+    x, function = torch.ones(1, 4, 1, 8), FUNCTIONS[name]
+
+    def inner(given):
+        return torch.func.jvp(lambda factor: factor * function(given), (x,), (x,))[1]
+
+    with pytest.raises(NotImplementedError, match=r"torch\.func"):
+        torch.func.jvp(inner, (x,), (x,))
+    (learned,) = leaves(x)
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward gradient"):
+        torch.autograd.grad(function(learned), learned, forward_ad.make_dual(x, x))
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_torch_func_raises_only_if_it_differentiates_the_call(name):
+    x, function = torch.ones(1, 4, 1, 8), FUNCTIONS[name]
+    for call in (function, lambda x: torch.vmap(function)(x[None])):
+        with pytest.raises(NotImplementedError, match=r"torch\.func"):
+            torch.func.grad(lambda x, call=call: call(x).sum())(x)
+    found = torch.func.grad(lambda y: (y * function(y.detach())).sum())(x)
+    assert_same_bits(found, function(x))
+
+
+@pytest.mark.usefixtures("trains")
+@pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16])
+def test_a_key_mask_is_saved_as_one_row_of_its_own(random, dtype):
+    """So it may be offloaded, changed before the backward pass, or made in inference mode."""
+
+    def attend(*inputs):
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda x: x.detach().contiguous(), lambda x: x
+        ):
+            out = fovea.attention(*inputs, mask=reused.expand(2, 2, 70, 70))
+        with torch.inference_mode():
+            reused.zero_()
+        return out
+
+    mask = random.keep(2, 1, 1, 70).to(dtype)
+    with torch.inference_mode():
+        reused = mask.clone()
+    inputs = random.qkv(2, 70, 2, 16)
+    _assert_same_gradients(attend, lambda *qkv: fovea.attention(*qkv, mask=mask), inputs)
+
+
+@pytest.mark.parametrize("shape", [(3, 1, 1, 70), (2, 3, 1, 70), (2, 1, 69, 70), (2, 1, 1, 69)])
+def test_an_expanded_mask_of_the_wrong_shape_is_refused(random, shape):
+    q, k, v = leaves(*random.qkv(2, 70, 2, 16))
+    with pytest.raises(ValueError, match="mask"):
+        fovea.attention(q, k, v, mask=random.normal(shape[-1]).expand(shape))
+
+
 @pytest.mark.parametrize("context", ["no_grad", "inference_mode", "autocast"])
 def test_contexts(device, random, basic_quant, context):
     q, k, v = random.qkv(1, 100, 2, 64)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from torch.nn.attention import bias
+from torch.nn.attention import SDPBackend, bias, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as torch_sdpa
 
 from fovea import _launch, compat
@@ -108,3 +108,45 @@ def test_sageattn(random):
         (random.normal(*q.shape),),
         gradients.EIGHT_BIT,
     )
+
+
+def test_sdpa_has_second_derivatives_under_the_math_kernel(random, passes):
+    def second(function):
+        with sdpa_kernel(SDPBackend.MATH):
+            out = function(q, q, q)
+        (first,) = torch.autograd.grad(out.square().sum(), q, create_graph=True)
+        return torch.autograd.grad(first.square().sum(), q)[0]
+
+    (q,) = leaves(random.normal(1, 2, 20, 16))
+    assert second(compat.scaled_dot_product_attention).equal(second(torch_sdpa))
+    assert not passes
+
+
+def _packed(function, name):
+    def call(q, k, v, scale):
+        offsets = torch.tensor([0, 70], dtype=torch.int32, device=q.device)
+        return function(q[0], k[0], v[0], offsets, offsets, 70, 70, **{name: scale})[None]
+
+    return call
+
+
+SCALED = {
+    "flash": lambda *qkv, scale: compat.flash_attn_func(*qkv, softmax_scale=scale),
+    "flash, packed": _packed(compat.flash_attn_varlen_func, "softmax_scale"),
+    "sage": lambda *qkv, scale: compat.sageattn(*qkv, "NHD", scale=scale),
+    "sage, packed": _packed(compat.sageattn_varlen, "sm_scale"),
+}
+
+
+@pytest.mark.parametrize("name", SCALED)
+@pytest.mark.parametrize("number", [0.125, 0.0])
+def test_a_learned_scale_gets_its_gradient(random, name, number):
+    q, k, v = random.qkv(1, 70, 2, 64)
+    (scale,) = leaves(torch.tensor(number, device=q.device))
+    out = gradients.attention(q.double(), k.double(), v.double(), scale=scale)[0]
+    # The output's own slope, so that the terms of the sum do not cancel.
+    moved = gradients.attention(q.double(), k.double(), v.double(), scale=number + 0.01)[0]
+    d_out = (moved - out.detach()).to(q.dtype)
+    (expected,) = torch.autograd.grad(out, scale, d_out.double())
+    (found,) = torch.autograd.grad(SCALED[name](q, k, v, scale=scale), scale, d_out)
+    assert found.item() == pytest.approx(expected.item(), 0.03)
