@@ -80,14 +80,17 @@ test-cpp: $(TOOLS)
 	cmake --build $(BUILD)/cpp
 	ctest --test-dir $(BUILD)/cpp --output-on-failure --no-tests=error
 
+# Neighbouring tests share models and processes, and worksteal keeps them together.
+SIDE_BY_SIDE := -n $(JOBS) --maxprocesses 4 --dist worksteal
 test-python: $(BUILD)/installed-test
-	$(BIN)/python -m pytest
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest $(SIDE_BY_SIDE)
 
 # The extension links no part of PyTorch, so the one that is already built serves.
 test-oldest: $(BUILD)/installed $(VENV)/oldest/installed
 	rm -rf $(BUILD)/oldest && mkdir $(BUILD)/oldest && cp -r python/fovea $(BUILD)/oldest
 	cmake --install $(BUILD)/python --component python --prefix $(BUILD)/oldest
-	PYTHONPATH=$(abspath $(BUILD))/oldest $(VENV)/oldest/bin/python -m pytest -m oldest
+	OMP_NUM_THREADS=1 PYTHONPATH=$(abspath $(BUILD))/oldest \
+		$(VENV)/oldest/bin/python -m pytest -m oldest $(SIDE_BY_SIDE)
 
 # The README's install: in pip's isolated environment, with the CMake that pip finds outside
 # $(VENV). It stops after one small CUDA file, which is what Ninja's ^ asks for.
@@ -104,7 +107,6 @@ soak: $(BUILD)/installed-test
 ifneq ($(shell command -v nvidia-smi),)
 	$(SOAK) -m 'exhaustive and gpu'
 else
-	$(PIP) --quiet pytest-xdist
 	$(SOAK) -m 'exhaustive and not gpu' -n $(JOBS) --maxprocesses 8
 endif
 

@@ -71,9 +71,10 @@ def _sink_gradient(
 
 
 def _forward(call: Call, dtype: torch.dtype | None, return_lse: bool) -> Saved:
+    saved = forward(call, dtype)  # It refuses first whatever else is wrong with the gates.
     if return_lse:
         check_has_lse(call)
-    return forward(call, dtype)
+    return saved
 
 
 def check_has_lse(call: Call) -> None:

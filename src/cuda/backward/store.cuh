@@ -99,9 +99,9 @@ FOVEA_INLINE void store_gradient(const Sweep& sweep, Side side, const Resident& 
         pair = {factor * values[value_at(row, column)], factor * values[value_at(row, column + 1)]};
       }
       if (means != nullptr) {
-        const float2 mean =
-            unpack_pair<T>(*reinterpret_cast<const std::uint32_t*>(means + channel));
-        pair = {fmaf(share, mean.x, pair.x), fmaf(share, mean.y, pair.y)};
+        pair.x = fmaf(share, static_cast<float>(means[channel]), pair.x);
+        if (channel + 1 < channels)
+          pair.y = fmaf(share, static_cast<float>(means[channel + 1]), pair.y);
       }
       if (gradient.paired) {
         *reinterpret_cast<std::uint32_t*>(to + channel) = pack_pair<T>(pair.x, pair.y);

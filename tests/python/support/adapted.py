@@ -389,6 +389,7 @@ def arguments(name, timestep=0.5, device="cpu", *, noise=0):
         if not torch.is_tensor(x):
             return x
         is_wide = re.search("timestep|^t$|coords|rotary", path[0].key)
+        is_wide = is_wide and not name.startswith("hunyuan15")  # Its timestep has the model's type.
         return x.to(device, _dtype(device) if x.is_floating_point() and not is_wide else x.dtype)
 
     with torch.random.fork_rng([]):

@@ -254,6 +254,7 @@ def test_vae_when_asked(cli, saved):
 @pytest.mark.parametrize("more", [(), slow(("--compile",)), slow(("--offload", "--modular"))])
 def test_fp8_is_on_both_sides(more, cli, device, saved, made, monkeypatch):
     pytest.importorskip("peft")
+    pytest.importorskip("av")
     if device.type == "cpu":
         if "--offload" in more:
             pytest.skip("only a GPU offloads")

@@ -188,7 +188,7 @@ def test_compiled_calls_choose_alike(random, patch, fresh_compiler):
     compiled = torch.compile(call, fullgraph=True, dynamic=True, backend="aot_eager")
     q, k, v = (random.normal(2, 4, 16, 64) for _ in range(3))
     results = compiled(q.requires_grad_(), k, v)
-    assert len(runs) == 1
+    assert sorted(runs) == ["attention", "forward"]
     expected = call(q, k, v)
     torch.testing.assert_close(results, expected)
     gradients = [torch.autograd.grad(out[2].sum(), q) for out in (results, expected)]
