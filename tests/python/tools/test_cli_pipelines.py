@@ -266,7 +266,7 @@ def test_tuned_phases(cli, saved, monkeypatch, flags, steps, cutoff, early):
 
 @pytest.mark.parametrize("name", ["flux-kontext", "framepack", "vace"])
 def test_layers_are_recorded_and_measured_as_they_run(name, monkeypatch):
-    """FLUX's text and references lie on both sides of its picture. The others have conditions."""
+    """Each has conditions, which clustered attention keeps exact."""
     model, given = adapted.model(name), adapted.arguments(name)
     setting, seen = "clustered0.15", []
     attention = local.attention
@@ -290,9 +290,8 @@ def test_layers_are_recorded_and_measured_as_they_run(name, monkeypatch):
         run()
     save_capture(path := Path("capture.safetensors"), {0: problems[0]}, {})
     stored = TensorFile(path).load(0)
-    assert len(sinks[0]) == 2
-    assert stored.sink == {"framepack": sinks[0][-1], "vace": None}.get(name, sinks[0])
-    assert (stored.grid is None) == (name == "framepack")
+    assert stored.sink == {"flux-kontext": (0, 21), "framepack": (960, 983), "vace": None}[name]
+    assert stored.grid == ((3, 12, 15) if name == "vace" else None)
 
 
 def test_each_layer_gets_the_least_density_within_the_error(tmp_path):

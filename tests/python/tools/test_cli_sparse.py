@@ -120,7 +120,8 @@ def test_sink_on_both_sides_of_the_grid(cli):
     assert layer["results"][-1]["density"] < 0.6
     sink = [*range(5), *range(-7, 0)]
     assert error(load_file("out")["out"][:, sink], in_float64(**tensors)[:, sink]) < 0.005
-    assert "sink 0:5,545:552" in cli.ok("run", file, "-m", "exact").out
+    assert "sink 0:5,545:552" in cli.ok("capture", file, "-o", "copy").out
+    assert "sink 0:5,545:552" in cli.ok("run", "copy", "-m", "exact").out
     cli.ok("run", file, "--drop-sink", "-m", "exact", "-o", "out")
     expected = in_float64(*(tensor[:, 5:-7] for tensor in tensors.values()))
     assert error(load_file("out")["out"], expected) < 0.005
