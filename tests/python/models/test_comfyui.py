@@ -174,6 +174,15 @@ def frames_kept(frames, *kept):
     return mask
 
 
+def control(*references):
+    """VACE's two latents and its mask, for a video whose second frame is given."""
+    context = torch.ones(1, 1, 96, 4, 16, 24)
+    context[:, :, 32:, 1] = 0
+    context[:, :, 16:, list(references)] = 0
+    return context
+
+
+VACE = network("WanModel", "VaceWanModel", ref_conv=None, patch_size=(1, 2, 2))
 IMAGE = torch.empty(1, 16, 1, 16, 24)
 PATCH = {"patch_size": (1, 2, 2)}
 HUNYUAN = network("HunyuanVideo", double_blocks=[object()], **PATCH)
@@ -201,6 +210,8 @@ LAYOUTS = {
         480,
         (384, 480),
     ),
+    "wan vace": (VACE, {"vace_context": control(0)}, 384, (0, 96)),
+    "wan vace, no reference": (VACE, {"vace_context": control()}, 384, None),
     "wan animate": (network("WanModel", "AnimateWanModel", **PATCH), {}, 384, (0, 96)),
     "wan scail": (
         network("WanModel", "SCAILWanModel", **PATCH),

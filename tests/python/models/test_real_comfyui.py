@@ -24,7 +24,7 @@ from ..support.comfyui import (  # noqa: F401
 )
 from ..support.models import kernels_fixture, prefer_fixture  # noqa: F401
 from ..support.modes import error
-from ..support.real_comfyui import TEXT, WIDTH, Job, build, guide_positions, normal
+from ..support.real_comfyui import TEXT, WIDTH, Job, build, guide_positions, normal, vace_reference
 from ..support.sparsity import EAGERLY
 
 pytestmark = pytest.mark.usefixtures("kernels")
@@ -53,6 +53,7 @@ JOBS = {
     "wan fun, a reference": Job("wan-fun", VIDEO, {"reference_latents": [IMAGE]}),
     "wan 5b, from an image": Job("wan-5b", [(1, 48, 4, 16, 24)], kept=(0,)),
     "wan vace": Job("wan-vace", VIDEO),
+    "wan vace, a reference": Job("wan-vace", VIDEO, vace_reference(VIDEO[0])),
     "wan s2v": Job("wan-s2v", VIDEO, {"reference_latents": [IMAGE]}),
     "wan animate": Job("wan-animate", VIDEO),
     "wan scail": Job(
@@ -154,7 +155,7 @@ def test_sparse_but_for_the_first_step_and_layer(job, patch, launched):
 def test_all_but_the_generated_video_is_exact(job, patch, launched):
     job.sample(patch(build(job.model), Config(sparse="clustered", kernel="fovea")), steps=1)
     others = ~generated_tokens(job)
-    if job.model == "wan-animate":  # Its reference frame has noise too.
+    if job.model == "wan-animate" or "vace_frames" in job.conditions:  # The reference has noise.
         others[:96] = True
     assert len(launched) >= 3
     for q, k, v, options, out in launched:

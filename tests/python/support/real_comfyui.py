@@ -95,6 +95,14 @@ def normal(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
 
 
+def vace_reference(shape):
+    """The conditions of the node WanVaceToVideo, given a reference and the video's first frame."""
+    frames, mask = normal(1, 32, *shape[2:]), torch.ones(1, 64, *shape[2:])
+    blank = comfy.latent_formats.Wan21().process_out(torch.zeros(1, 16, 1, *shape[3:]))
+    frames[:, 16:, :1], mask[:, :, :2] = blank.bfloat16(), 0
+    return {"vace_frames": [frames], "vace_mask": [mask], "vace_strength": [1.0]}
+
+
 @functools.cache
 def build(name):
     """As a loader node gives it. It skips the test if this ComfyUI lacks the model."""

@@ -6,7 +6,7 @@ where the video is, so whatever else a call holds stays exact, including conditi
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -14,6 +14,8 @@ from torch import Tensor
 from fovea.integrations._layout import TokenLayout
 
 Grid = tuple[int, int, int]
+#: A latent of zeros is within this of them after it has been scaled there and back in 16 bits.
+_BLANK = 0.02
 
 
 class Inputs(NamedTuple):
@@ -84,6 +86,17 @@ def _wan(model: Any, inputs: Inputs) -> Video:
     return Video(grid, start, given=_masked_frames(inputs, grid[0]))
 
 
+def _wan_vace(model: Any, inputs: Inputs) -> Video:
+    """A reference image is a frame whose control holds its latent, and nothing after that."""
+    video, control = _wan(model, inputs), inputs.conditions.get("vace_context")
+    if control is None:
+        return video
+    # It is [B,C,T,H,W], with an axis for the controls before C in later versions.
+    rest = control.movedim(-3, 0)[: video.grid[0], ..., inputs.latent[1] :, :, :]
+    is_blank = (rest.flatten(-3).abs().amax(-1) < _BLANK).flatten(1).any(1)
+    return replace(video, given={*video.given, *is_blank.nonzero().flatten().tolist()})
+
+
 def _wan_animate(model: Any, inputs: Inputs) -> Video:
     """Its first frame is the reference image."""
     return Video(_grid(inputs.latent, model.patch_size), given={0})
@@ -132,6 +145,7 @@ def _flux(model: Any, inputs: Inputs) -> Video:
 #: By the name of ComfyUI's class, which stands for its subclasses too.
 _MODELS: Mapping[str, Callable[[Any, Inputs], Video] | None] = {
     "WanModel": _wan,
+    "VaceWanModel": _wan_vace,
     "AnimateWanModel": _wan_animate,
     "SCAILWanModel": _wan_scail,
     # These attend a few frames at a time.
