@@ -1,6 +1,5 @@
 """`fovea.accelerate`, and the handle that it returns."""
 
-import functools
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -19,8 +18,8 @@ from fovea.integrations._registry import adapter_for
 from fovea.integrations._report import Report
 from fovea.integrations._runtime.clock import Clock
 from fovea.integrations._runtime.log import Summary
+from fovea.integrations._runtime.pipelines import Follower, follow
 from fovea.integrations._runtime.schedule import Schedule
-from fovea.integrations._runtime.swap import subclass
 from fovea.integrations._runtime.transformer import Transformer
 from fovea.parallel import Mesh
 
@@ -131,31 +130,13 @@ def accelerate(
         for each in others:  # A later call replaces this one whole, even if it leaves out the VAE.
             transformers[0].undo.callback(each.undo.close)
         if callable(pipeline_or_transformer) and not isinstance(pipeline_or_transformer, nn.Module):
-            _follow(pipeline_or_transformer, clock, summary, transformers[0].undo)
+            for each in transformers:
+                each.pipelines[id(pipeline_or_transformer)] = pipeline_or_transformer
+                for pipeline in each.pipelines.values():
+                    follow(pipeline, Follower(clock, summary), each.undo)
         elif not every[0].policy.routers:  # A router may keep any number of steps dense.
             transformers[0].on_last_phase = summary.give
         return Handle(transformers, summary, undo.pop_all())
-
-
-def _follow(pipeline: Any, clock: Clock, summary: Summary, undo: ExitStack) -> None:
-    """Tells the clock of each call, and sums up the first. It has no hooks, hence a subclass."""
-    stock = type(pipeline)
-
-    def restore() -> None:
-        if type(pipeline) is ours:
-            pipeline.__class__ = stock
-
-    @functools.wraps(stock.__call__)
-    def call(pipe: Any, /, *args: Any, **kwargs: Any) -> Any:
-        with clock.following(pipe):
-            out = stock.__call__(pipe, *args, **kwargs)
-        if not clock.counts_steps:
-            restore()
-        summary.give(has_generated=True)
-        return out
-
-    pipeline.__class__ = ours = subclass(stock, __call__=call)
-    undo.callback(restore)
 
 
 def _mesh(wanted: Parallel, mesh: Mesh | None) -> Mesh | None:

@@ -1,6 +1,9 @@
 """`fast` is sparse in the right steps and layers of real pipelines."""
 
 import copy
+import gc
+import json
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -137,6 +140,45 @@ def test_partial_schedule_counts_the_steps_that_run():
     fovea.accelerate(pipe := video_to_video(unipc()), EAGERLY)
     assert refine(pipe, 20, 0.5) == "ddSSSSSSSS"
     assert refine(pipe, 20, 0.05) == "d"
+
+
+def test_pipelines_that_share_a_transformer_each_count_their_steps():
+    first = video_to_video(unipc())
+    (second := diffusers.WanPipeline(**first.components)).set_progress_bar_config(disable=True)
+    fovea.accelerate(first, EAGERLY)
+    with fovea.accelerate(second, EAGERLY):
+        assert refine(first, 10, 0.3) == "dSS"
+        assert generate(second, 4) == "dSSS"
+    assert type(first) is diffusers.WanVideoToVideoPipeline
+    assert type(second) is diffusers.WanPipeline
+
+
+def test_one_transformer_still_counts_when_the_other_is_given_another_config():
+    fovea.accelerate(pipe := wan("wan2.2"), EAGERLY)
+    fovea.accelerate(pipe.transformer, Config(kernel="fovea"))
+    assert generate(pipe, 10) == "ddddddSSSS"
+
+
+def test_model_does_not_keep_its_pipelines_other_parts():
+    handle = fovea.accelerate(pipe := wan(), EAGERLY)
+    generate(pipe, 2)
+    model, encoder = pipe.transformer, weakref.ref(pipe.text_encoder)
+    del pipe
+    gc.collect()
+    assert encoder() is None
+    assert call(model, 0.9, 0.1) == "dS"
+    handle.remove()
+
+
+@pytest.mark.filterwarnings("error:fovea")
+def test_followed_pipeline_passes_for_its_own_class(tmp_path):
+    fovea.accelerate(pipe := wan(), EAGERLY)
+    pipe.save_pretrained(tmp_path)
+    assert json.loads((tmp_path / "model_index.json").read_text())["_class_name"] == "WanPipeline"
+    (other := type(pipe)(**wan().components)).set_progress_bar_config(disable=True)
+    models.generate(other, 1, **SMALL)
+    assert type(other) is diffusers.WanPipeline
+    assert generate(pipe, 4) == "dSSS"
 
 
 def test_router_counts_each_generation_from_0():

@@ -3,6 +3,7 @@
 import inspect
 import itertools
 import warnings
+import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, NoReturn
@@ -63,6 +64,8 @@ class Transformer:
         self._parameters = list(inspect.signature(type(self.model).forward).parameters)[1:]
         self._device: torch.device | None = None
         self.undo = ExitStack()
+        #: By their ids, those that share the model and were accelerated since its last `remove`.
+        self.pipelines: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         #: Called after each forward in the last phase.
         self.on_last_phase: Callable[[], None] | None = None
 
@@ -81,6 +84,7 @@ class Transformer:
         """Pushes the reverse of each step onto `undo`."""
         for module in list(self.model.modules()):
             if (earlier := vars(module).get(_ATTRIBUTE)) is not None:
+                self.pipelines.update(earlier.pipelines)
                 earlier.undo.close()
         undo.push(self.undo)
         marks = {
