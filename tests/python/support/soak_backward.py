@@ -37,13 +37,15 @@ def _modifiers(draw, heads, head_dim):
 
 
 def _case(draw, function, expected, inputs, lse_shape, bound=gradients.EXACT):
-    """A row with one key has only its LSE to give Q a gradient, so that one is as large as dP."""
+    """A row with one key has only its LSE to give Q a gradient, beside the rounding of FP8 values.
+
+    So the LSE's gradient is about as large as dP in every row.
+    """
     q = inputs["q"]
     d_outputs = [draw.random.normal(*q.shape, dtype=q.dtype)]
     if lse_shape is not None:
-        d_outputs.append(
-            draw.random.normal(*lse_shape, std=q.shape[-1] ** 0.5, dtype=torch.float32)
-        )
+        noise = draw.random.normal(*lse_shape, dtype=torch.float32)
+        d_outputs.append((noise + noise.sign() / 2) * q.shape[-1] ** 0.5)
     ordered = draw.pick("deterministic", False, True)
 
     def call():
