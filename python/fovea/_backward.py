@@ -17,6 +17,9 @@ from fovea._sparse import BlockSparse
 #: The tensors of a call that can get a gradient.
 DIFFERENTIABLE = ("q", "k", "v", "gate", "fine_gate", "sinks")
 
+#: The tokens in a tile of the GPU's backward pass, and the heads whose tiles take 50 MB or more.
+_TILE, _MANY_HEADS = 128, 512
+
 #: The output, the LSE, the routes as bits, and the output before the gates.
 Saved = tuple[Tensor, Tensor, Tensor | None, Tensor | None]
 
@@ -208,6 +211,15 @@ def why_no_backward(call: Call) -> str | None:
     else:
         return why_no_kernel(q.device, q.dtype, q.shape[-1], options.get("backend", "auto"), routed)
     return f"{cause}, for which fovea has no backward pass"
+
+
+def is_wasteful(device: torch.device, heads: int, queries: int, keys: int) -> bool:
+    """Whether a backward pass over so many `heads` in all is better left to PyTorch.
+
+    A GPU's workspace has whole tiles for each head's queries and keys. For short sequences, as in
+    attention over the frames at each pixel, it is mostly padding.
+    """
+    return device.type == "cuda" and queries + keys < _TILE and heads >= _MANY_HEADS
 
 
 def why_no_kernel(

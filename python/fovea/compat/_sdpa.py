@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 
 from fovea import _torch
 from fovea._attention import attention
-from fovea._backward import why_no_kernel
+from fovea._backward import is_wasteful, why_no_kernel
 from fovea._checks import MASKS, check_storage
 from fovea._key_bias import is_key_mask
 from fovea.compat._kernels import has_kernel
@@ -90,6 +90,10 @@ def _has_kernels(query: Tensor, key: Tensor, value: Tensor, mask: Any) -> bool:
         return False
     if not _records(query, key, value, mask):
         return True
+    if query.dim() > 2 and key.dim() > 2:
+        heads = max(math.prod(query.shape[:-2]), math.prod(key.shape[:-2]))
+        if is_wasteful(query.device, heads, query.size(-2), key.size(-2)):
+            return False
     takes_mask = mask is None or (is_key_mask(mask) and not mask.requires_grad)
     return takes_mask and not _torch.asks_for_math() and why_no_kernel(*traits) is None
 

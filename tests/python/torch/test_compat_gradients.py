@@ -5,7 +5,7 @@ import torch
 from torch.nn.attention import SDPBackend, bias, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as torch_sdpa
 
-from fovea import _launch, compat
+from fovea import _backward, _launch, compat
 
 from ..support import gradients
 from ..support.gradients import leaves
@@ -150,3 +150,16 @@ def test_a_learned_scale_gets_its_gradient(random, name, number):
     (expected,) = torch.autograd.grad(out, scale, d_out.double())
     (found,) = torch.autograd.grad(SCALED[name](q, k, v, scale=scale), scale, d_out)
     assert found.item() == pytest.approx(expected.item(), 0.03)
+
+
+@pytest.mark.parametrize(
+    ("batch", "queries", "keys", "is_wasteful"),
+    [(256, 16, 16, True), (256, 1, 77, True), (8, 16, 16, False), (256, 128, 3, False)],
+)
+def test_many_short_sequences_on_a_gpu_train_in_pytorch(
+    device, random, passes, batch, queries, keys, is_wasteful
+):
+    inputs = leaves(*(x.transpose(1, 2) for x in random.qkv(batch, queries, 2, 8, keys=keys)))
+    compat.scaled_dot_product_attention(*inputs).sum().backward()
+    assert len(passes) == (0 if is_wasteful and device.type == "cuda" else 1)
+    assert _backward.is_wasteful(torch.device("cuda"), 2 * batch, queries, keys) == is_wasteful
