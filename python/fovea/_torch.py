@@ -207,8 +207,9 @@ def named_modules(model: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module
             yield path.replace("._orig_mod", ""), module
 
 
-def has_forward_hooks(module: torch.nn.Module) -> bool:
-    return bool(module._forward_pre_hooks or module._forward_hooks)
+def has_hooks(module: torch.nn.Module) -> bool:
+    forward = module._forward_pre_hooks or module._forward_hooks
+    return bool(forward or module._backward_pre_hooks or module._backward_hooks)
 
 
 def forward_hooks(module: torch.nn.Module) -> list[Callable[..., object]]:

@@ -155,7 +155,10 @@ class Adapter:
         raise NotImplementedError(f"{type(self).__name__} does not say how {self.name} was trained")
 
     def note_training(self, method: Method) -> None:
-        """Is told at each backward pass through such a method, to record it for the next load."""
+        """Is told at each backward pass through such a method, to record it for the next load.
+
+        From then on the model keeps the layers of `load_gates`, which must return those same ones.
+        """
 
     def load_gates(self) -> Mapping[tuple[nn.Module, str], nn.Module]:
         """The layers that such a method needs, by the module and attribute to hold each."""

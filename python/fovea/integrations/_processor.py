@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fovea._checks import FLOATS
 from fovea._norm_rope import norm_rope
-from fovea._torch import has_forward_hooks, is_ordinary
+from fovea._torch import has_hooks, is_ordinary
 from fovea.integrations._diffusers import StandIn, backend_of, refuse_to_be_made_anew, takes_backend
 from fovea.integrations._runtime.choice import NO_GATES, Gates
 from fovea.integrations._runtime.scope import Scope, as_mask
@@ -93,7 +93,7 @@ def _is_plain(norm: Any) -> bool:
         (kind is nn.RMSNorm or (is_diffusers and norm.bias is None))
         and norm.weight is not None
         and norm.eps is not None
-        and not ("forward" in norm.__dict__ or has_forward_hooks(norm))
+        and not ("forward" in norm.__dict__ or has_hooks(norm))
     )
 
 

@@ -21,7 +21,7 @@ from ..support.models import (  # noqa: F401
     saved_fixture,
     transformer,
 )
-from ..support.training import backwards_fixture, loss_of  # noqa: F401
+from ..support.training import backwards_fixture, loss_of, use_checkpoints  # noqa: F401
 
 FAST = Config("fast", kernel="fovea")
 
@@ -80,6 +80,76 @@ def test_released_checkpoint_is_trained_on_from_its_own_gates(saved, tmp_path):
     model.save_pretrained(tmp_path)  # Its name no longer says how it was trained.
     out, whys = run_fast(load(tmp_path), given)
     assert (torch.equal(out, trained), whys) == (True, {"sparsity 0.9"})
+
+
+def gated(seed=0):
+    model, generator = transformer("wan"), torch.Generator().manual_seed(seed)
+    for x in add_gates(model, Vsa(0.6)):
+        torch.nn.init.normal_(x, std=0.05, generator=generator)
+    return model
+
+
+def reloaded(model, folder):
+    model.save_pretrained(folder)
+    return type(model).from_pretrained(folder)
+
+
+def test_gates_that_accelerate_loaded_stay_once_the_model_has_trained(tmp_path):
+    """Its weights then no longer match the files, so they could not be found again."""
+    model, given = reloaded(gated(), tmp_path / "before"), inputs("wan", batch=1)
+    with torch.inference_mode():
+        fovea.accelerate(model, FAST)
+    loss_of(model, given).backward()
+    trained = train(model.requires_grad_(), given)
+    assert torch.equal(run_fast(model, given)[0], trained)
+    assert torch.equal(run_fast(reloaded(model, tmp_path / "after"), given)[0], trained)
+
+
+def test_a_frozen_model_keeps_no_gates(tmp_path):
+    model, given = reloaded(gated(), tmp_path).requires_grad_(False), inputs("wan", batch=1)
+    keys = model.state_dict().keys()
+    given["hidden_states"].requires_grad_()
+    with fovea.accelerate(model, FAST):
+        loss_of(model, given).backward()
+    assert model.state_dict().keys() == keys
+
+
+@pytest.mark.parametrize("place", ["subfolder", "variant"])
+def test_a_moving_average_beside_the_model_gets_its_own_gates(place, tmp_path):
+    model, average, given = gated(0), gated(1), inputs("wan", batch=1)
+    average.scale_shift_table.data *= 1.001
+    model.save_pretrained(tmp_path / "transformer")
+    if place == "subfolder":
+        average.save_pretrained(tmp_path / "ema")
+    else:
+        average.save_pretrained(tmp_path / "transformer", variant="ema", max_shard_size="2MB")
+    for saved, where in ((model, {}), (average, {place: "ema"})):
+        loaded = type(model).from_pretrained(tmp_path, **{"subfolder": "transformer"} | where)
+        assert torch.equal(run_fast(loaded, given)[0], run_fast(saved, given)[0])
+
+
+def test_gates_that_cannot_be_told_apart_warn(tmp_path):
+    for seed, name in enumerate(["transformer", "ema"]):
+        gated(seed).save_pretrained(tmp_path / name)
+    model = diffusers.WanTransformer3DModel.from_pretrained(tmp_path, subfolder="ema")
+    with pytest.warns(UserWarning, match="ema.* the same weights and other gates"):
+        fovea.accelerate(model, FAST)
+
+
+def test_gates_that_are_not_found_warn(tmp_path):
+    gated().save_pretrained(tmp_path, safe_serialization=False)
+    model = diffusers.WanTransformer3DModel.from_pretrained(tmp_path, use_safetensors=False)
+    with pytest.warns(UserWarning, match="was trained with VSA, but no safetensors file"):
+        fovea.accelerate(model, FAST)
+
+
+@pytest.mark.parametrize("checkpoints", ["plain", "reentrant"])
+def test_checkpoints_cannot_repeat_an_attention_that_was_removed(checkpoints):
+    model = use_checkpoints(gated().requires_grad_(), checkpoints)
+    with fovea.accelerate(model, FAST):
+        loss = loss_of(model, inputs("wan", batch=1))
+    with pytest.raises(RuntimeError, match="call backward before remove"):
+        loss.backward()
 
 
 @pytest.mark.oldest

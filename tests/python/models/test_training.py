@@ -189,6 +189,14 @@ def test_vsa_with_no_backward_kernel_warns(monkeypatch):
     assert rows_of(handle)[0][0] == "sdpa"
 
 
+def test_backward_hook_of_a_norm_is_called():
+    (model, given), called = trainable("wan"), []
+    model.blocks[0].attn1.norm_q.register_full_backward_hook(lambda *_: called.append(True))
+    with fovea.accelerate(model, EXACT):
+        loss_of(model, given).backward()
+    assert called == [True]
+
+
 def test_backend_of_the_users_choice_is_kept():
     model, given = trainable("wan", num_layers=1)
     for attn in (model.blocks[0].attn1, model.blocks[0].attn2):

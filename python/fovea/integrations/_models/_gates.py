@@ -1,18 +1,16 @@
 """Checkpoints that were trained with VSA: the gate layers that diffusers drops as it loads one.
 
-Gates that `accelerate` loads leave with it. Those of `add_gates` and `load_gates` are the model's.
+Gates that `accelerate` loads leave with it, unless the model has been trained with them. Those of
+`add_gates` and `load_gates` are the model's.
 """
 
 import functools
 import re
-import warnings
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
-from safetensors import safe_open
 from torch import Tensor, nn
 
 from fovea._sparse import Method
@@ -20,6 +18,7 @@ from fovea.config._algorithms import read_sparse, spell_method
 from fovea.config._values import within
 from fovea.integrations._adapter import Adapter
 from fovea.integrations._diffusers import RECORD, source_of, weight_of
+from fovea.integrations._models._gate_files import Index, Search, Stored, read_tensor
 from fovea.integrations._processor import Gate
 from fovea.integrations._runtime.choice import Gates
 
@@ -28,16 +27,6 @@ _NAMES = ("to_gate_compress", "to_gate_fine")
 _KEEPS = "fovea_keeps_gates"
 
 Placed = dict[tuple[nn.Module, str], Gate]
-#: The file and key of each (layer, gate, part).
-Index = dict[tuple[int, str, str], tuple[Path, str]]
-
-
-@dataclass(frozen=True)
-class Stored:
-    """The gates in the files that a model came from."""
-
-    folder: Path
-    index: Index
 
 
 def gates_of(attn: Any, x: Tensor, head_dim: int) -> Gates:
@@ -73,8 +62,10 @@ class GatedAdapter(Adapter):
             return read_gated(RECORD, record)
 
     def note_training(self, method: Method) -> None:
-        record = spell_method(method)
-        if self.attached_gates() and self.model.config.get(RECORD) != record:
+        if not self.attached_gates():
+            return
+        vars(self.model)[_KEEPS] = True
+        if self.model.config.get(RECORD) != (record := spell_method(method)):
             self.model.register_to_config(**{RECORD: record})
 
     @property
@@ -91,9 +82,9 @@ class GatedAdapter(Adapter):
             delattr(attn, name)
         for (attn, name), gate in gates.items():
             setattr(attn, name, gate)
-        vars(self.model)[_KEEPS] = True
         self.note_training(method)
 
+    @torch.inference_mode(False)
     def zero_gates(self) -> Placed:
         """They add nothing to the output, until they are trained."""
         gates = {}
@@ -123,31 +114,17 @@ class GatedAdapter(Adapter):
 
     @functools.cached_property
     def stored_gates(self) -> Stored | None:
-        """It reads little but the files' headers."""
         name, _, attribute = self.fingerprint.rpartition(".")
-        owner, unverified = self.model.get_submodule(name), None
-        for folder in _folders(source_of(self.model), self.name):
-            index: Index = {}
-            fingerprint = None
-            # The shortest names first, since a variant such as fp16 adds to them.
-            for path in sorted(folder.glob("*.safetensors"), key=lambda p: (len(p.name), p)):
-                with safe_open(path, "pt") as file:
-                    index = self.find_gates(path, keys := file.keys()) | index
-                    if fingerprint is None and self.fingerprint in keys:
-                        fingerprint = file.get_tensor(self.fingerprint)
-            if fingerprint is not None and _is_same(weight_of(owner, attribute), fingerprint):
-                return Stored(folder, index) if index else None
-            unverified = unverified or (folder if index else None)
-        if unverified:
-            message = f"the VSA gates in {unverified} are not used: the model has other weights"
-            warnings.warn(message, stacklevel=2)
-        return None
+        live = weight_of(self.model.get_submodule(name), attribute)
+        search = Search(self.fingerprint, live, self.find_gates)
+        return search.run(source_of(self.model), self.name, RECORD in self.model.config)
 
     def load_gates(self) -> Placed:
         if _KEEPS in vars(self.model):
             return self.attached_gates()
         return {} if self.stored_gates is None else self.read_gates(self.stored_gates.index)
 
+    @torch.inference_mode(False)
     def read_gates(self, index: Index) -> Placed:
         return {
             (attn, name): self._read(index, layer, name, attn)
@@ -164,9 +141,7 @@ class GatedAdapter(Adapter):
                     "use a complete one"
                 )
             path, key = index[layer, name, part]
-            with safe_open(path, "pt") as file:
-                tensor = file.get_tensor(key)
-            if tensor.shape != expected.shape:
+            if (tensor := read_tensor(path, key)).shape != expected.shape:
                 raise ValueError(
                     f"{path}: {key} is {list(tensor.shape)}; expected {list(expected.shape)}"
                 )
@@ -189,26 +164,3 @@ def _fill(gate: Gate, attn: Any, state: dict[str, Tensor]) -> Gate:
     placed = {part: x.to(device, like.dtype) for part, x in state.items()}
     gate.requires_grad_(False).load_state_dict(placed, assign=True)
     return gate
-
-
-def _folders(source: str, component: str) -> Iterator[Path]:
-    """diffusers does not record the subfolder that a model came from, so each is a guess."""
-    if not source:
-        return
-    for subfolder in dict.fromkeys(
-        ("", component, "transformer", "transformer_2", "transformer_ref")
-    ):
-        if Path(source).is_dir():
-            yield Path(source, subfolder)
-        elif re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source):
-            from huggingface_hub import try_to_load_from_cache
-
-            cached = try_to_load_from_cache(source, str(Path(subfolder, "config.json")))
-            if isinstance(cached, str):
-                yield Path(cached).parent
-
-
-def _is_same(live: Tensor, stored: Tensor) -> bool:
-    if live.is_meta or live.shape != stored.shape:
-        return False
-    return torch.allclose(live.float().cpu(), stored.float(), rtol=0.01, atol=1e-6)

@@ -4,7 +4,7 @@ import inspect
 import itertools
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any, NoReturn
 
@@ -36,6 +36,13 @@ def _refuse_to_be_copied(protocol: int) -> NoReturn:
     )
 
 
+def _attach(values: Mapping[tuple[nn.Module, str], object], undo: ExitStack) -> None:
+    for (owner, name), value in values.items():
+        if getattr(owner, name, None) is not value:
+            setattr(owner, name, value)
+            undo.callback(delattr, owner, name)
+
+
 class Transformer:
     """Making one checks the config and changes nothing. `install` does the rest."""
 
@@ -64,6 +71,8 @@ class Transformer:
         self._parameters = list(inspect.signature(type(self.model).forward).parameters)[1:]
         self._device: torch.device | None = None
         self.undo = ExitStack()
+        #: The part of it that takes away the gates, until a backward pass makes them the model's.
+        self._undo_gates = ExitStack()
         #: By their ids, those that share the model and were accelerated since its last `remove`.
         self.pipelines: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         #: Called after each forward in the last phase.
@@ -91,10 +100,8 @@ class Transformer:
             (self.model, _ATTRIBUTE): self,
             (self.model, "__reduce_ex__"): _refuse_to_be_copied,
         }
-        for (owner, name), value in {**self._gates, **marks}.items():
-            if getattr(owner, name, None) is not value:
-                setattr(owner, name, value)
-                self.undo.callback(delattr, owner, name)
+        _attach(self._gates, self.undo.enter_context(self._undo_gates))
+        _attach(marks, self.undo)
         self._gates = {}  # A handle that is kept must not keep them on the device.
         self._swap = Swap(self.schedule.adapter, self.schedule.sites, self.undo)
         _diffusers.wrap_backends(scope.wrap_backend)
@@ -139,8 +146,22 @@ class Transformer:
     def _before_backward(self, grad: Tensor) -> None:
         """A compiled block picks its graph by how the sites are set, before they could recall."""
         self.schedule.recall()
-        if (method := self.schedule.policy.gated) is not None:
+        if not self.is_installed:
+            self._check_no_checkpoint_is_sparse()
+            return
+        method = self.schedule.policy.gated
+        if method is not None and any(x.requires_grad for x in self.model.parameters()):
             self.schedule.adapter.note_training(method)
+            self._undo_gates.pop_all()
+
+    def _check_no_checkpoint_is_sparse(self) -> None:
+        """A reentrant one would silently give the gradient of another attention."""
+        is_sparse = any(site.training.sparse is not None for site in self.schedule.every_site)
+        if is_sparse and getattr(self.model, "is_gradient_checkpointing", False):
+            raise RuntimeError(
+                f"the sparse attention of {self.name} was removed or replaced since this forward, "
+                "so its checkpoints cannot repeat it; call backward before remove or accelerate"
+            )
 
     def _move(self, device: torch.device) -> None:
         # Tensors on the meta device have no address.
