@@ -189,6 +189,13 @@ def test_vsa_with_no_backward_kernel_warns(monkeypatch):
     assert rows_of(handle)[0][0] == "sdpa"
 
 
+@pytest.mark.gpu
+def test_many_short_sequences_are_not_raced():
+    q = torch.empty(512, 16, 2, 64, dtype=torch.bfloat16, device="cuda")
+    is_ours, why = training._race(training.Problem(q, q, q, None, None, False))
+    assert (is_ours, "many short sequences" in why) == (False, True)
+
+
 def test_backward_hook_of_a_norm_is_called():
     (model, given), called = trainable("wan"), []
     model.blocks[0].attn1.norm_q.register_full_backward_hook(lambda *_: called.append(True))

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from fovea import _attention, _torch
-from fovea._backward import why_no_backward
+from fovea._backward import is_wasteful, why_no_backward
 from fovea._call import Call, describe
 from fovea._checks import FLOATS, MASKS
 from fovea._measure.problem import Problem
@@ -79,7 +79,7 @@ class Training:
             return None
         if host != SDPA:
             return "it needs gradients, and has a kernel of its own"
-        if _asks_for_math():
+        if _torch.asks_for_math():
             return "PyTorch's math kernel is asked for, as for second derivatives"
         return None
 
@@ -142,17 +142,11 @@ def _why_no_call(problem: Problem) -> str | None:
     return "the call is empty" if q.numel() == 0 or problem.k.numel() == 0 else None
 
 
-@_torch.constant_result
-def _asks_for_math() -> bool:
-    flags = torch.backends.cuda
-    return not (
-        flags.flash_sdp_enabled() or flags.mem_efficient_sdp_enabled() or flags.cudnn_sdp_enabled()
-    )
-
-
 def _race(problem: Problem) -> tuple[bool, str]:
     """Whether fovea's two passes beat PyTorch's, and the reason to report."""
     (batch, queries, heads, size), (_, keys, kv_heads, _) = problem.q.shape, problem.k.shape
+    if is_wasteful(problem.q.device, batch * heads, queries, keys):
+        return False, "many short sequences would leave fovea's workspace mostly padding"
     batch = _round_down(batch, _MOST_TIMED_BATCH)
     # `index` fixes a size that the compiler has made symbolic.
     heads, kv_heads, size = operator.index(heads), operator.index(kv_heads), operator.index(size)
