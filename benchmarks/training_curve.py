@@ -24,6 +24,8 @@ from fovea._files import check_picture, check_writable, replacing
 from fovea._measure import charts, devices
 
 _STOCK = "PyTorch"
+#: So few that the loss falls within a short run, by much more than it differs between batches.
+_BATCHES = 4
 _CONFIGS = {
     _STOCK: None,
     "fovea, exact": fovea.Config("exact", kernel="fovea"),
@@ -32,11 +34,12 @@ _CONFIGS = {
 
 
 def batches(name: str, steps: int, tokens: int) -> Tensor:
-    """[steps, 1, tokens], from places drawn at random."""
+    """[steps, 1, tokens]: a few passages drawn at random, in turn."""
     text = " ".join(" ".join(topics.values()).split())
     ids = torch.tensor(AutoTokenizer.from_pretrained(name)(text, verbose=False).input_ids)
     runs = ids.unfold(0, tokens, tokens)
-    return runs[torch.randperm(len(runs), generator=torch.Generator().manual_seed(0))[:steps], None]
+    drawn = torch.randperm(len(runs), generator=torch.Generator().manual_seed(0))
+    return runs[drawn[torch.arange(steps) % _BATCHES], None]
 
 
 def fine_tune(model: Any, config: fovea.Config | None, data: Tensor) -> list[float]:
@@ -82,8 +85,8 @@ def draw(report: Json, path: Path) -> None:
         axes.spines[["top", "right"]].set_visible(False)
     left.legend(frameon=False, fontsize=9)
     caption = (
-        f"{report['model']}, fine-tuned in fp32 on {report['tokens']} tokens a step. "
-        f"{devices.label(report['device'])}."
+        f"{report['model']}, fine-tuned in fp32 on {_BATCHES} passages "
+        f"of {report['tokens']} tokens. {devices.label(report['device'])}."
     )
     charts.save(figure, caption, path, dpi=110)
 
@@ -91,7 +94,7 @@ def draw(report: Json, path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a hub name or a folder")
-    parser.add_argument("--steps", type=int, default=60)
+    parser.add_argument("--steps", type=int, default=32)
     parser.add_argument("--tokens", type=int, default=256)
     parser.add_argument("--redraw", action="store_true", help="draw the saved report again")
     parser.add_argument(

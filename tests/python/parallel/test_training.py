@@ -1,5 +1,7 @@
 """Gradients across ranks. The functions named `_on_rank_*` run on each."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -7,6 +9,7 @@ import torch.distributed as dist
 import fovea
 from fovea import Config, Vsa
 from fovea.integrations import add_gates
+from fovea.integrations._runtime import training
 
 from ..support import minimax_h3, models
 from ..support.models import inputs, slow, transformer
@@ -102,7 +105,7 @@ def test_uneven_shards_and_grouped_heads(mesh, heads, kv_heads):
     check(mesh, qkv(heads, kv_heads), causal=True, return_lse=True)
 
 
-@pytest.mark.parametrize("how", ["asking", "async", "compiled"])
+@pytest.mark.parametrize("how", ["asking", "async", slow("compiled")])
 def test_each_way_to_call(how):
     tensors = {name: x.transpose(1, 2) for name, x in qkv(4, 2, keys=150).items()}
     check("u2", tensors, how=how, layout="HND", return_lse=True)
@@ -212,6 +215,22 @@ def test_the_ranks_mean_gradient_is_the_models(name, how):
         kernels = {row.kernel for row in rows if row.scheme == "ulysses"}
         own = "Vsa + exact on cpu" if "vsa" in name else "exact on cpu"
         assert kernels == {"sdpa" if how == "masked" else own}
+
+
+def _on_rank_vsa_without_a_kernel():
+    model = transformer("wan", num_layers=1, num_attention_heads=1).requires_grad_()
+    given = inputs("wan", grid=GRID, batch=1)
+    add_gates(model)
+    expected = gradients(model, given)
+    fovea.accelerate(model, "fast", make_mesh("u2"))
+    with mock.patch.object(training, "why_no_backward", lambda call: "this device has none"):
+        ours = gradients(model, given)
+    dist.all_reduce(ours)
+    return error(ours / 2, expected)
+
+
+def test_rank_with_no_head_keeps_in_step_when_vsa_goes_to_pytorch():
+    assert max(world(2).run(_on_rank_vsa_without_a_kernel)) < 1e-5
 
 
 def _on_rank_other_axis(axis):

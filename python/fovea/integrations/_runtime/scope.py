@@ -88,7 +88,7 @@ class Scope:
 
     def run(self, function: Callable[..., Any], args: Any, kwargs: Any, calls_pytorch: bool) -> Any:
         """Calls `function`, whose attention goes to the sites."""
-        if torch.compiler.is_compiling() and is_tracing_subgraph():
+        if torch.compiler.is_compiling() and self.sites[0].trains and is_tracing_subgraph():
             why = "its checkpoint is compiled; compile the blocks, and not the whole model"
             self.site(0, 0).leave((0, 0, 0, 0, 0), "the model's own", why)
             return function(*args, **kwargs)

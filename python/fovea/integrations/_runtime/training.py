@@ -50,6 +50,9 @@ class Training:
     sparse: Method | None = None
     #: Given only with `sparse`.
     layout: TokenLayout | None = None
+    #: Its shape is 0 and the layout's grid. The compiler would take a module's ints as constants,
+    #: and compile for each grid.
+    grid: Tensor | None = None
 
     @staticmethod
     def of(setting: Setting, layout: TokenLayout | None) -> tuple["Training", list[str]]:
@@ -70,7 +73,8 @@ class Training:
         else:
             tokens = layout or TokenLayout(0)
             fitted, why = sparse._fit(tokens.grid, tokens.sink, tokens.videos)
-            return Training(setting.kernel, quant, fitted, layout), [*notes, why]
+            grid = torch.empty(0, *tokens.grid, device="cpu") if tokens.grid else None
+            return Training(setting.kernel, quant, fitted, layout, grid), [*notes, why]
         return Training(setting.kernel, quant), notes
 
     def why_left(self, host: str) -> str | None:
@@ -96,6 +100,9 @@ class Training:
         call = self._describe(problem, gates, sum(shares[1]))
         shard = Shard(call, mesh, *shares, "mesh", return_lse=False)
         if _gradient.is_possible(shard):
+            # PyTorch takes no gates, and every rank must send back the same gradients.
+            if why_no_backward(call):
+                shard = replace(shard, call=call.replace(gate=None, fine_gate=None))
             return _gradient.run(shard, lambda own: [self._attend(own, tell)])[0]
         tell(_kind(call), "this mesh has no backward pass")
         out: Tensor = _run.dispatch(shard, {})[0]
@@ -106,7 +113,8 @@ class Training:
         options: dict[str, Any] = {"mask": problem.mask, "scale": problem.scale}
         layout = self.layout
         if self.sparse is not None and not (layout and layout._is_prefix(keys)):
-            options |= {"sparse": self.sparse, "grid": layout.grid if layout else None}
+            grid = None if self.grid is None else tuple(self.grid.shape[1:])
+            options |= {"sparse": self.sparse, "grid": grid}
             options |= {"gate": gates[0], "fine_gate": gates[1]}
         return describe({**needed, "layout": "NHD", "backend": "auto"}, quant=self.quant, **options)
 
