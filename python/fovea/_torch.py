@@ -106,7 +106,7 @@ def constant_result(function: _Function) -> _Function:
 @constant_result
 def asks_for_math() -> bool:
     """Whether `sdpa_kernel` allows only the math kernel, which alone has second derivatives."""
-    flags = torch.backends.cuda
+    flags: Any = torch.backends.cuda
     fused = flags.flash_sdp_enabled, flags.mem_efficient_sdp_enabled, flags.cudnn_sdp_enabled
     return not any(is_enabled() for is_enabled in fused)
 
