@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fovea._call import Call
+from fovea._checks import check_storage
 
 #: No scores make up for a gap this wide between two biases, so a wider one changes no weight.
 _GAP = 2.0**13
@@ -26,6 +27,8 @@ def key_mask_of(call: Call) -> Tensor | None:
     q, k, mask, lengths = map(call.tensors.get, ("q", "k", "mask", "kv_lengths"))
     if q is None or k is None or mask is None or not 4 == q.dim() == k.dim() >= mask.dim():
         return None
+    for name, x in call.given("k", "mask", "kv_lengths").items():  # PyTorch reads them before C++.
+        check_storage(name, x)
     heads, tokens = (1, 2) if call.options.get("layout") == "HND" else (2, 1)
     mask = mask[(None,) * (4 - mask.dim())]
     scores = k.shape[0], q.shape[heads], q.shape[tokens], k.shape[tokens]

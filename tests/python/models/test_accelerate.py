@@ -238,7 +238,7 @@ def test_second_config_replaces_the_first(kernels):
         ("flux", {"overrides": [{"layers": 2, "quant": True}]}, "overrides[0].layers has 2"),
         ("wan", {"overrides": [{"roles": "image"}]}, "overrides[0].roles has image"),
         ("wan", {"overrides": [{"transformer": "transformer_2"}]}, "overrides[0].transformer is"),
-        ("flux", {"sparse": "vsa"}, "sparse is vsa"),
+        ("flux", {"sparse": "vsa"}, "must have been trained with"),
         ("wan", {"sparse": {"algorithm": "skip_softmax", "target_sparsity": 0.5}}, "no skip-soft"),
     ],
 )
