@@ -217,3 +217,18 @@ def test_z_images_controlnet_may_call_its_refiners():
     stock = hints()
     fovea.accelerate(pipe, EAGERLY)
     assert error(hints(), stock) < 0.03
+
+
+def test_subclass_that_passes_its_arguments_on():
+    model = adapted.model("cogvideox")
+
+    class Logged(type(model)):
+        def forward(self, *args, **kwargs):
+            return super().forward(*args, **kwargs)
+
+    model.__class__, given = Logged, arguments("cogvideox")
+    leading = [given.pop(name) for name in ("hidden_states", "encoder_hidden_states", "timestep")]
+    fovea.accelerate(model, EAGERLY)
+    with torch.no_grad(), sparse_calls() as calls:
+        model(*leading, **given)
+    assert calls.layers() == [[1]]

@@ -43,6 +43,16 @@ def _attach(values: Mapping[tuple[nn.Module, str], object], undo: ExitStack) -> 
             undo.callback(delattr, owner, name)
 
 
+def _parameters(kind: type[nn.Module]) -> list[str]:
+    """Those of `forward`, or of the one that a subclass passes its `*args` on to."""
+    for each in kind.__mro__:
+        if "forward" in vars(each):
+            found = list(inspect.signature(vars(each)["forward"]).parameters.values())[1:]
+            if not found or found[0].kind is not inspect.Parameter.VAR_POSITIONAL:
+                return [parameter.name for parameter in found]
+    return []
+
+
 class Transformer:
     """Making one checks the config and changes nothing. `install` does the rest."""
 
@@ -68,7 +78,7 @@ class Transformer:
             )
         if len(policy.methods) > 1:  # Blocks that are set differently have their own graphs.
             _torch.allow_compilations(8 * len(policy.methods))
-        self._parameters = list(inspect.signature(type(self.model).forward).parameters)[1:]
+        self._parameters = _parameters(type(self.model))
         self._device: torch.device | None = None
         self.undo = ExitStack()
         #: The part of it that takes away the gates, until a backward pass makes them the model's.
@@ -119,7 +129,7 @@ class Transformer:
         self._keep_processors()
         _diffusers.wrap_backends(scope.wrap_backend)
         inputs = dict(zip(self._parameters, args, strict=False)) | kwargs
-        tensors = [x for x in _torch.flatten(inputs)[0] if isinstance(x, Tensor)]
+        tensors = [x for x in _torch.flatten((args, kwargs))[0] if isinstance(x, Tensor)]
         if tensors and _torch.can_wait():
             self._move(max(tensors, key=Tensor.numel).device)
         everything = itertools.chain(tensors, model.parameters())
