@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fovea._checks import FLOATS, MASKS
 from fovea._sparse import _sinks
 from fovea._torch import stock_sdpa
 
@@ -62,6 +63,17 @@ class Problem:
             "grid": self.grid,
             "sink": self.sink,
         }
+
+    def why_no_kernel(self) -> str | None:
+        """What rules fovea out before a call is planned."""
+        q, mask = self.q, self.mask
+        if q.device.type not in ("cpu", "cuda"):
+            return f"fovea has no kernel for the {q.device.type} device"
+        if q.dtype not in FLOATS:
+            return f"fovea has no kernel for {q.dtype}"
+        if mask is not None and mask.dtype not in MASKS:
+            return f"fovea takes no mask of {mask.dtype}"
+        return "the call is empty" if q.numel() == 0 or self.k.numel() == 0 else None
 
     def sdpa(self) -> Callable[[], Tensor]:
         """The same call in PyTorch, with any mask that it needs built beforehand."""

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from fovea import _launch, _torch, tuning
 from fovea._attention import attention, explain
-from fovea._checks import FLOATS, MASKS
 from fovea._measure.problem import Problem
 from fovea._routing import route
 from fovea._sparse import BlockSparse
@@ -196,15 +195,8 @@ def _tuned(
 
 def _refusal(problem: Problem, **options: Any) -> str | None:
     """Why fovea cannot take the call. A fault in fovea's own Python is raised."""
-    q, k, mask = problem.q, problem.k, problem.mask
-    if not (q.is_cuda or q.is_cpu):
-        return f"fovea has no kernel for the {q.device.type} device"
-    if q.dtype not in FLOATS:
-        return f"fovea has no kernel for {q.dtype}"
-    if mask is not None and mask.dtype not in MASKS:
-        return f"fovea takes no mask of {mask.dtype}"
-    if not (q.numel() and k.numel()):
-        return "the call is empty"
+    if why := problem.why_no_kernel():
+        return why
     try:
         explain(**problem.arguments, **options)
     except NotImplementedError as refusal:

@@ -17,7 +17,6 @@ from torch import Tensor
 from fovea import _attention, _torch
 from fovea._backward import is_wasteful, why_no_backward
 from fovea._call import Call, describe
-from fovea._checks import FLOATS, MASKS
 from fovea._measure.problem import Problem
 from fovea._sage import Sage
 from fovea._sparse import Method
@@ -88,7 +87,7 @@ class Training:
         return None
 
     def attend(self, problem: Problem, gates: Gates, tell: Tell) -> Tensor:
-        if refusal := _why_no_call(problem):
+        if refusal := problem.why_no_kernel():
             tell(SDPA, refusal)
             return problem.sdpa()()
         return self._attend(self._describe(problem, gates, problem.k.shape[1]), tell)
@@ -136,18 +135,6 @@ class Training:
 
 def _kind(call: Call) -> str:
     return "sparse" if "sparse" in call.options else "dense"
-
-
-def _why_no_call(problem: Problem) -> str | None:
-    """What `why_no_backward` takes for granted."""
-    q, mask = problem.q, problem.mask
-    if q.device.type not in ("cpu", "cuda"):
-        return f"fovea has no kernel for the {q.device.type} device"
-    if q.dtype not in FLOATS:
-        return f"fovea has no kernel for {q.dtype}"
-    if mask is not None and mask.dtype not in MASKS:
-        return f"fovea takes no mask of {mask.dtype}"
-    return "the call is empty" if q.numel() == 0 or problem.k.numel() == 0 else None
 
 
 def _race(problem: Problem) -> tuple[bool, str]:
