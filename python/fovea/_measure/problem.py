@@ -64,7 +64,7 @@ class Problem:
             "sink": self.sink,
         }
 
-    def why_no_kernel(self) -> str | None:
+    def why_unplannable(self) -> str | None:
         """What rules fovea out before a call is planned."""
         q, mask = self.q, self.mask
         if q.device.type not in ("cpu", "cuda"):

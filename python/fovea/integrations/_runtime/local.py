@@ -195,7 +195,7 @@ def _tuned(
 
 def _refusal(problem: Problem, **options: Any) -> str | None:
     """Why fovea cannot take the call. A fault in fovea's own Python is raised."""
-    if why := problem.why_no_kernel():
+    if why := problem.why_unplannable():
         return why
     try:
         explain(**problem.arguments, **options)

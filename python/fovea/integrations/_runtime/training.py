@@ -87,7 +87,7 @@ class Training:
         return None
 
     def attend(self, problem: Problem, gates: Gates, tell: Tell) -> Tensor:
-        if refusal := problem.why_no_kernel():
+        if refusal := problem.why_unplannable():
             tell(SDPA, refusal)
             return problem.sdpa()()
         return self._attend(self._describe(problem, gates, problem.k.shape[1]), tell)
