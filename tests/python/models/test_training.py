@@ -190,8 +190,8 @@ def test_vsa_with_no_backward_kernel_warns(monkeypatch):
 
 
 @pytest.mark.gpu
-def test_many_short_sequences_are_not_raced():
-    q = torch.empty(512, 16, 2, 64, dtype=torch.bfloat16, device="cuda")
+def test_many_short_sequences_are_not_raced(device):
+    q = torch.empty(512, 16, 2, 64, dtype=torch.bfloat16, device=device)
     is_ours, why = training._race(training.Problem(q, q, q, None, None, False))
     assert (is_ours, "many short sequences" in why) == (False, True)
 
