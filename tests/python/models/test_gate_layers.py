@@ -37,6 +37,8 @@ def train(model, given, config=FAST):
 
 
 def run_fast(model, given):
+    for x in model.parameters():  # A product's last bits depend on how a file aligns its weights.
+        x.data = x.data.clone()
     with fovea.accelerate(model, FAST) as handle:
         return forward(model, given), {r.why for r in handle.report() if "Vsa" in r.kernel}
 

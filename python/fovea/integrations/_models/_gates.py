@@ -161,6 +161,7 @@ def _fill(gate: Gate, attn: Any, state: dict[str, Tensor]) -> Gate:
     """With frozen weights, of the type and on the device of those of `attn`."""
     like = attn.norm_q.weight
     device = "cpu" if like.is_meta else like.device
-    placed = {part: x.to(device, like.dtype) for part, x in state.items()}
+    # A copy, since a file's tensor maps the file, which a later save may overwrite.
+    placed = {part: x.to(device, like.dtype, copy=True) for part, x in state.items()}
     gate.requires_grad_(False).load_state_dict(placed, assign=True)
     return gate

@@ -113,8 +113,7 @@ class Training:
         layout = self.layout
         if self.sparse is not None and not (layout and layout._is_prefix(keys)):
             grid = None if self.grid is None else tuple(self.grid.shape[1:])
-            options |= {"sparse": self.sparse, "grid": grid}
-            options |= {"gate": gates[0], "fine_gate": gates[1]}
+            options.update(sparse=self.sparse, grid=grid, gate=gates[0], fine_gate=gates[1])
         return describe({**needed, "layout": "NHD", "backend": "auto"}, quant=self.quant, **options)
 
     def _attend(self, call: Call, tell: Tell) -> Tensor:
