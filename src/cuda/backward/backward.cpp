@@ -15,10 +15,10 @@ using detail::Problem;
 using detail::Task;
 using detail::View;
 
-/// The whole workspace. With a null buffer only `bytes` means anything.
-class Layout {
+/// With a null buffer only `bytes` means anything.
+class WholeWorkspace {
  public:
-  Layout(const Problem& problem, int multiprocessors, void* buffer)
+  WholeWorkspace(const Problem& problem, int multiprocessors, void* buffer)
       : carver_(buffer, 0), fine(problem, multiprocessors, carver_) {
     if (problem.sparse.coarse) {
       of_means.emplace(means.emplace(problem, carver_).problem, multiprocessors, carver_);
@@ -98,7 +98,7 @@ detail::KernelChoice choose(const Problem& problem, const Family& family, int mu
                                       "gradients need a Hopper GPU or the CPU");
   }
   detail::KernelChoice choice;
-  choice.scratch_bytes = Layout(problem, multiprocessors, nullptr).bytes();
+  choice.scratch_bytes = WholeWorkspace(problem, multiprocessors, nullptr).bytes();
   choice.name.append(family.name)
       .append(problem.kv.dtype == DType::kFloat16 ? "_fp16" : "_bf16")
       .append("_d" + std::to_string(padded_head_dim(problem.q.head_dim)))
@@ -112,23 +112,23 @@ detail::KernelChoice choose(const Problem& problem, const Family& family, int mu
 
 void run(const Task& task, const BackwardArgs& args, const Family& family, int multiprocessors,
          cudaStream_t stream) {
-  const Layout layout(task.problem, multiprocessors, task.args.scratch);
-  const Workspace& work = layout.fine;
+  const WholeWorkspace whole(task.problem, multiprocessors, task.args.scratch);
+  const Workspace& work = whole.fine;
   if (work.slots.tokens != nullptr) {
     order_slots(task.problem.sparse.order,
                 {.tokens = work.keys.tokens, .order = {work.slots.tokens}}, stream);
     count_slots(work, stream);
   }
-  if (!layout.means || !layout.of_means) {
+  if (!whole.means || !whole.of_means) {
     return differentiate(work, task, args, nullptr, family, stream);
   }
-  const CoarseWorkspace& means = *layout.means;
+  const CoarseWorkspace& means = *whole.means;
   pool_tiles(work.slots, task, args, means, stream);
   attend_among_means(means.problem, means.q, means.k, means.v, {means.out, means.lse}, family,
                      multiprocessors, stream);
   Task among_means{means.problem, task.kernel, {.k = means.k, .v = means.v}, {}, {}, task.queue};
   among_means.args.q = means.q;
-  differentiate(*layout.of_means, among_means,
+  differentiate(*whole.of_means, among_means,
                 {.out = means.out,
                  .lse = means.lse,
                  .d_out = means.d_out,

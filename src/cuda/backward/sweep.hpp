@@ -5,8 +5,7 @@
 
 namespace fovea::cuda::backward {
 
-/// What a sweep computes. `kBoth` keeps the keys in place, and adds to dQ in memory in no fixed
-/// order.
+/// What a sweep computes. `kBoth` keeps the keys in place, and adds to dQ in no fixed order.
 enum class Yield : std::uint8_t { kQueries, kKeys, kBoth };
 
 FOVEA_HOST_DEVICE constexpr Side resident_side(Yield yield) {

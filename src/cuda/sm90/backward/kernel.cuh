@@ -23,8 +23,7 @@ FOVEA_INLINE Arrival await_step(SharedMemory<Tiles>& shared, const Cursor<Tiles.
   return {uniform(shared.notes[at.stage].kind), {shared.terms[at.stage], &Terms::offsets}};
 }
 
-/// Sums the gradients of a warpgroup's block: that of its first operand, and for keys of the
-/// second.
+/// Sums the gradients of a warpgroup's block: dQ, or dK and dV.
 template <class T, Tiling Tiles, int Gradients, int N>
 FOVEA_INLINE void sum_gradients(float (&sums)[Gradients][N], const Weigher<T, Tiles>& weigher,
                                 SharedMemory<Tiles>& shared, int warp) {
