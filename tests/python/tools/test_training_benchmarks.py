@@ -1,4 +1,4 @@
-"""The two benchmarks of training, at a tiny size."""
+"""The benchmarks of training, at a tiny size."""
 
 import importlib
 import json
@@ -7,9 +7,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import fovea
 
+from ..support import gradients
 from ..support.models import kernels_fixture, transformers  # noqa: F401
 from ..support.modes import skip_without_hub
 from ..support.training import backwards_fixture  # noqa: F401
@@ -57,3 +59,13 @@ def test_a_pretrained_model_follows_pytorchs_curve(script, tmp_path):
     assert exact == pytest.approx(stock, abs=1e-4)
     assert rounded == pytest.approx(stock, abs=0.05)
     assert (tmp_path / "curve.png").stat().st_size > 0
+
+
+def test_gradients_error_grows_as_bits_are_dropped(script, random, device, tmp_path, capsys):
+    gradients.skip_without_backward(device)
+    q, k, v = (x.cpu().contiguous() for x in random.qkv(1, 200, 3, 64))
+    save_file({"q": q, "k": k, "v": v}, tmp_path / "qkv.safetensors")
+    script("gradient_error").main(tmp_path / "qkv.safetensors", tokens=150, device=device.type)
+    rows = capsys.readouterr().out.splitlines()[2:]
+    stock, exact, wide, narrow = (float(row.split("|")[2]) for row in rows)
+    assert 0 < exact <= stock + 0.001 < wide <= narrow < gradients.EIGHT_BIT

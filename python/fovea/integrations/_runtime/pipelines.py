@@ -41,7 +41,7 @@ def _restore(pipeline: Any) -> None:
 
 
 def _stock(kind: type) -> type:
-    stock: type = vars(kind).get("_fovea_stock", kind)
+    stock: type = vars(kind).get("fovea_stock", kind)
     return stock
 
 
@@ -60,4 +60,4 @@ def _followed(stock: Any) -> type:
             each.summary.give(has_generated=True)
         return out
 
-    return subclass(stock, __call__=call, __doc__=stock.__doc__, _fovea_stock=stock)
+    return subclass(stock, __call__=call, __doc__=stock.__doc__, fovea_stock=stock)
