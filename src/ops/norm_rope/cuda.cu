@@ -7,7 +7,7 @@ namespace {
 
 using namespace rope;
 
-template <bool Split>
+template <bool Split, bool General>
 FOVEA_INLINE void transform_token(const Params& p, int2 token) {
   const int heads_at_once = static_cast<int>(blockDim.x) / p.head_threads;
   float of_token = 0;
@@ -15,13 +15,13 @@ FOVEA_INLINE void transform_token(const Params& p, int2 token) {
     // The second pass finds the token in the L1 cache.
 #pragma unroll 1
     for (int first = 0; first < p.heads; first += heads_at_once) {
-      of_token += Pairs<Split>(p, token, first).load(p.x).squares();
+      of_token += Pairs<Split, General>(p, token, first).load(p.x).squares();
     }
     of_token = block_sum(of_token) / static_cast<float>(p.heads);
   }
 #pragma unroll 1
   for (int first = 0; first < p.heads; first += heads_at_once) {
-    const Pairs<Split> pairs(p, token, first);
+    const Pairs<Split, General> pairs(p, token, first);
     Values x = pairs.load(p.x);
     const float squares = p.across_heads ? of_token : sum_over(p.head_threads, x.squares());
     if (!pairs.exist()) continue;
@@ -36,11 +36,11 @@ FOVEA_INLINE void transform_token(const Params& p, int2 token) {
   }
 }
 
-template <bool Split>
+template <bool Split, bool General>
 __global__ void __launch_bounds__(kMostThreads, 2)
     norm_rope_kernel(const __grid_constant__ Params p) {
   for (std::int64_t index = blockIdx.x; index < p.all_tokens; index += gridDim.x) {
-    transform_token<Split>(p, p.token(index));
+    transform_token<Split, General>(p, p.token(index));
   }
 }
 
@@ -49,7 +49,11 @@ __global__ void __launch_bounds__(kMostThreads, 2)
 void norm_rope(const detail::NormRopeArgs& args, cudaStream_t stream) {
   constexpr std::int64_t kMostBlocks = 1 << 30;
   const Params params(args);
-  launch(args.split_pairs ? norm_rope_kernel<true> : norm_rope_kernel<false>,
+  const auto of_whole =
+      args.split_pairs ? norm_rope_kernel<true, false> : norm_rope_kernel<false, false>;
+  const auto of_part =
+      args.split_pairs ? norm_rope_kernel<true, true> : norm_rope_kernel<false, true>;
+  launch(2 * args.angles == args.shape.head_dim ? of_whole : of_part,
          std::min(params.all_tokens, kMostBlocks), params.threads(), 0, stream, params);
 }
 

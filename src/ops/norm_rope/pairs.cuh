@@ -183,15 +183,18 @@ FOVEA_INLINE int fresh(int value) {
 
 enum class Turn : std::uint8_t { kForth, kBack };
 
-/// Where a thread's channels lie, in two runs. A thread that has none touches no memory.
-template <bool Split>
+/// Where a thread's channels lie, in two runs. A thread that has none touches no memory. Only
+/// `General` takes tables that turn part of a head, which costs a few percent.
+template <bool Split, bool General = true>
 class Pairs {
  public:
   /// The thread block has the heads from `first_head` on.
   FOVEA_INLINE Pairs(const Params& p, int2 token, int first_head)
       : p_(p),
         row_{token.x, token.y, first_head + static_cast<int>(threadIdx.x) / p.head_threads},
-        first_pair_(fresh(static_cast<int>(threadIdx.x & (p.head_threads - 1)) * kRun)) {}
+        first_pair_(static_cast<int>(threadIdx.x & (p.head_threads - 1)) * kRun) {
+    if (General) first_pair_ = fresh(first_pair_);
+  }
 
   [[nodiscard]] FOVEA_INLINE bool exist() const { return row_.z < p_.heads && pairs() > 0; }
 
@@ -213,7 +216,7 @@ class Pairs {
     const Run<float> sin = p_.sin.load(row_, {first_pair_, angles()});
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
-      if (i >= angles()) continue;
+      if (General && i >= angles()) continue;
       const float sine = turn == Turn::kForth ? sin.at[i] : -sin.at[i];
       float& a = values[Split ? i : 2 * i];
       float& b = values[Split ? i + kRun : 2 * i + 1];
@@ -239,11 +242,14 @@ class Pairs {
   /// How many there are from this thread's first to the head's last.
   [[nodiscard]] FOVEA_INLINE int pairs() const { return p_.head_dim / 2 - first_pair_; }
   /// How many of those are turned.
-  [[nodiscard]] FOVEA_INLINE int angles() const { return p_.angles - first_pair_; }
+  [[nodiscard]] FOVEA_INLINE int angles() const {
+    return General ? p_.angles - first_pair_ : pairs();
+  }
 
   /// With R angles, the split pair i is (i, i + R) if it is turned, and (i + R, i + D/2) if not.
   [[nodiscard]] FOVEA_INLINE Channels channels(int run) const {
     if (!Split) return {2 * first_pair_ + run * kRun, 2 * pairs() - run * kRun};
+    if (!General) return {first_pair_ + run * (p_.head_dim / 2), pairs()};
     const int turned = run == 0 ? 0 : p_.angles;
     const int kept = run == 0 ? p_.angles : p_.head_dim / 2;
     if (angles() <= 0) return {first_pair_ + kept, pairs()};

@@ -264,7 +264,9 @@ def test_fp8_is_on_both_sides(more, cli, device, saved, made, monkeypatch):
     taken, quantize = [], weights.quantize
     monkeypatch.setattr(weights, "quantize", lambda m, to: taken.append(m) or quantize(m, to))
     save_lora("a.safetensors", ["blocks.0.attn1.to_v"], 0)
-    given = ("generate", saved("wan"), *VIDEO, "--guidance", 1, "--lora", "a.safetensors:0.1")
+    guidance = 2 if "--modular" in more else 1  # diffusers' modular Wan fails without any.
+    given = ("generate", saved("wan"), *VIDEO, "--guidance", guidance)
+    given += ("--lora", "a.safetensors:0.1")
     with fp8.on_any_device(device):
         outcome = cli.ok(*given, "--fp8", "--compare", "--device", device, *more)
     assert "Both sides have FP8 linear layers" in outcome.out
