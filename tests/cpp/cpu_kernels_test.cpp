@@ -304,10 +304,10 @@ TEST_P(CpuKernel, RoundsWeightsToFp8) {
   fill(in.v, [](const Index& i) { return i[1] ? 1 : -1; });
   in.mask = fill(pool_.tensor(kFp32, {2}),
                  [](const Index& i) { return i[0] ? -std::numbers::ln2 / 2 : 0; });
-  const auto [out, lse] = run(in, {.quant = Sage{.pv = PvFormat::kFp8}});
-  if (!lse) FAIL();
-  EXPECT_NEAR(load(out, {}), (160.0 - 224) / (160 + 224), 1e-6);
-  EXPECT_NEAR(load(*lse, {}), std::log(1 + 160.0 / 224), 1e-6);
+  const Outputs result = run(in, {.quant = Sage{.pv = PvFormat::kFp8}});
+  if (!result.lse) FAIL();
+  EXPECT_NEAR(load(result.out, {}), (160.0 - 224) / (160 + 224), 1e-6);
+  EXPECT_NEAR(load(*result.lse, {}), std::log(1 + 160.0 / 224), 1e-6);
 }
 
 TEST_P(CpuKernel, GivesEqualBitsOnAnyNumberOfThreads) {
