@@ -109,7 +109,7 @@ def test_saved_timestep_keeps_its_steps(load):
 
 def test_changelog_gives_the_earlier_fast(load):
     changelog = (Path(__file__).parents[3] / "CHANGELOG.md").read_text()
-    config = load(re.search(r"earlier `fast`.*?```yaml\n(.*?)```", changelog, re.DOTALL)[1])
+    config = load(re.search(r"earlier\s+`fast`.*?```yaml\n(.*?)```", changelog, re.DOTALL)[1])
     policy = Policy(config, Traits())
     for steps in (None, 4, 50):
         for timestep in (1, 0.6, 0.599, 0):
