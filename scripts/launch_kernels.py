@@ -120,6 +120,10 @@ class Calls:
         cache = self.noise(4, 128, 1, dtype=torch.float8_e4m3fn)
         table, lengths = self.ints([3, -1, -1], [-1, -1, -1], [2, 0, 1]), self.ints(5, 0, 299)
         yield from fovea.paged_attention(q, cache, cache, table, lengths, offsets, **options)
+        # Pages that are gathered, and pages that are read in runs of 16 keys.
+        for size, last in ((5, 14), (48, 130)):
+            cache, lengths = self.noise(4, size, 1), self.ints(5, 0, last)
+            yield from fovea.paged_attention(q, cache, cache, table, lengths, offsets, **options)
 
     def sparse(self) -> Iterator[Tensor]:
         """Each router and each form of pattern, with its routes; and routing in stages."""

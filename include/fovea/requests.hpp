@@ -12,8 +12,8 @@ namespace fovea {
 /// A finite number, or an fp32 tensor of one element, which is read only on the device.
 using Scale = std::variant<double, Tensor>;
 
-/// Makes K and V caches of pages: [pages,N,Hkv,D], or [pages,Hkv,N,D] in layout HND, where N is a
-/// power of two from 16 to 1024. Q and the caches may each be E4M3. `Inputs::kv_lengths` is needed.
+/// Makes K and V caches of pages: [pages,N,Hkv,D], or [pages,Hkv,N,D] in layout HND, where N is at
+/// least 1. Q and the caches may each be E4M3. `Inputs::kv_lengths` is needed.
 struct Pages {
   /// int32 [B,M], or [B,2,M] with K's pages and then V's. Key j of request b is slot j % N of the
   /// page in column j / N. Entries and slots past a request's length never affect the result.

@@ -60,6 +60,20 @@ def varlen_attention(
     return run(call, return_lse, out)
 
 
+def output_dtype(q: Tensor, out: Tensor | None, out_dtype: torch.dtype | None) -> torch.dtype:
+    """That of `paged_attention` for these arguments."""
+    if out_dtype is not None:
+        check_dtype("out_dtype", out_dtype, FLOATS_OR_FP8)
+    if out is not None:
+        check_tensor("out", out, FLOATS_OR_FP8)
+        if out_dtype is not None and out.dtype != out_dtype:
+            raise TypeError(
+                f"out has dtype {out.dtype} but out_dtype is {out_dtype}; "
+                "make them equal, or leave out_dtype as None"
+            )
+    return (out_dtype or q.dtype) if out is None else out.dtype
+
+
 def paged_attention(
     q: Tensor,
     k_cache: Tensor,
@@ -90,7 +104,7 @@ def paged_attention(
     Args:
         q: [T,H,D], packed as for `varlen_attention`; bf16, fp16 or E4M3, and fp32 on the CPU.
         k_cache, v_cache: [pages,N,Hkv,D], or [pages,Hkv,N,D] in layout "HND"; in the dtype of `q`
-            or E4M3. N is a power of two from 16 to 1024.
+            or E4M3. N is at least 1; a GPU copies the keys unless it is a multiple of 16.
         block_table: int32 [B,M], or [B,2,M] with K's pages and then V's. Key j of a request is
             slot j % N of the page in column j // N.
         kv_lengths: int32 [B]: each request's keys, those of its queries included. Table entries
@@ -104,16 +118,7 @@ def paged_attention(
     The other arguments are those of `varlen_attention`.
     """
     to_view("q", q, FLOATS_OR_FP8)  # `describe` would refuse E4M3.
-    if out_dtype is not None:
-        check_dtype("out_dtype", out_dtype, FLOATS_OR_FP8)
-    if out is not None:
-        check_tensor("out", out, FLOATS_OR_FP8)
-        if out_dtype is not None and out.dtype != out_dtype:
-            raise TypeError(
-                f"out has dtype {out.dtype} but out_dtype is {out_dtype}; "
-                "make them equal, or leave out_dtype as None"
-            )
-    dtype = (out_dtype or q.dtype) if out is None else out.dtype
+    dtype = output_dtype(q, out, out_dtype)
     call = describe(
         {
             "k_cache": k_cache, "v_cache": v_cache, "block_table": block_table,

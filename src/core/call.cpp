@@ -1,6 +1,5 @@
 #include "core/call.hpp"
 
-#include <bit>
 #include <tuple>
 
 #include "core/check/memory.hpp"
@@ -100,11 +99,10 @@ void add_requests(const Requests& requests, PrepareArgs& keys, AttendArgs& args)
   keys.v_map = keys.k_map = {vector_view<OffsetsView>(requests.cu_seqlens_k)};
   if (const auto& pages = requests.pages) {
     const Tensor& table = pages->block_table;
-    keys.v_map = keys.k_map = {
-        .table = static_cast<const std::int32_t*>(table.data),
-        .request_stride = stride_of(table, 0),
-        .column_stride = stride_of(table, table.rank - 1),
-        .page_shift = std::countr_zero(static_cast<std::uint64_t>(keys.sequences.pool.tokens))};
+    keys.v_map = keys.k_map = {.table = static_cast<const std::int32_t*>(table.data),
+                               .request_stride = stride_of(table, 0),
+                               .column_stride = stride_of(table, table.rank - 1),
+                               .page_size = PageSize(static_cast<int>(keys.sequences.pool.tokens))};
     if (table.rank == 3 && !is_empty(table)) keys.v_map.table += table.strides[1];
     args.score_factor = factor_of(pages->k_scale);
     args.out_factor = factor_of(pages->v_scale);

@@ -23,6 +23,9 @@ constexpr std::int64_t kMaxQuantizedHeadDim = 256;
 /// With these limits a token, or a block of any batch entry and head, has a 32-bit index.
 constexpr std::int64_t kMaxTokens = std::int64_t{1} << 30;
 constexpr std::int64_t kMaxBlocks = std::int64_t{1} << 29;
+/// A kernel that reads pages where they lie looks up one key in so many, and takes the others from
+/// the same page. Pages that hold no multiple of it are gathered first.
+constexpr int kPageRun = 16;
 
 /// Hands out the aligned parts of a buffer, as offsets, and adds up its size.
 class Arena {

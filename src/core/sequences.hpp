@@ -1,6 +1,7 @@
 // Requests of different lengths: queries packed end to end, and keys packed likewise or in pages.
 #pragma once
 
+#include <bit>
 #include <cstdint>
 
 #include "core/views.hpp"
@@ -34,14 +35,42 @@ struct KeyPlace {
   int page, slot;
 };
 
+/// The tokens to a page, from 1 to 2^30. A GPU has no instruction that divides, so `column`
+/// multiplies by a reciprocal. That is rounded up by less than 2^-31 / `tokens`, which carries no
+/// token below 2^31 into the next column.
+class PageSize {
+ public:
+  PageSize() = default;
+  explicit PageSize(int tokens)
+      : tokens_(tokens),
+        shift_(std::countr_zero(std::bit_ceil(static_cast<unsigned>(tokens)))),
+        reciprocal_(
+            static_cast<std::uint32_t>(((std::uint64_t{kOne} << shift_) - 1) / tokens + 1)) {}
+
+  [[nodiscard]] FOVEA_HOST_DEVICE int tokens() const { return tokens_; }
+
+  /// token / `tokens`, for a token that is not negative.
+  [[nodiscard]] FOVEA_HOST_DEVICE int column(int token) const {
+    const std::uint32_t doubled = 2 * static_cast<std::uint32_t>(token);
+    const auto high = static_cast<std::uint32_t>(std::uint64_t{doubled} * reciprocal_ >> 32);
+    return static_cast<int>(high >> shift_);
+  }
+
+ private:
+  static constexpr std::uint32_t kOne = std::uint32_t{1} << 31;
+
+  int tokens_ = 1, shift_ = 0;
+  /// Of `tokens` / 2^`shift_`, which lies above a half and is at most one.
+  std::uint32_t reciprocal_ = kOne;
+};
+
 /// Where each request's keys, or values, lie. With neither offsets nor a table, in its batch entry.
 struct KeyMap {
   OffsetsView offsets{};
   /// [B][M] page numbers.
   const std::int32_t* table = nullptr;
   std::int64_t request_stride = 0, column_stride = 0;
-  /// log2 of the page size.
-  int page_shift = 0;
+  PageSize page_size{};
 
   [[nodiscard]] FOVEA_HOST_DEVICE int page(int request, int column) const {
     return table[request * request_stride + column * column_stride];
@@ -50,7 +79,8 @@ struct KeyMap {
   /// Only for a token below a length that `request_length` returned.
   [[nodiscard]] FOVEA_HOST_DEVICE KeyPlace place(int request, int token) const {
     if (table != nullptr) {
-      return {page(request, token >> page_shift), token & ((1 << page_shift) - 1)};
+      const int column = page_size.column(token);
+      return {page(request, column), token - column * page_size.tokens()};
     }
     return offsets.data == nullptr ? KeyPlace{request, token}
                                    : KeyPlace{0, offsets.at(request) + token};

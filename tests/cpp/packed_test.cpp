@@ -4,7 +4,9 @@
 #include <gtest/gtest.h>
 
 #include <cstdlib>
+#include <random>
 
+#include "core/sequences.hpp"
 #include "refusal.hpp"
 
 namespace fovea::test {
@@ -55,8 +57,27 @@ TEST_P(Packed, KeysEndToEnd) {
   expect_matches(batch, inputs, options);
 }
 
+// A reciprocal's error grows with the token, and first shows at the end of a page.
+TEST(PageSize, DividesExactly) {
+  constexpr int kLargest = 1 << 30;
+  constexpr int kLastToken = std::numeric_limits<int>::max();
+  std::vector<int> sizes{kLargest};
+  std::mt19937 random(1);
+  for (int size = 1; size <= 4096; ++size) sizes.push_back(size);
+  for (int power = 4096; power < kLargest; power *= 2) {
+    sizes.insert(sizes.end(), {power, power + 1, 2 * power - 1});
+    for (int i = 0; i < 100; ++i) sizes.push_back(power + static_cast<int>(random() % power));
+  }
+  for (const int size : sizes) {
+    const int last_page = kLastToken / size * size;
+    for (const int token : {0, size - 1, size, last_page - 1, last_page, kLastToken}) {
+      ASSERT_EQ(detail::PageSize(size).column(token), token / size) << token << " / " << size;
+    }
+  }
+}
+
 TEST_P(Packed, KeysInPages) {
-  for (const std::int64_t page_size : {16, 64, 1024}) {
+  for (const std::int64_t page_size : {1, 5, 16, 48, 64, 1024}) {
     for (const bool apart : {false, true}) {
       SCOPED_TRACE(testing::Message() << "pages of " << page_size << ", apart " << apart);
       Inputs inputs = batch.paged(page_size, apart);
@@ -255,8 +276,7 @@ TEST_F(PackedRefusals, Shapes) {
   in_plan(packed, "max_q_len is -1", [](Inputs& in) { requests_of(in).max_q_len = -1; });
   in_plan(packed, "layout is HND", nothing, {.layout = Layout::kHND});
   in_plan(paged, "k_cache has shape [70, 16, 2]", [](Inputs& in) { in.k.rank = 3; });
-  in_plan(paged, "page size in layout HND is 2", nothing, {.layout = Layout::kHND});
-  in_plan(paged, "page size in layout NHD is 48", [](Inputs& in) { in.k.shape[1] = 48; });
+  in_plan(paged, "page size in layout NHD is 0", [](Inputs& in) { in.k.shape[1] = 0; });
   in_plan(paged, "block_table has shape [4, 14]",
           [](Inputs& in) { --pages_of(in).block_table.shape[0]; });
   in_plan(paged, "kv_lengths is missing", [](Inputs& in) { in.kv_lengths.reset(); });

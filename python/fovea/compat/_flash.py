@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fovea._attention import run
@@ -11,9 +10,6 @@ from fovea._checks import check_tensor, to_ints, to_number
 from fovea._packed import paged_attention
 from fovea.compat import _alibi
 from fovea.compat._shared import fold_learned_scale, to_host, to_int32
-
-#: The original's pages hold any multiple of this many tokens.
-_PAGE = 256
 
 
 def _options(
@@ -57,19 +53,6 @@ def _unpack(name: str, packed: Tensor, parts: int, *leading: str) -> tuple[Tenso
         expected = ", ".join((*leading, str(parts), "heads", "head size"))
         raise ValueError(f"{name} is {list(packed.shape)}; expected [{expected}]")
     return packed.unbind(-3)
-
-
-def _in_small_pages(k: Tensor, v: Tensor, table: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Cuts up pages of a size that fovea's kernels lack. Evenly spaced pages need no copy."""
-    check_tensor("k", k)
-    check_tensor("v", v)
-    size = k.shape[1] if k.dim() == v.dim() == 4 and k.shape[1] == v.shape[1] else 0
-    if size % _PAGE or size in (0, 256, 512, 1024):
-        return k, v, table
-    parts = size // _PAGE
-    k, v = (x.unflatten(1, (parts, _PAGE)).flatten(0, 1) for x in (k, v))
-    pages = table.long()[..., None] * parts + torch.arange(parts, device=table.device)
-    return k, v, to_int32("block_table", pages.flatten(-2))
 
 
 def _attend(needed: dict[str, Any], deterministic: object, return_lse: bool, **options: Any) -> Any:
@@ -143,7 +126,6 @@ def flash_attn_varlen_func(
         offsets = {"cu_seqlens_q": q_offsets, "cu_seqlens_k": k_offsets}
         return _attend({"q": q, "k": k, "v": v, **offsets, **longest}, deterministic, **options)
     options.update(longest)
-    k, v, table = _in_small_pages(k, v, table)
     lengths = k_offsets.diff()
     return _with_probabilities(paged_attention(q, k, v, table, lengths, q_offsets, **options))
 

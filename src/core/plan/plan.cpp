@@ -80,6 +80,8 @@ bool reads_queries_in_place(const Engine& engine, const Problem& problem, const 
 bool reads_keys_in_place(const Engine& engine, const Problem& problem, const Call& call) {
   const Shape shape = stored_keys(problem);
   if (problem.sequences.ragged() && problem.kv.tokens == 0) return false;
+  if (problem.sequences.kind == Sequences::Kind::kPaged && shape.tokens % kPageRun != 0)
+    return false;
   return !problem.kv.quantized && has_rows(problem.q) && call.inputs.k.dtype == problem.kv.dtype &&
          problem.sparse.order.is_native() &&
          engine.reads_in_place(view_of(call.inputs.k, call.layout), shape) &&

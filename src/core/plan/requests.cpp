@@ -1,6 +1,4 @@
 // Plans packed requests, whose keys are packed likewise or lie in pages.
-#include <bit>
-
 #include "core/plan/plan.hpp"
 #include "core/sparse/methods.hpp"
 
@@ -8,7 +6,6 @@ namespace fovea::detail {
 namespace {
 
 constexpr DType kFp8 = DType::kFloat8E4M3;
-constexpr std::int64_t kLeastPageSize = 16, kLargestPageSize = 1024;
 
 /// Checks [tokens, heads, head size], and returns it as a batch of one.
 Shape check_packed(Name name, const Tensor& tensor, const Place& place) {
@@ -30,10 +27,9 @@ Shape check_cache(Name name, const Tensor& cache, Layout layout, const Place& pl
                                 : "[pages, heads, page size, head size]");
   }
   const Shape shape = shape_in(cache, layout);
-  if (shape.tokens < kLeastPageSize || shape.tokens > kLargestPageSize ||
-      !std::has_single_bit(static_cast<std::uint64_t>(shape.tokens))) {
-    fail(name, " has shape ", shape_of(cache), ", so its page size in layout ", layout, " is ",
-         shape.tokens, "; expected a power of two from ", kLeastPageSize, " to ", kLargestPageSize);
+  if (shape.tokens == 0) {
+    fail(name, " has shape ", shape_of(cache), ", so its page size in layout ", layout,
+         " is 0; it must be at least 1");
   }
   check_limits(name, shape);
   return shape;

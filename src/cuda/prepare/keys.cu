@@ -63,7 +63,7 @@ FOVEA_INLINE bool pages_exist(const detail::PrepareArgs& args, int batch, int le
   const auto exists = [&](int page) { return page >= 0 && page < args.sequences.pool.batch; };
   bool all = true;
   for (int column = static_cast<int>(threadIdx.x);
-       column < ceil_div(length, 1 << args.k_map.page_shift); column += kThreads) {
+       column < ceil_div(length, args.k_map.page_size.tokens()); column += kThreads) {
     all &= exists(args.k_map.page(batch, column)) && exists(args.v_map.page(batch, column));
   }
   return all;

@@ -74,6 +74,7 @@ class TensorSource {
       const std::int64_t offset = view.offset(tile.batch, first, tile.kv_head) + channel;
       return copy_tokens<kChannels>(to, view, offset, channels, real);
     }
+    static_assert(detail::kPageRun % (kThreads / 8) == 0, "a pass of the copy lies in one page");
     const auto offset = [&](int key) {
       const detail::KeyPlace place = map.place(tile.batch, min(first + key, step.end - 1));
       return view.offset(place.page, place.slot, tile.kv_head) + channel;

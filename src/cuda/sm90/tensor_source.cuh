@@ -1,6 +1,8 @@
 // TMA loads of the caller's 16-bit tensors, which may be packed or lie in pages.
 #pragma once
 
+#include <numeric>
+
 #include "cuda/attend/params.cuh"
 #include "cuda/ptx/tma.cuh"
 #include "cuda/ptx/wgmma.cuh"
@@ -50,7 +52,7 @@ class TensorSource {
     const detail::Shape kv = mapped ? sequences.pool : shape_of(problem.kv);
     const detail::Shape proxies = with_tokens(kv, in.routing.proxies.keys.tokens);
     const bool paged = in.args.k_map.table != nullptr;
-    const int box_keys = paged ? std::min(static_cast<int>(kv.tokens), kBlock) : kBlock;
+    const int box_keys = paged ? std::gcd(static_cast<int>(kv.tokens), kBlock) : kBlock;
     // Under a key mask, routes lead to a copy. VSA's partial tiles then load only their tokens.
     const bool trimmed = Tiles.routed && in.kv.keys.flags != nullptr && kv.tokens > 0;
     const auto map_of = [&](const View& view) {

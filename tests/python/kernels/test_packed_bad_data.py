@@ -75,6 +75,16 @@ def test_bad_page_in_one_of_two_tables(random, basic_quant, side):
     _assert_spoils({2}, good, good | {"block_table": table}, quant=basic_quant)
 
 
+@pytest.mark.ragged
+@pytest.mark.parametrize("page_size", [1, 5, 48])
+def test_bad_page_of_any_size(random, basic_quant, page_size):
+    good = Requests(random, QUERIES, KEYS).paged(page_size)
+    for column, page in [(0, -1), ((KEYS[1] - 1) // page_size, len(good["k_cache"]))]:
+        table = good["block_table"].clone()
+        table[1, column] = page
+        _assert_spoils({1}, good, good | {"block_table": table}, quant=basic_quant)
+
+
 @pytest.mark.parametrize("form", ["varlen", "paged"])
 @pytest.mark.parametrize(("limit", "length"), [("max_q_len", 70), ("max_kv_len", 100)])
 def test_request_past_a_limit(random, monkeypatch, basic_quant, form, limit, length):

@@ -58,12 +58,11 @@ VARLEN = {
     "key offsets dtype": (TypeError, "cu_seqlens_k", _change("cu_seqlens_k", torch.Tensor.long)),
 }
 PAGED = {
-    "small pages": (ValueError, r"\b8\b.*16", _caches(lambda x: x[:, :8])),
-    "odd pages": (ValueError, "48.*power of two", _caches(lambda x: x.repeat(1, 3, 1, 1))),
-    "large pages": (
+    "empty pages": (ValueError, "page size.*is 0", _caches(lambda x: x[:, :0])),
+    "huge pages": (
         ValueError,
-        "2048.*1,?024",
-        _caches(lambda x: x[:, :1].expand(-1, 2048, -1, -1)),
+        "k_cache has 1073741825 tokens",
+        _caches(lambda x: x[:, :1].expand(-1, 2**30 + 1, -1, -1)),
     ),
     "cache rank": (ValueError, "k_cache.*4 dimensions", _caches(lambda x: x[0])),
     "cache pages": (ValueError, "v_cache", _change("v_cache", lambda v: v[1:])),

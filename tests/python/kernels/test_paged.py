@@ -20,7 +20,7 @@ from ..support.packed import (
 BF16, FP16 = torch.bfloat16, torch.float16
 
 
-@pytest.mark.parametrize("page_size", [16, 32, 64, 128, 256, 512, 1024])
+@pytest.mark.parametrize("page_size", [1, 5, 8, 16, 32, 48, 64, 96, 100, 128, 256, 512, 1024, 2000])
 def test_page_sizes(random, basic_quant, page_size):
     keys = [page_size - 1, page_size, page_size + 1, 1100]
     requests = Requests(random, [9, 1, 17, 140], keys, 4, 128)
@@ -30,7 +30,7 @@ def test_page_sizes(random, basic_quant, page_size):
         assert_result(result, expected, basic_quant, f"{layout}, {separate=}:")
 
 
-@pytest.mark.parametrize("page_size", [16, 64])
+@pytest.mark.parametrize("page_size", [5, 16, 48, 64])
 @pytest.mark.parametrize("dtype", [BF16, E4M3], ids=str)
 def test_unused_slots_have_no_effect(random, quant, dtype, page_size):
     requests = Requests(random, [16] * 4, [1, 33, 64, 200], 2, 128)

@@ -240,7 +240,7 @@ def _packed(draw):
         if draw.pick("e4m3", False, False, False, True):
             requests.k, requests.v = requests.k.to(E4M3), requests.v.to(E4M3)
         arguments = requests.paged(
-            draw.pick("page", 16, 32, 64, 128, 256),
+            draw.pick("page", 1, 5, 16, 32, 48, 64, 128, 256),
             layout=draw.pick("layout", "NHD", "HND"),
             separate=draw.pick("separate", False, True),
         )
