@@ -9,7 +9,8 @@ from fovea.compat._flash import (
     flash_attn_varlen_qkvpacked_func,
 )
 from fovea.compat._flashinfer import trtllm_batch_context_with_kv_cache
-from fovea.compat._prefill_wrapper import BatchPrefillWithPagedKVCacheWrapper
+from fovea.compat._paged_wrapper import BatchPrefillWithPagedKVCacheWrapper
+from fovea.compat._ragged_wrapper import BatchPrefillWithRaggedKVCacheWrapper
 from fovea.compat._sage import (
     sageattn,
     sageattn_qk_int8_pv_fp8_cuda,
@@ -22,6 +23,7 @@ from fovea.compat._sdpa import scaled_dot_product_attention
 
 __all__ = [
     "BatchPrefillWithPagedKVCacheWrapper",
+    "BatchPrefillWithRaggedKVCacheWrapper",
     "flash_attn_func",
     "flash_attn_kvpacked_func",
     "flash_attn_qkvpacked_func",

@@ -1,6 +1,7 @@
 """FlashInfer's paged prefill function (github.com/flashinfer-ai/flashinfer, version 0.7)."""
 
 import math
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import torch
@@ -54,16 +55,16 @@ def to_sparse(skip_softmax_threshold_scale_factor: float | None, q: Tensor) -> S
     return sparse if skips else None
 
 
-def prefill(
+def with_lse(
+    attend: Callable[[bool], Any],
     q: Tensor,
-    *tensors: Tensor,
     lse: Tensor | None,
     return_lse: bool,
+    *,
     lse_factor: float = LOG2_E,
     heads_first: bool = False,
-    **options: Any,
 ) -> Any:
-    """`paged_attention` with FlashInfer's LSE: [T,H] in base 2, and filled whenever it is given."""
+    """`attend(return_lse)` with FlashInfer's LSE: [T,H] in base 2, and filled if it is given."""
     check_type("return_lse", return_lse, bool)
     if lse is not None:
         check_type("q", q, Tensor)
@@ -74,8 +75,8 @@ def prefill(
                 f"lse is {list(lse.shape)} on {lse.device}; it must be {shape} on {q.device}"
             )
     if lse is None and not return_lse:
-        return paged_attention(q, *tensors, scale=1.0, **options)
-    out, natural = paged_attention(q, *tensors, scale=1.0, return_lse=True, **options)
+        return attend(False)
+    out, natural = attend(True)
     scaled = (natural if heads_first else natural.T) * lse_factor
     lse = scaled.contiguous() if lse is None else lse.copy_(scaled)
     return (out, lse) if return_lse else out
@@ -155,6 +156,7 @@ def trtllm_batch_context_with_kv_cache(
         variable_window_token_starts=variable_window_token_starts,
         variable_window_token_ends=variable_window_token_ends,
     )
+    dtype: Any = out_dtype  # `paged_attention` refuses any other string.
     check_layout("kv_layout", kv_layout)
     batch = to_int("batch_size", batch_size)
     if batch < 0:
@@ -166,23 +168,27 @@ def trtllm_batch_context_with_kv_cache(
             f"block_tables is {list(block_tables.shape)}; with "
             f"uses_shared_paged_kv_idx={uses_shared_paged_kv_idx} it must be {form}"
         )
-    return prefill(
-        query,
-        *split_cache("kv_cache", kv_cache),
-        table,
-        _first("seq_lens", seq_lens, batch),
-        _first("cum_seq_lens_q", cum_seq_lens_q, batch + 1),
-        max_q_len=to_host(max_q_len),
-        max_kv_len=to_host(max_kv_len),
-        causal=causal,
-        window=_window(causal, window_left, window_right),
-        k_scale=bmm1_scale,
-        v_scale=bmm2_scale,
-        sinks=sinks,
-        sparse=to_sparse(skip_softmax_threshold_scale_factor, query),
-        layout=kv_layout,
-        out=out,
-        out_dtype=out_dtype,
-        lse=lse,
-        return_lse=return_lse,
-    )
+
+    def attend(return_lse: bool) -> Any:
+        return paged_attention(
+            query,
+            *split_cache("kv_cache", kv_cache),
+            table,
+            _first("seq_lens", seq_lens, batch),
+            _first("cum_seq_lens_q", cum_seq_lens_q, batch + 1),
+            max_q_len=to_host(max_q_len),
+            max_kv_len=to_host(max_kv_len),
+            causal=causal,
+            window=_window(causal, window_left, window_right),
+            scale=1.0,
+            k_scale=bmm1_scale,
+            v_scale=bmm2_scale,
+            sinks=sinks,
+            sparse=to_sparse(skip_softmax_threshold_scale_factor, query),
+            layout=kv_layout,
+            out=out,
+            out_dtype=dtype,
+            return_lse=return_lse,
+        )
+
+    return with_lse(attend, query, lse, return_lse)

@@ -35,7 +35,7 @@ def attention(
     if mask is not None:
         mask = mask.expand(batch, heads, queries, keys)
 
-    out = q.new_zeros(batch, heads, len(rows), head_dim, dtype=torch.float64)
+    out = q.new_zeros(batch, heads, len(rows), v.shape[3], dtype=torch.float64)
     lse = q.new_full((batch, heads, len(rows)), -math.inf, dtype=torch.float64)
     for b, length in enumerate(lengths):
         if length == 0 or len(rows) == 0:

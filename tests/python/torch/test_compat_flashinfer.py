@@ -274,8 +274,6 @@ def test_wrapper_refusals(requests):
     with pytest.raises(ValueError, match="call plan first"):
         wrapper.run(*inputs)
     unsupported = {
-        "custom_mask": _ANY,
-        "packed_custom_mask": _ANY,
         "prefix_len_ptr": _ANY,
         "pos_encoding_mode": "ROPE_LLAMA",
         "head_dim_vo": 32,
@@ -297,7 +295,7 @@ def test_wrapper_refusals(requests):
         wrapper.plan(*lists, seq_lens_q=given["seq_lens"])
 
     wrapper.plan(*lists[:7], 32)
-    with pytest.raises(ValueError, match=r"paged_kv_cache.*\[2, 32, 64\]"):
+    with pytest.raises(ValueError, match=r"paged_kv_cache.*\[any, 2, 32, 64\]"):
         wrapper.run(*inputs)
     wrapper.plan(*lists)
     with pytest.raises(NotImplementedError, match="positional"):
