@@ -1,7 +1,7 @@
 """Projects dense attention to many GPUs, from the times measured on one. It measures nothing.
 
 A rank computes its share of the one-GPU time, and sends the bytes of docs/parallel.md at an assumed
-rate. Only a ring's transfers overlap the compute. Latency, packing and merging are left out.
+rate. No transfer overlaps the compute. Latency, packing and merging are left out.
 """
 
 import argparse
@@ -63,8 +63,7 @@ def project(
     row = (mesh.columns - 1) * (2 * tensor + 4 * rows)
     column = (mesh.rows - 1) * 2 * tensor
     compute = alone * heads / work.heads / mesh.context
-    step = compute / mesh.ring
-    total = step + max(compute - step, ms(ring, ranks)) + ms(ulysses, mesh.ulysses)
+    total = compute + ms(ring, ranks) + ms(ulysses, mesh.ulysses)
     total += ms(row, mesh.ulysses * mesh.columns) + ms(column, ranks)
     return total, ulysses + ring + row + column
 
