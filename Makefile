@@ -5,6 +5,8 @@ VENV ?= .venv
 # --system-site-packages reuses the PyTorch that $(PYTHON) already has.
 VENV_FLAGS ?=
 BUILD ?= build
+WHEEL_BUILD ?= $(BUILD)/wheel
+DIST ?= dist
 JOBS ?= $(shell nproc)
 SYSTEM_CMAKE ?= /usr/bin/cmake
 export FOVEA_CUDA ?= ON
@@ -38,18 +40,20 @@ TOOLKIT := $(CUDA_HOME)/lib64
 endif
 TOOLS := $(VENV)/tools $(if $(ARCHITECTURES)$(shell command -v nvidia-smi),$(TOOLKIT))
 
-.PHONY: help demo figures install wheel test test-cpp test-python test-oldest test-pip soak \
-	sanitize kernels aarch64 lint format clean FORCE
+.PHONY: help demo figures install toolkit wheel test test-cpp test-python test-oldest test-pip \
+	test-wheel soak sanitize kernels aarch64 lint format clean FORCE
 .NOTPARALLEL:
 
 help:
 	@echo "make demo     build, then compare fovea with PyTorch on a built-in input"
 	@echo "make figures  measure on this GPU, and rewrite the tables and charts in docs/"
 	@echo "make install  build, and put the fovea command in $(VENV)/bin"
-	@echo "make wheel    build one wheel for every GPU into dist/; needs no GPU"
+	@echo "make toolkit  put nvcc in $(VENV), if this machine has none"
+	@echo "make wheel    build one manylinux wheel for every GPU into $(DIST)/; needs no GPU"
 	@echo "make test     run the C++ and Python tests (or test-cpp, test-python)"
 	@echo "make test-oldest  run a quick subset under the oldest PyTorch and diffusers allowed"
 	@echo "make test-pip start a GPU build as pip does, with the system's CMake; needs no GPU"
+	@echo "make test-wheel  build a wheel for the CPU alone, and run the demo from it"
 	@echo "make soak     check 10,000 random calls, on the GPU if there is one"
 	@echo "make sanitize run every GPU kernel under compute-sanitizer"
 	@echo "make kernels  compile the GPU kernels and check them for spills; needs no GPU"
@@ -66,12 +70,16 @@ figures: install
 
 install: $(BUILD)/installed
 
+toolkit: $(TOOLKIT)
+
+# auditwheel adds the OpenMP runtime, and tags the wheel with the oldest glibc that it runs on.
 wheel: $(TOOLS) $(TOOLKIT)
-	@$(BIN)/python -c 'import sys; sys.exit(\
-		sys.version_info < (3, 12) and "The stable ABI needs 3.12: set PYTHON and VENV" or 0)'
-	$(BIN)/python -m pip wheel --no-deps --no-build-isolation --wheel-dir dist \
-		-Cbuild-dir=$(BUILD)/wheel -Ccmake.define.CMAKE_CUDA_ARCHITECTURES=all \
+	$(PIP) --quiet 'auditwheel>=6.4' patchelf
+	rm -rf $(WHEEL_BUILD)/unrepaired
+	$(BIN)/python -m pip wheel --no-deps --no-build-isolation --wheel-dir $(WHEEL_BUILD)/unrepaired \
+		-Cbuild-dir=$(WHEEL_BUILD) -Ccmake.define.CMAKE_CUDA_ARCHITECTURES=all \
 		-Ccmake.define.FOVEA_CUTLASS_INCLUDE_DIR=$(CUTLASS) .
+	auditwheel repair --wheel-dir $(DIST) $(WHEEL_BUILD)/unrepaired/*.whl
 
 test: test-cpp test-python
 
@@ -100,6 +108,17 @@ test-pip: $(VENV)/tools $(TOOLKIT)
 		$(BIN)/python -m pip wheel --verbose --no-deps --wheel-dir $(BUILD)/pip \
 		-Cbuild-dir=$(BUILD)/pip -Cbuild.targets=$(CURDIR)/src/cuda/prepare/header.cu^ \
 		-Cinstall.components=none .
+
+# -S leaves out the editable install, and PYTHONPATH brings back the dependencies.
+TRIAL := $(abspath $(BUILD))/test-wheel
+FROM_WHEEL := PYTHONPATH=$(TRIAL)/site:$$(echo $(abspath $(VENV))/lib/python*/site-packages) \
+	$(BIN)/python -S
+test-wheel: $(BUILD)/installed
+	rm -rf $(TRIAL)/dist $(TRIAL)/site
+	$(MAKE) wheel FOVEA_CUDA=OFF WHEEL_BUILD=$(TRIAL) DIST=$(TRIAL)/dist
+	$(PIP) --quiet --no-deps --target $(TRIAL)/site $(TRIAL)/dist/*manylinux*.whl
+	$(FROM_WHEEL) scripts/check_wheel.py
+	$(FROM_WHEEL) $(TRIAL)/site/bin/fovea demo
 
 # On a GPU the shards take turns, since each reads the whole card's used memory.
 SOAK := OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/python/kernels/test_soak.py --exhaustive
