@@ -43,9 +43,8 @@ class PageSize {
   PageSize() = default;
   explicit PageSize(int tokens)
       : tokens_(tokens),
-        shift_(std::countr_zero(std::bit_ceil(static_cast<unsigned>(tokens)))),
         reciprocal_(
-            static_cast<std::uint32_t>(((std::uint64_t{kOne} << shift_) - 1) / tokens + 1)) {}
+            static_cast<std::uint32_t>(((std::uint64_t{kOne} << shift()) - 1) / tokens + 1)) {}
 
   [[nodiscard]] FOVEA_HOST_DEVICE int tokens() const { return tokens_; }
 
@@ -53,14 +52,23 @@ class PageSize {
   [[nodiscard]] FOVEA_HOST_DEVICE int column(int token) const {
     const std::uint32_t doubled = 2 * static_cast<std::uint32_t>(token);
     const auto high = static_cast<std::uint32_t>(std::uint64_t{doubled} * reciprocal_ >> 32);
-    return static_cast<int>(high >> shift_);
+    return static_cast<int>(high >> shift());
   }
 
  private:
   static constexpr std::uint32_t kOne = std::uint32_t{1} << 31;
 
-  int tokens_ = 1, shift_ = 0;
-  /// Of `tokens` / 2^`shift_`, which lies above a half and is at most one.
+  /// log2 of `tokens`, rounded up. As a member it would enlarge most kernels' parameters.
+  [[nodiscard]] FOVEA_HOST_DEVICE int shift() const {
+#ifdef __CUDA_ARCH__
+    return 32 - __clz(tokens_ - 1);
+#else
+    return 32 - std::countl_zero(static_cast<std::uint32_t>(tokens_ - 1));
+#endif
+  }
+
+  int tokens_ = 1;
+  /// Of `tokens` / 2^`shift`, which lies above a half and is at most one.
   std::uint32_t reciprocal_ = kOne;
 };
 
