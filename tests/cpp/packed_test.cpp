@@ -57,6 +57,22 @@ TEST_P(Packed, KeysEndToEnd) {
   expect_matches(batch, inputs, options);
 }
 
+TEST_P(Packed, ALooseBoundCostsNoWorkspace) {
+  constexpr int kRequests = 64, kKeys = 65;
+  Pool pool;
+  const Tensor x = pool.tensor(kBFloat16, {std::int64_t{kRequests} * kKeys, 8, 128});
+  const Tensor offsets =
+      fill(pool.tensor(kInt32, {kRequests + 1}), [](const Index& i) { return i[0] * kKeys; });
+  const auto bytes = [&](std::int64_t longest) {
+    return plan({.q = x, .k = x, .v = x, .requests = Requests{offsets, kKeys, longest, offsets}},
+                options)
+        .workspace_bytes();
+  };
+  EXPECT_EQ(bytes(std::int64_t{1} << 30), bytes(kKeys));
+  // One key fewer in each request would halve the blocks.
+  EXPECT_LT(bytes(kKeys - 1), bytes(kKeys));
+}
+
 // A reciprocal's error grows with the token, and first shows at the end of a page.
 TEST(PageSize, DividesExactly) {
   constexpr int kLargest = 1 << 30;
@@ -239,6 +255,17 @@ TEST_F(BadData, KeyOffsetsAndLengths) {
   expect_contained(batch.paged(), broken, 0, "block_table holds at most 224 keys");
   broken.kv_lengths = batch.pool.lengths({200, 64, 33, -1, 17});
   expect_contained(batch.paged(), broken, 3, "kv_lengths[3] is -1");
+}
+
+// Together these requests have more keys than there are.
+TEST_F(BadData, KeyOffsetsThatDescendStayWithinTheWorkspace) {
+  Inputs broken = batch.packed();
+  requests_of(broken).cu_seqlens_k = batch.pool.lengths({0, 200, 0, 200, 0, 200});
+  const Outputs result = batch.run(broken);
+  EXPECT_EQ(values(Batch::rows(result, 0).out),
+            values(Batch::rows(batch.run(batch.packed()), 0).out));
+  EXPECT_TRUE(all_nan(Batch::rows(result, 3).out));
+  EXPECT_TRUE(all_nan(Batch::rows(result, 4).out));
 }
 
 TEST_F(BadData, PageNumbers) {

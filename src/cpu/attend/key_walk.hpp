@@ -23,7 +23,7 @@ KeyBlock block_of(const TileJob& job, const void* prepared, const Walk& walk, in
   const KvStorage& storage = job.storage;
   const int index = walk.block(step);
   const int next = walk.block(std::min(step + 1, walk.steps() - 1));
-  const std::size_t start = storage.block_at(job.first.batch, job.kv_head, index);
+  const std::size_t start = storage.block_at(job.share(), job.kv_head, index);
   return {
       .keys = &object_at<std::byte>(prepared, start),
       .key_scales = job.problem.kv.quantized

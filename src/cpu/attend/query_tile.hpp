@@ -49,9 +49,10 @@ struct TileJob {
       prefetch_row(view, query(i), head_dim());
     }
   }
+  [[nodiscard]] Share share() const { return storage.share(args.prepared, first.batch); }
   /// Of every block of the batch entry.
   [[nodiscard]] const Biases* biases() const {
-    return &object_at<Biases>(args.prepared, storage.biases_at(first.batch, 0));
+    return &object_at<Biases>(args.prepared, storage.biases_at(share(), 0));
   }
   [[nodiscard]] std::int64_t length() const {
     return object_at<Sequence>(args.prepared, KvStorage::sequence_at(first.batch)).length;

@@ -39,7 +39,7 @@ struct Workspace {
 
     detail::Arena arena(prepared.bytes);
     exchanged = arena.take(prepared.bytes);
-    sums = arena.take(Sums(problem, prepared.storage, nullptr).bytes());
+    sums = arena.take(Sums(problem, prepared.storage, nullptr, nullptr).bytes());
     first_thread = arena.take(threads * thread_bytes);
     bytes = arena.size();
   }
@@ -163,7 +163,7 @@ void run_backward(const detail::Task& task, const detail::BackwardArgs& args, co
   const Prepared prepared(problem, base);
   const Packing packing{problem.kv, forward.keys, prepared.storage, problem.sparse,
                         prepared.key_slots};
-  const Sums sums(problem, prepared.storage, base + workspace.sums);
+  const Sums sums(problem, prepared.storage, base, base + workspace.sums);
   const bool sound = fill_unowned_rows(problem, forward.args);
   if (sound) {
     sums.clear(packing);

@@ -30,13 +30,15 @@ void fill_keys(const detail::BackwardArgs& args, const detail::Shape& keys, std:
 
 }  // namespace
 
-Sums::Sums(const detail::Problem& problem, const KvStorage& storage, void* buffer)
+Sums::Sums(const detail::Problem& problem, const KvStorage& storage, const void* prepared,
+           void* buffer)
     : problem_(problem),
+      storage_(storage),
+      prepared_(prepared),
       channels_(storage.channels),
-      slots_(storage.key_blocks * kBlock),
       query_floats_(stored_queries(problem).batch * stored_queries(problem).tokens *
                     problem.q.heads * channels_),
-      key_floats_(problem.kv.batch * problem.kv.heads * slots_ * channels_),
+      key_floats_(storage.room * storage.heads * kBlock * channels_),
       data_(static_cast<float*>(buffer)) {}
 
 float* Sums::dq(Place query) const {
@@ -46,8 +48,9 @@ float* Sums::dq(Place query) const {
 }
 
 float* Sums::dk(Place slot) const {
-  const std::int64_t head = slot.batch * problem_.kv.heads + slot.head;
-  return data_ + query_floats_ + (head * slots_ + slot.token) * channels_;
+  const Share share = storage_.share(prepared_, slot.batch);
+  const std::int64_t first = share.index(storage_.heads, slot.head, 0) * kBlock;
+  return data_ + query_floats_ + (first + slot.token) * channels_;
 }
 
 void Sums::clear(const Packing& packing) const {

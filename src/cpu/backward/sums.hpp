@@ -7,8 +7,10 @@ namespace fovea::cpu {
 
 class Sums {
  public:
-  /// With a null buffer only `bytes` means anything.
-  Sums(const detail::Problem& problem, const KvStorage& storage, void* buffer);
+  /// The keys' sums lie like the blocks of `prepared`. With null buffers only `bytes` means
+  /// anything.
+  Sums(const detail::Problem& problem, const KvStorage& storage, const void* prepared,
+       void* buffer);
   [[nodiscard]] std::size_t bytes() const {
     return (query_floats_ + 2 * key_floats_) * sizeof(float);
   }
@@ -28,7 +30,9 @@ class Sums {
 
  private:
   const detail::Problem& problem_;
-  std::int64_t channels_, slots_, query_floats_, key_floats_;
+  const KvStorage& storage_;
+  const void* prepared_;
+  std::int64_t channels_, query_floats_, key_floats_;
   float* data_;
 };
 

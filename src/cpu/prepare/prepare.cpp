@@ -1,5 +1,7 @@
 #include "cpu/prepare/prepare.hpp"
 
+#include <ranges>
+
 #include "core/fp8_values.hpp"
 #include "cpu/columns.hpp"
 #include "cpu/prepare/prepared.hpp"
@@ -24,10 +26,21 @@ class Packer {
         head_dim_(static_cast<int>(format_.head_dim)),
         first_proxy_(storage_.key_blocks * kBlock) {}
 
+  /// Only offsets that descend can ask for more than the room. Who finds none gets no blocks.
+  void write_shares() const {
+    std::int64_t first = 0;
+    for (int request = 0; request < format_.batch; ++request) {
+      std::int64_t blocks = detail::ceil_div(std::max(given_length(request), 0), kBlock);
+      if (first + blocks > storage_.room) blocks = 0;
+      object_at<Share>(args_.prepared, storage_.share_at(request)) = {first, blocks};
+      first += blocks;
+    }
+  }
+
   void write_sequence(std::int64_t batch) const {
     const int length = checked_length(static_cast<int>(batch));
     float top = detail::kNoScore;
-    for (std::int64_t block = 0; block < storage_.key_blocks; ++block) {
+    for (std::int64_t block = 0; block < key_slots(batch) / kBlock; ++block) {
       Biases& biases = packing_.biases(batch, block);
       read_key_mask(batch, block, length, biases);
       for (const float bias : biases) top = std::max(top, bias);
@@ -46,9 +59,8 @@ class Packer {
   }
 
   void write_block(std::int64_t batch, std::int64_t head, std::int64_t block) const {
-    // Room for the longest request is left untouched by the others. No walk goes there.
-    if (args_.sequences.ragged() && block * kBlock >= packing_.sequence(batch).length) return;
-    auto* target = &object_at<std::byte>(args_.prepared, storage_.block_at(batch, head, block));
+    auto* target = &object_at<std::byte>(args_.prepared,
+                                         storage_.block_at(packing_.share(batch), head, block));
     Rows rows;
     for (int key = 0; key < kBlock; key += kPanel) {
       const Place first{batch, block * kBlock + key, head};
@@ -62,11 +74,21 @@ class Packer {
     return storage_.value_coding == Coding::kFp8 && storage_.channels > 0;
   }
 
-  /// Negative unless every key of the request can be read.
+  /// The slots of a batch entry's blocks of keys.
+  [[nodiscard]] std::int64_t key_slots(std::int64_t batch) const {
+    return std::min(packing_.share(batch).blocks * kBlock, first_proxy_);
+  }
+
+  [[nodiscard]] int given_length(int request) const {
+    return detail::request_length(request, args_.lengths, args_.k_map.offsets, args_.sequences.pool,
+                                  static_cast<int>(format_.tokens));
+  }
+
+  /// Negative unless every key of the request can be read, and has a slot.
   [[nodiscard]] int checked_length(int request) const {
     const detail::Shape& pool = args_.sequences.pool;
-    const int length = detail::request_length(request, args_.lengths, args_.k_map.offsets, pool,
-                                              static_cast<int>(format_.tokens));
+    const int length = given_length(request);
+    if (length > key_slots(request)) return -1;
     if (args_.k_map.table == nullptr) return length;
     for (int column = 0; column * pool.tokens < length; ++column) {
       for (const int page :
@@ -143,7 +165,7 @@ class Packer {
     std::array<double, detail::kMaxQuantizedHeadDim> sums{};
     double count = 0;
     Row row;
-    for (std::int64_t key = 0; key < first_proxy_; ++key) {
+    for (std::int64_t key = 0; key < key_slots(batch); ++key) {
       if (!is_kept(batch, key)) continue;
       load(source, {batch, key, head}, row);
       visit(row);
@@ -197,7 +219,7 @@ class Packer {
   void mark_small_values(std::int64_t batch, std::int64_t head,
                          const PerChannel& inverse_magnitude) const {
     Row row;
-    for (std::int64_t key = 0; key < first_proxy_; ++key) {
+    for (std::int64_t key = 0; key < key_slots(batch); ++key) {
       if (bias_of(batch, key) == -kInfinity) continue;
       load(values(), {batch, key, head}, row);
       float size = 0;
@@ -207,7 +229,8 @@ class Packer {
   }
 
   [[nodiscard]] float& key_scale_of(Place key) const {
-    const std::size_t block = storage_.block_at(key.batch, key.head, key.token / kBlock);
+    const std::size_t block =
+        storage_.block_at(packing_.share(key.batch), key.head, key.token / kBlock);
     return (&object_at<float>(args_.prepared, block + storage_.key_scales))[key.token % kBlock];
   }
 
@@ -293,8 +316,12 @@ void pack_blocks(const Packing& packing) {
   const Packer packer(packing);
   const KvFormat& format = packing.format;
   const std::int64_t heads = format.batch * format.heads;
-  const std::int64_t blocks = packing.storage.blocks;
-#pragma omp parallel if (heads * format.tokens * format.head_dim >= kLeastSharedWork)
+  // The blocks of all heads, up to the end of a batch entry.
+  const auto end_of = [&](std::int64_t batch) {
+    return packing.share(batch).index(format.heads, format.heads, 0);
+  };
+  const std::int64_t blocks = heads == 0 ? 0 : end_of(format.batch - 1);
+#pragma omp parallel if (blocks * kBlock * format.head_dim >= kLeastSharedWork)
   {
     if (format.quantized) {
       // One thread sums a whole head, so the order of its sums is fixed.
@@ -303,8 +330,12 @@ void pack_blocks(const Packing& packing) {
         packer.write_stats(i / format.heads, i % format.heads);
     }
 #pragma omp for
-    for (std::int64_t i = 0; i < heads * blocks; ++i) {
-      packer.write_block(i / blocks / format.heads, i / blocks % format.heads, i % blocks);
+    for (std::int64_t i = 0; i < blocks; ++i) {
+      const auto entries = std::views::iota(0, static_cast<int>(format.batch));
+      const int batch = *std::ranges::upper_bound(entries, i, {}, end_of);
+      const Share share = packing.share(batch);
+      const std::int64_t own = i - share.first * format.heads;
+      packer.write_block(batch, own / share.blocks, own % share.blocks);
     }
   }
 }
@@ -316,6 +347,7 @@ void place_keys(const Packing& packing) {
   const KvFormat& format = packing.format;
   packing.slots.fill(packing.sparse.order, format.tokens);
   std::memset(packing.args.prepared, 0, packing.storage.data);
+  if (packing.storage.ragged) packer.write_shares();
 #pragma omp parallel for if (format.batch > 1 && format.batch * format.tokens >= kLeastSharedWork)
   for (std::int64_t batch = 0; batch < format.batch; ++batch) packer.write_sequence(batch);
 }

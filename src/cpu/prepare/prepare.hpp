@@ -30,8 +30,12 @@ struct Packing {
     return object_at<Sequence>(args.prepared, KvStorage::sequence_at(batch));
   }
 
+  [[nodiscard]] Share share(std::int64_t batch) const {
+    return storage.share(args.prepared, batch);
+  }
+
   [[nodiscard]] Biases& biases(std::int64_t batch, std::int64_t block) const {
-    return object_at<Biases>(args.prepared, storage.biases_at(batch, block));
+    return object_at<Biases>(args.prepared, storage.biases_at(share(batch), block));
   }
 
   /// Prefetches for a pass over K or V that has come to `slot`.
@@ -45,8 +49,8 @@ struct Packing {
   }
 };
 
-/// Fills the order, writes each entry's `Sequence` and `Biases`, and clears the rest of what
-/// precedes the blocks.
+/// Fills the order, writes each entry's `Share`, `Sequence` and `Biases`, and clears the rest of
+/// what precedes the blocks.
 void place_keys(const Packing& packing);
 
 }  // namespace fovea::cpu

@@ -9,7 +9,9 @@ namespace fovea::cpu {
 /// The parts of a prepared buffer. With a null buffer only `storage` and `bytes` mean anything.
 struct Prepared {
   Prepared(const detail::Problem& problem, void* buffer)
-      : storage(problem.kv, problem.sparse), means(problem, nullptr), clusters(problem, nullptr) {
+      : storage(problem.kv, problem.sparse, problem.sequences),
+        means(problem, nullptr),
+        clusters(problem, nullptr) {
     detail::Arena arena(storage.bytes);
     const std::size_t table = arena.take(Slots::bytes(problem.sparse.order, problem.kv.tokens));
     const std::size_t first_mean = arena.take(means.bytes());

@@ -13,6 +13,17 @@ struct Sequence {
   float least_kept_bias;
 };
 
+/// The blocks that a batch entry has for each head, and how many the entries before it have.
+struct Share {
+  std::int64_t first, blocks;
+
+  /// Counts over all entries, which each have so many `heads`.
+  [[nodiscard]] std::int64_t index(std::int64_t heads, std::int64_t head,
+                                   std::int64_t block) const {
+    return first * heads + head * blocks + block;
+  }
+};
+
 /// Per channel, what 8-bit rounding took out of one head's keys and values.
 struct HeadStats {
   PerChannel key_mean;
@@ -64,12 +75,24 @@ inline std::size_t bytes_of_block(Coding coding, int channels) {
   return element * kBlock * channels;
 }
 
+template <class T>
+T& object_at(void* buffer, std::size_t offset) {
+  return *reinterpret_cast<T*>(static_cast<std::byte*>(buffer) + offset);
+}
+
+template <class T>
+const T& object_at(const void* buffer, std::size_t offset) {
+  return *reinterpret_cast<const T*>(static_cast<const std::byte*>(buffer) + offset);
+}
+
 /// After the header come a `Sequence` per batch entry, `Biases` per batch entry and block,
 /// `HeadStats` per head (8-bit only), and then each head's blocks: panels of keys, key scales
 /// (8-bit only) and panels of values. Dropped keys and padding hold zeros.
 /// In a sparse call the keys lie in the mode's order, and the proxies follow as further blocks.
+/// Requests have only the blocks that their lengths need, and their `Share`s precede the biases.
 struct KvStorage {
-  explicit KvStorage(const KvFormat& format, const detail::Sparsity& sparse = {})
+  explicit KvStorage(const KvFormat& format, const detail::Sparsity& sparse = {},
+                     const detail::Sequences& sequences = {})
       : key_coding(coding_of(format.dtype)),
         value_coding(key_coding),
         depth(detail::round_up(static_cast<int>(format.head_dim), 4)),
@@ -77,7 +100,13 @@ struct KvStorage {
         heads(format.heads),
         key_blocks(detail::ceil_div<std::int64_t>(sparse.order.slots(format.tokens), kBlock)),
         proxies(sparse.routes_only ? 0 : sparse.proxy_count(format.tokens)),
-        blocks(key_blocks + detail::ceil_div<std::int64_t>(proxies, kBlock)) {
+        blocks(key_blocks + detail::ceil_div<std::int64_t>(proxies, kBlock)),
+        room(format.batch * blocks),
+        ragged(sequences.ragged()) {
+    // A pool of pages is no such bound, since requests may have pages in common.
+    if (sequences.kind == detail::Sequences::Kind::kPacked) {
+      room = std::min(room, (sequences.pool.tokens + format.batch * (kBlock - 1)) / kBlock);
+    }
     if (format.quantized) {
       key_coding = coding_of(format.qk);
       value_coding = coding_of(format.pv, format.dtype);
@@ -92,24 +121,30 @@ struct KvStorage {
     block_bytes = values + bytes_of_block(value_coding, channels);
 
     detail::Arena arena(sequence_at(format.batch));
-    biases = arena.take(format.batch * blocks * sizeof(Biases));
+    shares = arena.take(ragged ? format.batch * sizeof(Share) : 0);
+    biases = arena.take(room * sizeof(Biases));
     stats = arena.take(format.quantized ? format.batch * heads * sizeof(HeadStats) : 0);
-    data = arena.take(format.batch * heads * blocks * block_bytes);
+    data = arena.take(room * heads * block_bytes);
     bytes = arena.size();
   }
 
   [[nodiscard]] static std::size_t sequence_at(std::int64_t batch) {
     return sizeof(KvFormat) + batch * sizeof(Sequence);
   }
-  [[nodiscard]] std::size_t biases_at(std::int64_t batch, std::int64_t block) const {
-    return biases + (batch * blocks + block) * sizeof(Biases);
+  [[nodiscard]] std::size_t share_at(std::int64_t batch) const {
+    return shares + batch * sizeof(Share);
+  }
+  [[nodiscard]] Share share(const void* prepared, std::int64_t batch) const {
+    return ragged ? object_at<Share>(prepared, share_at(batch)) : Share{batch * blocks, blocks};
+  }
+  [[nodiscard]] std::size_t biases_at(Share share, std::int64_t block) const {
+    return biases + (share.first + block) * sizeof(Biases);
   }
   [[nodiscard]] std::size_t stats_at(std::int64_t batch, std::int64_t head) const {
     return stats + (batch * heads + head) * sizeof(HeadStats);
   }
-  [[nodiscard]] std::size_t block_at(std::int64_t batch, std::int64_t head,
-                                     std::int64_t block) const {
-    return data + ((batch * heads + head) * blocks + block) * block_bytes;
+  [[nodiscard]] std::size_t block_at(Share share, std::int64_t head, std::int64_t block) const {
+    return data + share.index(heads, head, block) * block_bytes;
   }
 
   Coding key_coding, value_coding;
@@ -117,20 +152,13 @@ struct KvStorage {
   int depth, channels;
   /// `blocks` counts those of the keys and those of the proxies.
   std::int64_t heads, key_blocks, proxies, blocks;
+  /// The most blocks that all shares have together.
+  std::int64_t room;
+  bool ragged;
   /// Offsets within a block, and its size.
   std::size_t key_scales, values, block_bytes;
   /// Offsets within the buffer, and its size.
-  std::size_t biases, stats, data, bytes;
+  std::size_t shares, biases, stats, data, bytes;
 };
-
-template <class T>
-T& object_at(void* buffer, std::size_t offset) {
-  return *reinterpret_cast<T*>(static_cast<std::byte*>(buffer) + offset);
-}
-
-template <class T>
-const T& object_at(const void* buffer, std::size_t offset) {
-  return *reinterpret_cast<const T*>(static_cast<const std::byte*>(buffer) + offset);
-}
 
 }  // namespace fovea::cpu

@@ -17,7 +17,9 @@ def _trains(device):
     gradients.skip_without_backward(device)
 
 
-def _check(random, queries, keys, head_dim=64, *, lengths=None, margin=0, quant=None, **options):
+def _check(
+    random, queries, keys, head_dim=64, *, lengths=None, margin=0, longest=0, quant=None, **options
+):
     """`margin` rows of NaN lie before and after the requests."""
     rows, columns = ([margin + at for at in offsets_of(sizes)] for sizes in (queries, keys))
     shape = (1, rows[-1] + margin, 4, head_dim)
@@ -34,7 +36,7 @@ def _check(random, queries, keys, head_dim=64, *, lengths=None, margin=0, quant=
     def call(**learned):
         return fovea.varlen_attention(
             **learned, cu_seqlens_q=random.lengths(*rows), cu_seqlens_k=random.lengths(*columns),
-            max_q_len=max(queries), max_kv_len=max(keys), return_lse=True, quant=quant,
+            max_q_len=max(queries), max_kv_len=max(*keys, longest), return_lse=True, quant=quant,
             kv_lengths=lengths and random.lengths(*lengths), **options,
         )  # fmt: skip
 
@@ -60,6 +62,25 @@ def test_requests(random, head_dim, options):
 def test_rows_outside_the_requests_and_keys_past_their_lengths(random, basic_quant):
     lengths = [100, 0, 129]
     _check(random, [70, 9, 150], [130, 20, 300], lengths=lengths, margin=5, quant=basic_quant)
+
+
+@pytest.mark.cpu
+def test_a_loose_bound_on_many_requests(random):
+    """Room for all 65,000 keys in each request would take over 100 GB."""
+    count = 1000
+    q, k, v = leaves(*(x[0] for x in random.qkv(1, count, 2, 128, keys=65 * count)))
+    offsets = random.lengths(*range(count + 1)), random.lengths(*range(0, len(k) + 1, 65))
+
+    def results(longest):
+        out = fovea.varlen_attention(q, k, v, *offsets, max_q_len=1, max_kv_len=longest)
+        return out, *torch.autograd.grad(out, (q, k, v), torch.ones_like(out))
+
+    for loose, tight in zip(results(len(k)), results(65), strict=True):
+        assert loose.equal(tight)
+
+
+def test_a_loose_bound(random):
+    _check(random, [70, 1, 0, 5], [1, 65, 129, 193], longest=2**30)
 
 
 def test_sinks(random):
