@@ -1,7 +1,6 @@
 // Requests of different lengths: queries packed end to end, and keys packed likewise or in pages.
 #pragma once
 
-#include <bit>
 #include <cstdint>
 
 #include "core/views.hpp"
@@ -36,40 +35,28 @@ struct KeyPlace {
 };
 
 /// The tokens to a page, from 1 to 2^30. A GPU has no instruction that divides, so `column`
-/// multiplies by a reciprocal. That is rounded up by less than 2^-31 / `tokens`, which carries no
-/// token below 2^31 into the next column.
+/// multiplies by a reciprocal.
 class PageSize {
  public:
   PageSize() = default;
-  explicit PageSize(int tokens)
-      : tokens_(tokens),
-        reciprocal_(
-            static_cast<std::uint32_t>(((std::uint64_t{kOne} << shift()) - 1) / tokens + 1)) {}
+  explicit PageSize(int tokens) : tokens_(tokens), reciprocal_(kAlmostOne / tokens) {}
 
   [[nodiscard]] FOVEA_HOST_DEVICE int tokens() const { return tokens_; }
 
   /// token / `tokens`, for a token that is not negative.
   [[nodiscard]] FOVEA_HOST_DEVICE int column(int token) const {
-    const std::uint32_t doubled = 2 * static_cast<std::uint32_t>(token);
-    const auto high = static_cast<std::uint32_t>(std::uint64_t{doubled} * reciprocal_ >> 32);
-    return static_cast<int>(high >> shift());
+    // The reciprocal is low by at most 2^-32, so this is low by at most one.
+    const std::uint64_t product = std::uint64_t{reciprocal_} * static_cast<std::uint32_t>(token);
+    const auto low = static_cast<int>(product >> 32);
+    return token - low * tokens_ < tokens_ ? low : low + 1;
   }
 
  private:
-  static constexpr std::uint32_t kOne = std::uint32_t{1} << 31;
-
-  /// log2 of `tokens`, rounded up. As a member it would enlarge most kernels' parameters.
-  [[nodiscard]] FOVEA_HOST_DEVICE int shift() const {
-#ifdef __CUDA_ARCH__
-    return 32 - __clz(tokens_ - 1);
-#else
-    return 32 - std::countl_zero(static_cast<std::uint32_t>(tokens_ - 1));
-#endif
-  }
+  static constexpr std::uint32_t kAlmostOne = 0xffffffff;
 
   int tokens_ = 1;
-  /// Of `tokens` / 2^`shift`, which lies above a half and is at most one.
-  std::uint32_t reciprocal_ = kOne;
+  /// In units of 2^-32.
+  std::uint32_t reciprocal_ = kAlmostOne;
 };
 
 /// Where each request's keys, or values, lie. With neither offsets nor a table, in its batch entry.
