@@ -88,9 +88,10 @@ def test_noise_stays_in_8_bits(batch, tokens, heads, random):
 @pytest.mark.parametrize("item", [0, 1])
 def test_one_faint_bad_head_among_many(item, random):
     q, k, v = random.qkv(2, 300, 24, 128)
-    q[item, :, 17] *= 50
+    q[item, :, 17] *= 300
     v[item, :, 17] *= 0.05
-    assert error(fovea.attention(q, k, v, quant=Sage()), reference.attention(q, k, v)[0]) < 0.05
+    out, expected = fovea.attention(q, k, v, quant=Sage()), reference.attention(q, k, v)[0]
+    assert error(out, expected) < 0.05 < 0.06 < error(out[item, :, 17], expected[item, :, 17])
     model = Calls()
     fovea.accelerate(model)
     assert worst_head(*model((q, k, v)), q, k, v) < 0.005
@@ -132,7 +133,7 @@ def test_checks_are_rare_and_catch_a_later_change(random, kernels):
     fovea.accelerate(model)
     checked = [call for call in range(1, 201) if model(good) and "exact" in kinds(kernels)]
     assert checked == [1, 10, 37, 118, 199]
-    bad = giant_scores(*good)
+    bad = giant_key(*good)
     errors = [worst_head(*model(bad), *bad) for _ in range(82)]
     assert errors[0] > 0.06 > errors[-1]
 

@@ -64,7 +64,8 @@ def test_a_pretrained_model_follows_pytorchs_curve(script, tmp_path):
 def test_gradients_error_grows_as_bits_are_dropped(script, random, device, tmp_path, capsys):
     gradients.skip_without_backward(device)
     q, k, v = (x.cpu().contiguous() for x in random.qkv(1, 200, 3, 64))
-    save_file({"q": q, "k": k, "v": v}, tmp_path / "qkv.safetensors")
+    # On flatter attention, INT8 scores cost less than the table's last digit.
+    save_file({"q": 2 * q, "k": k, "v": v}, tmp_path / "qkv.safetensors")
     script("gradient_error").main(tmp_path / "qkv.safetensors", tokens=150, device=device.type)
     rows = capsys.readouterr().out.splitlines()[2:]
     stock, exact, wide, narrow = (float(row.split("|")[2]) for row in rows)
