@@ -138,7 +138,8 @@ sanitize: $(BUILD)/installed
 	done
 
 # The package test links a program against the installed kernels. Nothing here runs them, so those
-# that are not checked for spills skip the optimiser, which takes most of their time.
+# that are not checked for spills skip the optimiser, which takes most of their time. The shared
+# kernels for 10.0 keep it, since that assembler can fail on code that the others take.
 kernels: $(TOOLS) $(TOOLKIT)
 	$(CONFIGURE) -B $(BUILD)/kernels -DCMAKE_CUDA_ARCHITECTURES=90a -DFOVEA_STRICT_KERNELS=ON \
 		-DFOVEA_SM80_FLAGS=--Ofast-compile=max
@@ -147,6 +148,8 @@ kernels: $(TOOLS) $(TOOLKIT)
 	$(CONFIGURE) -B $(BUILD)/other-gpus -DCMAKE_CUDA_ARCHITECTURES='80;89;120' \
 		-DCMAKE_CUDA_FLAGS=--Ofast-compile=max
 	cmake --build $(BUILD)/other-gpus --target fovea_cuda fovea_sm80
+	$(CONFIGURE) -B $(BUILD)/blackwell -DCMAKE_CUDA_ARCHITECTURES=100
+	cmake --build $(BUILD)/blackwell --target fovea_cuda
 
 aarch64: $(VENV)/tools
 	$(CONFIGURE) -B $(BUILD)/aarch64 -DFOVEA_CUDA=OFF -DFOVEA_BUILD_TESTS=OFF \

@@ -10,6 +10,13 @@ namespace {
 
 constexpr int kWarps = 4;
 
+/// Rows in flight. With 16, ptxas 13.0 runs out of predicates for compute capabilities 10 and 11.
+#if __CUDA_ARCH__ >= 1000 && __CUDA_ARCH__ < 1200
+constexpr int kDepth = 8;
+#else
+constexpr int kDepth = 16;
+#endif
+
 /// An empty block's mean is zero.
 FOVEA_INLINE float divisor(std::uint64_t present) {
   return static_cast<float>(max(__popcll(present), 1));
@@ -25,7 +32,6 @@ class Pool {
                     std::uint64_t present, int tokens, const float* shares = nullptr,
                     std::uint64_t counted = ~std::uint64_t{0})
       : at_(at), count_(Weighted ? 1 : divisor(present & counted)) {
-    constexpr int kDepth = 16;
 #pragma unroll
     for (int c = 0; c < N; ++c) {
       sum[c] = weighted_[c] = magnitudes[c] = 0;
