@@ -35,14 +35,17 @@ def offsets(lengths: list[int]) -> Tensor:
 
 def paged(problem: Problem, page_size: int) -> Case:
     """The keys lie in pages in a random order."""
-    batch, keys, heads, head_dim = problem.k.shape
+    (batch, keys, heads, head_dim), queries = problem.k.shape, problem.q.shape[1]
     order = torch.randperm(batch * keys // page_size, device=DEVICE)
-    k, v = (x.view(-1, page_size, heads, head_dim)[order] for x in (problem.k, problem.v))
+    k, v = (
+        x.view(-1, page_size, heads, head_dim).view(torch.uint8)[order].view(x.dtype)
+        for x in (problem.k, problem.v)
+    )
     table = order.argsort().int().view(batch, -1)
     lengths = torch.full((batch,), keys, dtype=torch.int32, device=DEVICE)
-    tensors = problem.q.flatten(0, 1), k, v, table, lengths, offsets([keys] * batch)
+    tensors = problem.q.flatten(0, 1), k, v, table, lengths, offsets([queries] * batch)
     return [problem], partial(
-        fovea.paged_attention, *tensors, max_q_len=keys, max_kv_len=keys, causal=problem.causal
+        fovea.paged_attention, *tensors, max_q_len=queries, max_kv_len=keys, causal=problem.causal
     )
 
 

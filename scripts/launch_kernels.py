@@ -120,10 +120,26 @@ class Calls:
         cache = self.noise(4, 128, 1, dtype=torch.float8_e4m3fn)
         table, lengths = self.ints([3, -1, -1], [-1, -1, -1], [2, 0, 1]), self.ints(5, 0, 299)
         yield from fovea.paged_attention(q, cache, cache, table, lengths, offsets, **options)
-        # Pages that are gathered, and pages that are read in runs of 16 keys.
-        for size, last in ((5, 14), (48, 130)):
-            cache, lengths = self.noise(4, size, 1), self.ints(5, 0, last)
+        # Pages that are read key by key, and in runs of 16 keys.
+        for size, last in ((1, 3), (5, 14), (48, 130)):
+            cache, lengths = self.noise(4, size, 1), self.ints(1, 0, last)
             yield from fovea.paged_attention(q, cache, cache, table, lengths, offsets, **options)
+
+    def gathered(self) -> Iterator[Tensor]:
+        """Heads that share a tile, beside a key mask; and votes on an E4M3 cache."""
+        q, mask = self.noise(2, 3, 6), self.keep(2, 1, 1, _TOKENS)
+        yield fovea.attention(q, self.k, self.v, mask=mask, causal=True, **self.options)
+        cache = self.noise(3, 100, 1, dtype=torch.float8_e4m3fn)
+        paged = cache, cache, self.ints([2, 0, 1]), self.ints(299), self.ints(0, _TOKENS)
+        limits = {"max_q_len": _TOKENS, "max_kv_len": 299, "sparse": fovea.SkipSoftmax(9)}
+        yield fovea.paged_attention(self.q[0], *paged, **limits, **self.options)
+
+    def masks(self) -> Iterator[Tensor]:
+        """Of each type, with blocks that are hidden, whole and mixed."""
+        keep = torch.ones(2, 1, _TOKENS, _TOKENS, dtype=torch.bool).tril()
+        bias = torch.zeros(keep.shape).masked_fill(~keep, -torch.inf)
+        for mask in (keep, bias, bias.to(self.dtype)):
+            yield fovea.attention(self.q, self.k, self.v, mask=mask.to(self.device), **self.options)
 
     def sparse(self) -> Iterator[Tensor]:
         """Each router and each form of pattern, with its routes; and routing in stages."""
@@ -211,7 +227,11 @@ def _other_calls(dtype: str, head_dim: int, device: torch.device, backend: str) 
         yield from itertools.chain(
             calls.dense(), calls.sinks(), calls.stages(), calls.packed(), calls.sparse()
         )
-        yield from calls.clustered()
+        yield from itertools.chain(calls.clustered(), calls.gathered(), calls.masks())
+
+
+def _gathered_calls(dtype: str, device: torch.device, backend: str) -> Iterator[Tensor]:
+    return Calls(DTYPES[dtype], 64, device, backend=backend).gathered()
 
 
 def _backward_calls(
@@ -229,6 +249,8 @@ def jobs() -> dict[str, Launch]:
         found[name] = functools.partial(_other_calls, dtype, head_dim)
         name = f"{dtype}, head size {head_dim}, backward"
         found[name] = functools.partial(_backward_calls, dtype, head_dim)
+    for dtype in DTYPES:
+        found[f"{dtype}, head size 64, gathered"] = functools.partial(_gathered_calls, dtype)
     return found
 
 
@@ -237,7 +259,7 @@ def launch(chosen: dict[str, Launch], device: torch.device) -> None:
     own = fovea.explain(x, x, x).backend
     for name, job in chosen.items():
         print(name, flush=True)  # The sanitizer's reports then follow their case.
-        for backend in ["sm90", "sm80"] if own == "sm90" else [own]:
+        for backend in ["sm90", "sm80", "sm86"] if own == "sm90" else [own]:
             if any(result.cpu().isnan().any() for result in job(device, backend)):
                 sys.exit(f"{name} gave NaN on {backend}")
 

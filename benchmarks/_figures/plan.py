@@ -33,6 +33,8 @@ CLUSTERED_MODES = ("8bit", "clustered", "clustered-8bit")
 SKIP_INPUTS = ("gauss", SKIPPABLE)
 SKIP_MODES = ("exact", "skip", "skip-8bit")
 SM80 = ("fa2", "exact", "8bit", "vsa", "vsa-8bit")
+#: Those that have a kernel of their own for desktop GPUs.
+SM86 = ("exact", "8bit", "vsa-8bit")
 #: Workloads, and their modes.
 BACKWARD = (("flux", "exact"), ("wan-480p", "exact"), ("wan-480p", "vsa"), ("wan-720p", "vsa"))
 
@@ -88,4 +90,7 @@ def attention_rows(sections: Sequence[str], rivals: Sequence[str]) -> list[Row]:
     rows += [Row("clustered", name, name, "video", CLUSTERED_MODES) for name in CLUSTERED]
     rows += [Row("skip", kind, "wan-720p", kind, SKIP_MODES) for kind in SKIP_INPUTS]
     rows += [Row("sm80", mode, "wan-480p", "gauss", (mode,), Backend.SM80) for mode in SM80]
+    rows += [
+        Row("sm80", f"{each} sm86", "wan-480p", "gauss", (each,), Backend.SM86) for each in SM86
+    ]
     return [row for row in rows if row.section in sections]

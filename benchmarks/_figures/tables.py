@@ -166,8 +166,11 @@ def sm80(figures: Figures) -> str:
     for mode in plan.SM80:
         cell = figures.cell("sm80", mode, mode)
         gain = f"{baseline / cell['ms']:.2f}x" if baseline and "ms" in cell else ""
+        desktop = figures.cell("sm80", f"{mode} sm86", mode)
         rows.append([labels[mode], _time(cell), gain * (mode != "fa2"), _show(cell, "error")])
-    return markdown(["Call", "ms", "Over FlashAttention-2", "Error on noise"], rows)
+        rows[-1] += [_time(desktop), _show(desktop, "error")]
+    columns = ["`sm80`, ms", "Over FlashAttention-2", "Error on noise", "`sm86`, ms", "Its error"]
+    return markdown(["Call", *columns], rows)
 
 
 def backward(figures: Figures) -> str:

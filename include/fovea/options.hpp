@@ -12,7 +12,7 @@ namespace fovea {
 enum class Layout : std::uint8_t { kNHD, kHND };
 
 /// A family of kernels. `kAuto` follows a fixed table from the tensors' device.
-enum class Backend : std::uint8_t { kAuto, kCpu, kSm90, kSm80 };
+enum class Backend : std::uint8_t { kAuto, kCpu, kSm90, kSm80, kSm86 };
 
 enum class QkFormat : std::uint8_t { kInt8, kFp8 };
 

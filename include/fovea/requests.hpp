@@ -22,6 +22,9 @@ struct Pages {
   Scale k_scale = 1.0, v_scale = 1.0;
   /// The output is E4M3, which saturates. Otherwise it is bf16, fp16 or fp32, whatever Q is.
   bool fp8_output = false;
+  /// No less than the sum of the lengths. A call that copies its keys, as 8-bit attention does,
+  /// then has room for so many, and not for `max_kv_len` in every request.
+  std::optional<std::int64_t> total_kv_len{};
 };
 
 /// Makes Q and the output [T,H,D] and the LSE [H,T]. Rows outside every request give zeros and an
@@ -30,7 +33,7 @@ struct Pages {
 struct Requests {
   /// int32 [B+1], ascending within [0,T]: request b has the rows from entry b up to entry b + 1.
   Tensor cu_seqlens_q{};
-  /// No request has more queries, or more keys. They size the work and the workspace.
+  /// No request has more queries, or more keys.
   std::int64_t max_q_len = 0, max_kv_len = 0;
   /// Likewise for K and V, which are then [Tk,Hkv,D]. `Inputs::kv_lengths` may shorten each span.
   std::optional<Tensor> cu_seqlens_k{};

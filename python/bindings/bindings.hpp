@@ -65,7 +65,7 @@ struct Names {
 };
 
 constexpr Names<Layout, 2> kLayouts{"layout", {"NHD", "HND"}};
-constexpr Names<Backend, 4> kBackends{"backend", {"auto", "cpu", "sm90", "sm80"}};
+constexpr Names<Backend, 5> kBackends{"backend", {"auto", "cpu", "sm90", "sm80", "sm86"}};
 constexpr Names<QkFormat, 2> kQkFormats{"qk", {"int8", "fp8"}};
 constexpr Names<PvFormat, 3> kPvFormats{"pv", {"auto", "fp8", "16bit"}};
 constexpr Names<SolThreshold, 2> kSolThresholds{"thresh_type", {"diag", "exact"}};

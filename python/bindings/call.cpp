@@ -160,6 +160,7 @@ constexpr auto kOptions = std::to_array<Field>({
     {"deterministic", [](Call& c, V v) { c.options.deterministic = v.as<bool>(); }},
     {"max_q_len", [](Call& c, V v) { requests(c).max_q_len = v.as<std::int64_t>(); }},
     {"max_kv_len", [](Call& c, V v) { requests(c).max_kv_len = v.as<std::int64_t>(); }},
+    {"total_kv_len", [](Call& c, V v) { pages(c).total_kv_len = v.as<std::int64_t>(); }},
     {"k_scale", [](Call& c, V v) { pages(c).k_scale = v.as<double>(); }},
     {"v_scale", [](Call& c, V v) { pages(c).v_scale = v.as<double>(); }},
     {"fp8_output", [](Call& c, V v) { pages(c).fp8_output = v.as<bool>(); }},

@@ -60,7 +60,7 @@ def attention(
             without `gate` there is no coarse term.
         return_lse: Also return fp32 [B,H,Sq], the natural log of each softmax denominator.
         out: Where to write the output: shaped like `q`, in its dtype or fp32.
-        backend: "auto", "cpu", "sm90" or "sm80".
+        backend: "auto", "cpu", "sm90", "sm80" or "sm86".
 
     Returns:
         The output, shaped like `q`, or (output, lse). A row with no keys gives zeros and -inf.

@@ -66,6 +66,7 @@ _OPTIONS: dict[str, Callable[[str, object], object]] = {
     "deterministic": to_bool,
     "max_q_len": to_int,
     "max_kv_len": to_int,
+    "total_kv_len": to_int,
     "k_scale": lambda name, value: to_number(name, value, "a number, a tensor or None"),
     "v_scale": lambda name, value: to_number(name, value, "a number, a tensor or None"),
     "fp8_output": to_bool,

@@ -84,6 +84,7 @@ def paged_attention(
     *,
     max_q_len: int,
     max_kv_len: int,
+    total_kv_len: int | None = None,
     causal: bool = True,
     k_scale: float | Tensor | None = None,
     v_scale: float | Tensor | None = None,
@@ -104,11 +105,13 @@ def paged_attention(
     Args:
         q: [T,H,D], packed as for `varlen_attention`; bf16, fp16 or E4M3, and fp32 on the CPU.
         k_cache, v_cache: [pages,N,Hkv,D], or [pages,Hkv,N,D] in layout "HND"; in the dtype of `q`
-            or E4M3. N is at least 1; a GPU copies the keys unless it is a multiple of 16.
+            or E4M3. N is at least 1.
         block_table: int32 [B,M], or [B,2,M] with K's pages and then V's. Key j of a request is
             slot j % N of the page in column j // N.
         kv_lengths: int32 [B]: each request's keys, those of its queries included. Table entries
             and slots past them never affect the result.
+        total_kv_len: No less than the sum of `kv_lengths`. A call that copies its keys, as in 8
+            bits, then has room for so many, and not for `max_kv_len` in every request.
         causal: As in `attention`, but true by default.
         k_scale, v_scale: They multiply the scores and the output. Each is a number, or an fp32
             tensor of one element, which is read only on the device.
@@ -126,6 +129,6 @@ def paged_attention(
             "max_kv_len": max_kv_len, "causal": causal, "layout": layout, "backend": backend,
         },
         k_scale=k_scale, v_scale=v_scale, quant=quant, sparse=sparse, scale=scale, window=window,
-        softcap=softcap, sinks=sinks, fp8_output=dtype == FP8,
+        softcap=softcap, sinks=sinks, fp8_output=dtype == FP8, total_kv_len=total_kv_len,
     )  # fmt: skip
     return run(call.replace(q=q), return_lse, out, dtype)

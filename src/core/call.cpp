@@ -59,6 +59,9 @@ void check_same(const std::optional<Requests>& given, const std::optional<Reques
   check_same({"k_scale"}, given->pages->k_scale, planned->pages->k_scale);
   check_same({"v_scale"}, given->pages->v_scale, planned->pages->v_scale);
   check_same({"fp8_output"}, given->pages->fp8_output, planned->pages->fp8_output);
+  const auto &total = given->pages->total_kv_len, &planned_total = planned->pages->total_kv_len;
+  check_presence({"total_kv_len"}, total.has_value(), planned_total.has_value());
+  if (total && planned_total) check_same({"total_kv_len"}, *total, *planned_total);
 }
 
 MaskView mask_view(const std::optional<Tensor>& mask) {

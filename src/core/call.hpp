@@ -117,7 +117,7 @@ void for_each_tensor(C& call, Visit visit) {
   visit({{"cu_seqlens_q"}}, &cu_seqlens_q);
   visit({{"cu_seqlens_k"}}, given(cu_seqlens_k));
   if (!pages) return;
-  auto& [block_table, k_scale, v_scale, fp8_output] = *pages;
+  auto& [block_table, k_scale, v_scale, fp8_output, total_kv_len] = *pages;
   visit({{"block_table"}}, &block_table);
   visit({{"k_scale"}}, std::get_if<Tensor>(&k_scale));
   visit({{"v_scale"}}, std::get_if<Tensor>(&v_scale));

@@ -2,6 +2,7 @@
 // An engine gets only checked arguments, and is never run when the output is empty; Sk may be 0.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -23,9 +24,6 @@ constexpr std::int64_t kMaxQuantizedHeadDim = 256;
 /// With these limits a token, or a block of any batch entry and head, has a 32-bit index.
 constexpr std::int64_t kMaxTokens = std::int64_t{1} << 30;
 constexpr std::int64_t kMaxBlocks = std::int64_t{1} << 29;
-/// A kernel that reads pages where they lie looks up one key in so many, and takes the others from
-/// the same page. Pages that hold no multiple of it are gathered first.
-constexpr int kPageRun = 16;
 
 /// Hands out the aligned parts of a buffer, as offsets, and adds up its size.
 class Arena {
@@ -50,6 +48,11 @@ struct Queue {
   Stream stream;
 };
 
+/// The axes of a mask, other than the keys, that it is not broadcast along.
+struct MaskAxes {
+  bool batch = false, heads = false, queries = false;
+};
+
 /// Everything about an attend stage but its addresses.
 struct Problem {
   KvFormat kv;
@@ -58,6 +61,7 @@ struct Problem {
   bool causal = false;
   /// There is a mask that was not folded into the prepared keys.
   bool dense_mask = false;
+  MaskAxes mask_axes{};
   /// `Engine::reads_in_place` holds for Q.
   bool q_in_place = false;
   Sparsity sparse{};
@@ -95,6 +99,13 @@ constexpr Shape stored_queries(const Problem& problem) {
 }
 constexpr Shape stored_keys(const Problem& problem) {
   return problem.sequences.ragged() ? problem.sequences.pool : shape_of(problem.kv);
+}
+
+/// The most runs of `run` keys that packed requests fill, if each request starts a run.
+constexpr std::int64_t key_runs(const KvFormat& format, const Sequences& sequences,
+                                std::int64_t run) {
+  return std::min(format.batch * ((format.tokens + run - 1) / run),
+                  (sequences.key_tokens + format.batch * (run - 1)) / run);
 }
 
 struct KernelChoice {

@@ -17,6 +17,11 @@ struct Sequences {
   std::int64_t query_tokens = 0;
   /// The caller's K or V: {1, tokens, heads, head size} or {pages, page size, heads, head size}.
   Shape pool{};
+  /// The most keys that all requests have together. A pool of pages is no such bound, since
+  /// requests may have pages in common.
+  std::int64_t key_tokens = 0;
+  /// K and V are E4M3.
+  bool fp8_keys = false;
 
   [[nodiscard]] FOVEA_HOST_DEVICE constexpr bool ragged() const { return kind != Kind::kNone; }
 };

@@ -77,6 +77,7 @@ fovea_cuda_objects(fovea_cuda "${codes};-Xcompiler=-Werror=switch"
   prepared.cpp
   route/clustered.cu
   route/itinerary.cu
+  route/mask.cu
   route/orders.cu
   route/patterns.cu
   route/requests.cu

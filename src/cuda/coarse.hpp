@@ -31,7 +31,7 @@ inline void attend_among_means(const detail::Problem& problem, const detail::Vie
   args.result = result;
   family.attend({.problem = problem,
                  .args = args,
-                 .kv = PreparedKv(problem.kv, nullptr),
+                 .kv = PreparedKv(problem.kv, {}, nullptr),
                  .scratch = Scratch(problem, nullptr),
                  .division = family.divide(problem),
                  .multiprocessors = multiprocessors,

@@ -7,6 +7,7 @@
 
 #include <cstdint>
 #include <type_traits>
+#include <utility>
 
 #include "cuda/portable.hpp"
 #include "cuda/runtime.hpp"
@@ -97,6 +98,16 @@ FOVEA_INLINE float fast_inverse(float x) {
   return x;
 }
 
+/// The largest power of two that is not above a positive `x`.
+FOVEA_INLINE float power_of_two_below(float x) {
+  return __uint_as_float(__float_as_uint(x) & 0x7f800000);
+}
+
+/// Of a power of two from 2^-126 to 2^126.
+FOVEA_INLINE float inverse_of_power(float x) {
+  return __uint_as_float(0x7f000000 - __float_as_uint(x));
+}
+
 /// Two floats as two 16-bit numbers, the first in the low half.
 template <class T>
 FOVEA_INLINE std::uint32_t pack_pair(float first, float second) {
@@ -119,8 +130,7 @@ FOVEA_INLINE std::uint32_t pack_finite_halves(float first, float second) {
 template <class T>
 FOVEA_INLINE float2 unpack_pair(std::uint32_t pair) {
   if constexpr (std::is_same_v<T, __half>) {
-    return __half22float2(__half2(
-        __half2_raw{static_cast<unsigned short>(pair), static_cast<unsigned short>(pair >> 16)}));
+    return __half22float2(reinterpret_cast<const __half2&>(pair));
   } else {
     return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
   }
@@ -150,8 +160,39 @@ FOVEA_INLINE void widen_fp8(std::uint32_t bytes, std::uint32_t (&pairs)[2]) {
       : "=r"(pairs[0]), "=r"(pairs[1])
       : "r"(bytes));
 #else
-  __trap();
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    const std::uint32_t high = __byte_perm(bytes, 0, i == 0 ? 0x1404 : 0x3424);
+    const std::uint32_t size = high & 0x7f007f00;
+    // Only NaN carries into the bit that then fills the exponent.
+    const std::uint32_t bits =
+        (high & 0x80008000) | (size | ((size + 0x01000100) & 0x80008000)) >> 1;
+    const __half2 pair = reinterpret_cast<const __half2&>(bits) * __float2half2_rn(256);
+    pairs[i] = reinterpret_cast<const std::uint32_t&>(pair);
+  }
 #endif
+}
+
+/// Eight E4M3 bytes as 16-bit numbers of either type, which hold them exactly.
+template <class T>
+FOVEA_INLINE uint4 widen_eight(std::uint32_t first, std::uint32_t second) {
+  std::uint32_t pairs[2][2];
+  widen_fp8(first, pairs[0]);
+  widen_fp8(second, pairs[1]);
+  const auto convert = [](std::uint32_t pair) {
+    if constexpr (std::is_same_v<T, __half>) return pair;
+    const float2 x = unpack_pair<__half>(pair);
+    return __byte_perm(__float_as_uint(x.x), __float_as_uint(x.y), 0x7632);
+  };
+  return {convert(pairs[0][0]), convert(pairs[0][1]), convert(pairs[1][0]), convert(pairs[1][1])};
+}
+
+/// Calls `use.operator()<I>()` for each I below `N`.
+template <int N, class Use>
+FOVEA_INLINE void each_index(Use use) {
+  [&]<int... I>(std::integer_sequence<int, I...>) {
+    (use.template operator()<I>(), ...);
+  }(std::make_integer_sequence<int, N>{});
 }
 
 template <auto Key, class T>

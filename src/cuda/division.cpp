@@ -15,6 +15,19 @@ std::int64_t Division::row_tiles(const detail::Problem& problem) const {
   return std::min(padded, problem.sequences.query_tokens / tile_rows + q.batch);
 }
 
+Division share_tiles(const detail::Problem& problem, const Division& apart) {
+  const int warps = apart.tile_rows / kWarpRows;
+  Division best = apart;
+  for (int heads = 2; heads <= warps; ++heads) {
+    if (problem.q.heads / problem.kv.heads % heads != 0) continue;
+    Division shared = apart;
+    shared.tile_heads = heads;
+    shared.tile_rows = warps / heads * kWarpRows;
+    if (shared.tiles(problem) <= best.tiles(problem)) best = shared;
+  }
+  return best;
+}
+
 int choose_splits(const detail::Problem& problem, const Division& whole, int seats) {
   constexpr std::int64_t kMostSplits = 64;
   // A shorter run would not pay for its partial result and the merge.
@@ -23,7 +36,11 @@ int choose_splits(const detail::Problem& problem, const Division& whole, int sea
   if (is_sparse(problem)) return 1;
 
   const std::int64_t tiles = std::max<std::int64_t>(whole.tiles(problem), 1);
-  std::int64_t splits = std::min({seats / tiles, problem.kv.tokens / kLeastKeys, kMostSplits});
+  const std::int64_t keys =
+      problem.sequences.ragged()
+          ? problem.sequences.key_tokens / std::max<std::int64_t>(problem.q.batch, 1)
+          : problem.kv.tokens;
+  std::int64_t splits = std::min({seats / tiles, keys / kLeastKeys, kMostSplits});
   if (const char* text = std::getenv("FOVEA_SPLITS"); text != nullptr && *text != 0) {
     char* rest = nullptr;
     splits = std::strtol(text, &rest, 10);

@@ -50,16 +50,16 @@ void merge_splits(const detail::Problem& problem, const Division& division, deta
 /// The next two are the stages of a call that has no routes to follow: dense, or with votes.
 void prepare_in_order(const KvFormat& format, const detail::PrepareArgs& args,
                       cudaStream_t stream) {
-  const PreparedKv kv(format, args.prepared);
+  const PreparedKv kv(format, args.sequences, args.prepared);
   if (args.write_header) write_header(format, args.prepared, stream);
   if (kv.keys.spans != nullptr) route_keys(kv.keys, static_cast<int>(format.batch), args, stream);
+  if (kv.shelf.exists()) shelve_keys(kv.shelf, kv.keys.spans, stream);
   if (format.quantized) {
     summarize_kv(format, args, kv, stream);
-    quantize_kv(format, args, kv.keys, kv.quantized, stream);
+    quantize_kv(format, args, kv.keys, kv.quantized, kv.shelf, stream);
   } else if (!format.in_place) {
-    const KeySpan* spans = args.sequences.ragged() ? kv.keys.spans : nullptr;
-    copy_aligned(args.k, kv.k, shape_of(format), stream, args.k_map, spans);
-    copy_aligned(args.v, kv.v, shape_of(format), stream, args.v_map, spans);
+    copy_aligned(args.k, kv.k, kv.shape, stream, args.k_map, kv.shelf, kv.keys.spans);
+    copy_aligned(args.v, kv.v, kv.shape, stream, args.v_map, kv.shelf, kv.keys.spans);
   }
 }
 
@@ -70,7 +70,7 @@ void attend_in_order(const Task& task, const Family& family, int multiprocessors
   Division division = family.divide(problem);
   division.splits = task.kernel.token;
   // One description of the buffer serves writing and reading; this stage only reads.
-  PreparedKv kv(problem.kv, const_cast<void*>(given.prepared));
+  PreparedKv kv(problem.kv, problem.sequences, const_cast<void*>(given.prepared));
   const Scratch scratch(problem, given.scratch, division);
   const bool merges = scratch.partial.out.data != nullptr;
   detail::AttendArgs args = given;
@@ -80,6 +80,7 @@ void attend_in_order(const Task& task, const Family& family, int multiprocessors
     kv.keys.spans = scratch.spans;
   }
   if (problem.sequences.ragged()) route_requests(problem, args, division, scratch.requests, stream);
+  if (problem.dense_mask) classify_mask(problem, args.dense_mask, scratch.mask, stream);
   if (problem.kv.quantized) {
     quantize_q(problem, args, kv, scratch, stream);
   } else {
@@ -90,7 +91,7 @@ void attend_in_order(const Task& task, const Family& family, int multiprocessors
     if (!problem.kv.in_place) {
       args.k = kv.k;
       args.v = kv.v;
-      args.k_map = args.v_map = {};
+      args.k_map = args.v_map = {.offsets = {kv.shelf.firsts, 1}};
     }
   }
   if (division.tiles(problem) > 0) {
@@ -115,7 +116,7 @@ class GpuEngine final : public detail::Engine {
 
   [[nodiscard]] bool reads_in_place(const detail::View& view,
                                     const detail::Shape& shape) const override {
-    return view.dtype != DType::kFloat8E4M3 && family_.reads_in_place(view, shape);
+    return family_.reads_in_place(view, shape);
   }
 
   [[nodiscard]] KvFormat complete(KvFormat format) const override {
@@ -127,7 +128,7 @@ class GpuEngine final : public detail::Engine {
                                 "later; use qk 'int8' with pv '16bit' or 'auto'");
     }
     format.packing = 0;
-    format.bytes = PreparedKv(format, nullptr).bytes;
+    format.bytes = PreparedKv(format, {}, nullptr).bytes;
     return format;
   }
 
@@ -147,7 +148,7 @@ class GpuEngine final : public detail::Engine {
       choice.reason += " The keys are split " + std::to_string(division.splits) + " ways.";
     }
     choice.token = division.splits;
-    choice.prepared_bytes = problem.kv.bytes;
+    choice.prepared_bytes = PreparedKv(problem.kv, problem.sequences, nullptr).bytes;
     choice.scratch_bytes = Scratch(problem, nullptr, division).bytes;
     return choice;
   }
@@ -239,7 +240,7 @@ class GpuEngine final : public detail::Engine {
                                 problem.sparse.key_blocks(problem.kv.tokens);
     check(cudaMemsetAsync(task.sparse.routes, 0, blocks, stream), "clearing the routes");
     attend_in_order(task, family_, multiprocessors_, stream);
-    const Keys keys = PreparedKv(problem.kv, task.keys.prepared).keys;
+    const Keys keys = PreparedKv(problem.kv, problem.sequences, task.keys.prepared).keys;
     clear_unseen(problem, keys, task.sparse.routes, stream);
   }
 
@@ -262,7 +263,7 @@ GpuSupport posed(const GpuSupport& real) {
   const std::array capability{static_cast<int>(std::lround(10 * std::strtod(text, nullptr)))};
   auto support = detail::gpu_support(capability[0], {.binaries = capability, .portable = {}});
   if (!support) fail("FOVEA_POSE_AS is '", text, "'; expected a compute capability, such as 8.6");
-  if (real.backend == Backend::kSm80) support->backend = Backend::kSm80;
+  if (support->backend == Backend::kSm90) support->backend = real.backend;
   if (real.fp8 == Products::kAbsent) support->fp8 = Products::kAbsent;
   return *support;
 }
@@ -287,8 +288,9 @@ const detail::Engine& engine(Device device, Backend backend) {
   const auto real = detail::gpu_support(capability, build());
   if (!real) throw NotImplementedError(detail::missing_gpu_message(name(), capability, build()));
   const GpuSupport support = posed(*real);
-  if ((backend == Backend::kAuto ? support.backend : backend) == Backend::kSm80) {
-    return engine_of(sm80::family(), support, found);
+  if (backend == Backend::kAuto) backend = support.backend;
+  if (backend != Backend::kSm90) {
+    return engine_of(sm80::family(backend == Backend::kSm86), support, found);
   }
 #if FOVEA_SM90
   if (support.backend == Backend::kSm90) {
@@ -297,7 +299,7 @@ const detail::Engine& engine(Device device, Backend backend) {
 #endif
   fail<NotImplementedError>(
       "backend sm90 needs a Hopper GPU and a build for sm_90a, so it does not ", "run on ",
-      name().c_str(), "; use auto or sm80");
+      name().c_str(), "; use auto, sm80 or sm86");
 }
 
 std::string toolkit_version() {

@@ -2,6 +2,7 @@
 #include "cuda/family.hpp"
 
 #include "core/check/messages.hpp"
+#include "cuda/loop.hpp"
 
 namespace fovea::cuda {
 namespace {
@@ -48,6 +49,21 @@ Variant variant_of(const Problem& problem) {
   return general ? Variant::kGeneral : Variant::kPlain;
 }
 
+/// Whether only a gathering kernel can read the keys where they lie.
+bool needs_gathering(const Problem& problem) {
+  const detail::Sequences& sequences = problem.sequences;
+  return problem.kv.in_place && sequences.kind == detail::Sequences::Kind::kPaged &&
+         (sequences.fp8_keys || sequences.pool.tokens % kPageRun != 0);
+}
+
+Division division_of(const Family& family, const Problem& problem, Kernel kernel) {
+  const int slice = is_exact(kernel.numbers) ? kMaxSlice : slice_channels(kernel.head_dim);
+  const Division apart{.tile_rows = family.tile_rows(kernel),
+                       .slices = detail::ceil_div(kernel.head_dim, slice)};
+  // A vote is among the queries of one head.
+  return kernel.gathers && kernel.variant != Variant::kSkip ? share_tiles(problem, apart) : apart;
+}
+
 /// A part of a kernel's name, and what it adds to the reason.
 struct Words {
   const char *name, *reason;
@@ -60,11 +76,12 @@ Words format_words(const Family& family, const Problem& problem, Kernel kernel) 
           : "The kernel reads aligned copies of the tensors that it cannot read where they lie.";
   const char* fp16 = "V is scaled by channel into fp16.";
   const char* fp8 = "Each step's FP8 product is added to the output in fp32.";
+  if (sums_in_halves(kernel)) fp16 = fp8 = "Each step is summed in fp16, and then added in fp32.";
   if (family.byte_weights) {
-    fp8 = has_shared_scales(problem.kv) && kernel.variant != Variant::kGeneral
+    fp8 = has_shared_scales(problem.kv) && problem.softcap == 0
               ? "INT8 with a scale to 16 keys allows the softmax without exponentials."
-              : "The softmax uses exponentials: the faster one needs INT8, k_block=16, no dense "
-                "mask and no softcap.";
+              : "The softmax uses exponentials: the faster one needs INT8, k_block=16 and no "
+                "softcap.";
   }
   switch (kernel.numbers) {
     case Numbers::kBf16:
@@ -95,7 +112,7 @@ VariantWords variant_words(Variant variant) {
     case Variant::kGeneral:
       return {{"_general",
                " A mask that varies over heads or queries, a softcap or a head size over 256 takes "
-               "the slower, general kernel."},
+               "the general kernel."},
               "attention with a dense mask, a softcap or a head size over 256",
               "another backend"};
     case Variant::kSkip:
@@ -112,9 +129,28 @@ VariantWords variant_words(Variant variant) {
 
 }  // namespace
 
-Kernel kernel_for(const Problem& problem) {
-  return {numbers_of(problem.kv), padded_head_dim(problem.q.head_dim), variant_of(problem)};
+Kernel Family::kernel_for(const Problem& problem) const {
+  const Kernel usual{.numbers = numbers_of(problem.kv),
+                     .head_dim = padded_head_dim(problem.q.head_dim),
+                     .variant = variant_of(problem),
+                     .desktop = desktop};
+  Kernel gathering = usual;
+  gathering.gathers = true;
+  if (usual.variant == Variant::kPlain) gathering.variant = Variant::kGeneral;
+  if (needs_gathering(problem)) {
+    if (problem.sequences.fp8_keys && widens_to_fp16) gathering.numbers = Numbers::kFp16;
+    return gathering;
+  }
+  if (!is_exact(usual.numbers) || is_sparse(problem) || problem.dense_mask ||
+      problem.q.heads <= problem.kv.heads) {
+    return usual;
+  }
+  // Its tiles are smaller and its loads slower, so sharing them must save a good part.
+  const auto tiles = [&](Kernel of) { return division_of(*this, problem, of).tiles(problem); };
+  return 4 * tiles(gathering) < 3 * tiles(usual) ? gathering : usual;
 }
+
+void Family::attend(const LoopInput& in) const { launch(kernel_for(in.problem), in); }
 
 void Family::require(const Problem& problem) const {
   const Kernel kernel = kernel_for(problem);
@@ -131,15 +167,13 @@ void Family::require(const Problem& problem) const {
 }
 
 Division Family::divide(const Problem& problem) const {
-  const Kernel kernel = kernel_for(problem);
-  const int slice = is_exact(kernel.numbers) ? kMaxSlice : slice_channels(kernel.head_dim);
-  return {.tile_rows = tile_rows(kernel), .slices = detail::ceil_div(kernel.head_dim, slice)};
+  return division_of(*this, problem, kernel_for(problem));
 }
 
 detail::KernelChoice Family::describe(const Problem& problem) const {
   const Kernel kernel = kernel_for(problem);
   const Words format = format_words(*this, problem, kernel);
-  const VariantWords variant = variant_words(kernel.variant);
+  const VariantWords variant = variant_words(variant_of(problem));
   const std::string head_dim = std::to_string(kernel.head_dim);
   detail::KernelChoice choice{.name = name, .reason = format.reason};
   choice.name.append("_").append(format.name).append("_d").append(head_dim).append(variant.name);
@@ -147,6 +181,14 @@ detail::KernelChoice Family::describe(const Problem& problem) const {
     choice.reason += " The head size is padded to " + head_dim + ".";
   }
   choice.reason += variant.reason;
+  if (problem.dense_mask) choice.reason += " It leaves out the blocks that the mask hides.";
+  if (kernel.gathers) {
+    choice.name += "_gathered";
+    choice.reason += " Each key is looked up by itself.";
+    if (const int heads = divide(problem).tile_heads; heads > 1) {
+      choice.reason += detail::concat(" A tile has ", heads, " query heads.");
+    }
+  }
   return choice;
 }
 

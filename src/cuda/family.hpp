@@ -21,10 +21,26 @@ struct Kernel {
   /// Padded.
   int head_dim;
   Variant variant;
+  /// It looks up each key by itself, and widens E4M3. If general, its tiles may have several heads.
+  bool gathers = false;
+  /// It is tiled, and it sums, as suits a GeForce card.
+  bool desktop = false;
 };
 
-/// The kernel that a problem needs, in any family.
-Kernel kernel_for(const detail::Problem& problem);
+constexpr bool may_gather(Kernel kernel) {
+  return is_exact(kernel.numbers) &&
+         (kernel.variant == Variant::kGeneral || kernel.variant == Variant::kSkip);
+}
+
+/// The other kernels that read pages look up one key in so many, and take the rest from its page.
+constexpr int kPageRun = 16;
+
+/// Whether a step's value product accumulates in fp16, which GeForce cards do at twice the rate.
+constexpr bool sums_in_halves(Kernel kernel) {
+  return kernel.desktop && kernel.head_dim <= kMaxSparseHeadDim &&
+         (kernel.numbers == Numbers::kInt8Fp8 || kernel.numbers == Numbers::kInt8Fp16) &&
+         (kernel.variant == Variant::kPlain || kernel.variant == Variant::kRouted);
+}
 
 struct LoopInput;
 namespace backward {
@@ -39,6 +55,11 @@ struct Family {
   int residents;
   /// Whether it can make E4M3 weights from INT8 scores without exponentials.
   bool byte_weights;
+  /// Whether an E4M3 cache takes the fp16 kernel even beside bf16 queries, which that kernel then
+  /// scales into fp16. Widening to bf16 takes four times the instructions.
+  bool widens_to_fp16 = false;
+  /// See `Kernel::desktop`.
+  bool desktop = false;
   /// The family has a kernel for each padded head size up to this one. 0 declines the variant.
   int (*widest_head)(Numbers numbers, Variant variant);
   /// The queries to a tile.
@@ -47,10 +68,12 @@ struct Family {
   int (*shared_step_blocks)(Kernel kernel);
   /// Whether the exact kernel can read this tensor where it lies.
   bool (*reads_in_place)(const detail::View& view, const detail::Shape& shape);
-  void (*attend)(const LoopInput& in);
+  void (*launch)(Kernel kernel, const LoopInput& in);
   /// The backward loop, if the family has one.
   void (*sweep)(const backward::Sweep& sweep, const KvFormat& format, Stream stream) = nullptr;
 
+  [[nodiscard]] Kernel kernel_for(const detail::Problem& problem) const;
+  void attend(const LoopInput& in) const;
   /// Throws NotImplementedError, naming what is missing, unless the family has a kernel for this.
   void require(const detail::Problem& problem) const;
   /// The tiles of that kernel, with the keys unsplit.
@@ -63,7 +86,7 @@ namespace sm90 {
 Family family();
 }
 namespace sm80 {
-Family family();
+Family family(bool desktop);
 }
 
 /// Whether each thread's keys of a block have one scale.

@@ -19,7 +19,9 @@ constexpr int kWarp = 32;
 
 #ifdef __CUDACC__
 FOVEA_INLINE int lowest_bit(unsigned bits) { return __ffs(static_cast<int>(bits)) - 1; }
+FOVEA_INLINE int count_bits(unsigned bits) { return __popc(bits); }
 #else
+inline int count_bits(unsigned bits) { return std::popcount(bits); }
 inline int lowest_bit(unsigned bits) { return std::countr_zero(bits); }
 using std::max, std::min;
 #endif

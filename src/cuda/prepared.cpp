@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/check/tensors.hpp"
 #include "cuda/carver.hpp"
 
 namespace fovea::cuda {
@@ -14,22 +15,25 @@ using detail::View;
 
 /// Enough runs to fill the GPU while they are summarised, few enough to add up quickly. A short
 /// call waits for the host and not for the GPU, so it takes one run, which saves it a launch.
-int run_tokens_for(int tokens) {
+/// Of packed requests, `mean` is the most keys that one has on average.
+int run_tokens_for(int tokens, int mean) {
   constexpr int kShort = 1024;
   constexpr int kLeast = 512;
   constexpr int kMostRuns = 32;
   if (tokens <= kShort) return kShort;
-  return std::max(kLeast, round_up(ceil_div(tokens, kMostRuns), 2 * kBlock));
+  const int runs = std::clamp(ceil_div(mean, kLeast), 1, kMostRuns);
+  return std::max(kLeast, round_up(ceil_div(tokens, runs), 2 * kBlock));
 }
 
-QuantizedKv carve_quantized(Carver& carver, const KvFormat& format, int pooled_runs) {
-  const Shape shape = shape_of(format);
-  const int tokens = static_cast<int>(shape.tokens);
+QuantizedKv carve_quantized(Carver& carver, const KvFormat& format, const Shape& shape,
+                            int pooled_runs) {
+  const int tokens = static_cast<int>(format.tokens);
   const int head_dim = padded_head_dim(shape.head_dim);
-  const std::int64_t heads = shape.batch * shape.heads;
+  const std::int64_t heads = format.batch * format.heads;
+  const std::int64_t mean = shape.batch * shape.tokens / std::max<std::int64_t>(format.batch, 1);
 
   QuantizedKv kv;
-  kv.run_tokens = run_tokens_for(tokens);
+  kv.run_tokens = run_tokens_for(tokens, static_cast<int>(mean));
   kv.runs = pooled_runs > 0 ? pooled_runs : ceil_div(tokens, kv.run_tokens);
   kv.k = carver.quantized_rows(shape);
   kv.v = carver.quantized_values(shape, format.pv);
@@ -46,7 +50,9 @@ QuantizedKv carve_quantized(Carver& carver, const KvFormat& format, int pooled_r
 
 }  // namespace
 
-PreparedKv::PreparedKv(const KvFormat& format, void* buffer, int pooled_runs) {
+PreparedKv::PreparedKv(const KvFormat& format, const detail::Sequences& sequences, void* buffer,
+                       int pooled_runs)
+    : shape(shape_of(format)) {
   Carver carver(buffer, sizeof(KvFormat));
   keys.tokens = static_cast<int>(format.tokens);
   keys.blocks = ceil_div(keys.tokens, kBlock);
@@ -56,13 +62,21 @@ PreparedKv::PreparedKv(const KvFormat& format, void* buffer, int pooled_runs) {
     keys.bias = carver.take<float>(format.batch * keys.blocks * kBlock);
     keys.flags = carver.take<std::uint16_t>(format.batch * keys.blocks);
   }
+  if (sequences.ragged() && !format.in_place) {
+    shape.batch = 1;
+    shape.tokens = key_runs(format, sequences, Shelf::kStepKeys) * Shelf::kStepKeys;
+    detail::check_limits({"the copy of every request's keys"}, shape);
+    shelf.requests = static_cast<int>(format.batch);
+    shelf.firsts = carver.take<int>(format.batch);
+  }
+  shelf.blocks = ceil_div(static_cast<int>(shape.tokens), kBlock);
   if (format.quantized) {
-    quantized = carve_quantized(carver, format, pooled_runs);
+    quantized = carve_quantized(carver, format, shape, pooled_runs);
   } else if (!format.in_place) {
     // Along routes, TMA is given a tensor that starts a block earlier, which must be mapped.
     if (masked && pooled_runs > 0) carver.take<std::uint16_t>(kBlock * kMaxSparseHeadDim);
-    k = carver.aligned_copy(shape_of(format), format.dtype);
-    v = carver.aligned_copy(shape_of(format), format.dtype);
+    k = carver.aligned_copy(shape, format.dtype);
+    v = carver.aligned_copy(shape, format.dtype);
   }
   bytes = carver.size();
 }
@@ -72,8 +86,8 @@ Scratch::Scratch(const detail::Problem& problem, void* buffer, const Division& d
   Shape rows = stored_queries(problem);
   if (!problem.kv.in_place) spans = carver.take<KeySpan>(problem.q.batch);
   if (problem.kv.quantized) {
-    quantized = carver.quantized_rows(problem.q);
-    shifts = carver.take<float>(Carver::padded_rows(problem.q));
+    quantized = carver.quantized_rows(quantized_queries(problem));
+    shifts = carver.take<float>(Carver::padded_rows(quantized_queries(problem)));
   } else if (!problem.q_in_place) {
     q = carver.aligned_copy(rows, problem.kv.dtype);
   }
@@ -90,6 +104,14 @@ Scratch::Scratch(const detail::Problem& problem, void* buffer, const Division& d
     requests.at = carver.take<Request>(problem.q.batch);
     requests.owners = carver.take<int>(requests.most_tiles);
     q.batch_stride = partial.out.batch_stride = partial.lse.batch_stride = 0;
+  }
+  if (problem.dense_mask) {
+    const Shape size = mask_words(problem);
+    const std::int64_t head = size.tokens * size.head_dim;
+    mask = {.words = carver.take<MaskBlocks::Word>(size.batch * size.heads * head),
+            .batch_stride = size.batch > 1 ? size.heads * head : 0,
+            .head_stride = size.heads > 1 ? head : 0,
+            .query_stride = size.tokens > 1 ? size.head_dim : 0};
   }
   bytes = carver.size();
 }

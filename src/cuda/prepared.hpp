@@ -176,13 +176,31 @@ struct QuantizedKv {
   int runs = 0, run_tokens = 0;
 };
 
+/// Where the keys of packed requests are prepared: as one batch entry, in which each request has
+/// as many whole steps as its length needs.
+struct Shelf {
+  static constexpr int kStepKeys = 2 * kBlock;
+
+  /// [requests]: each one's first token. Null unless requests are prepared.
+  int* firsts = nullptr;
+  int requests = 0;
+  /// The blocks of a head, which any batch entry has.
+  int blocks = 0;
+
+  [[nodiscard]] FOVEA_HOST_DEVICE bool exists() const { return firsts != nullptr; }
+};
+
 /// The parts of a prepared buffer. With a null buffer only `bytes` means anything.
 struct PreparedKv {
   /// `pooled_runs` makes room for that many summaries from `pool_kv`, instead of `summarize_kv`'s.
   /// Only a routed call has any, so it also makes the room that a `trimming_map` of K needs.
-  PreparedKv(const KvFormat& format, void* buffer, int pooled_runs = 0);
+  PreparedKv(const KvFormat& format, const detail::Sequences& sequences, void* buffer,
+             int pooled_runs = 0);
 
   Keys keys;
+  /// Of the blocks, or of the copies.
+  detail::Shape shape;
+  Shelf shelf;
   QuantizedKv quantized;
   /// Exact attention's aligned copies, unless the format is in place.
   detail::View k, v;
@@ -207,6 +225,34 @@ struct Requests {
   [[nodiscard]] FOVEA_HOST_DEVICE bool exist() const { return at != nullptr; }
 };
 
+/// The shape of Q's 8-bit blocks. Packed request b starts at block `origin / kBlock + b`.
+constexpr detail::Shape quantized_queries(const detail::Problem& problem) {
+  if (!problem.sequences.ragged()) return problem.q;
+  const detail::Shape stored = stored_queries(problem);
+  return with_tokens(stored, (stored.tokens / kBlock + problem.q.batch) * kBlock);
+}
+
+/// A dense mask in blocks of queries by blocks of keys, a bit to each.
+struct MaskBlocks {
+  struct alignas(8) Word {
+    /// The mask keeps some score of the block; it hides or changes some.
+    std::uint32_t seen, marked;
+  };
+
+  /// Null without a dense mask. An axis that the mask is broadcast along has a stride of 0.
+  Word* words = nullptr;
+  std::int64_t batch_stride = 0, head_stride = 0, query_stride = 0;
+};
+
+/// The sizes of `MaskBlocks`, with the words of a row for a head size.
+constexpr detail::Shape mask_words(const detail::Problem& problem) {
+  const detail::MaskAxes& axes = problem.mask_axes;
+  return {.batch = axes.batch ? problem.q.batch : 1,
+          .tokens = axes.queries ? detail::ceil_div<std::int64_t>(problem.q.tokens, kBlock) : 1,
+          .heads = axes.heads ? problem.q.heads : 1,
+          .head_dim = detail::ceil_div<std::int64_t>(problem.kv.tokens, 32L * kBlock)};
+}
+
 /// The parts of attend's scratch buffer.
 struct Scratch {
   /// The division counts only for packed requests and split keys.
@@ -221,6 +267,7 @@ struct Scratch {
   /// Exact attention's aligned copy, unless Q is read in place.
   detail::View q;
   Requests requests;
+  MaskBlocks mask;
   /// fp32 results, one split's tokens after another's, if the loop does not write the caller's.
   detail::Result partial;
   std::size_t bytes = 0;

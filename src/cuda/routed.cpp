@@ -46,7 +46,7 @@ int pooled_runs(const Problem& problem) {
 
 RoutedWorkspace::RoutedWorkspace(const Problem& problem, void* prepared, void* buffer)
     : slotted(in_slots(problem)),
-      kv(slotted.kv, prepared, pooled_runs(problem)),
+      kv(slotted.kv, {}, prepared, pooled_runs(problem)),
       scratch(slotted, buffer) {
   const Sparsity& sparse = problem.sparse;
   const DType dtype = problem.kv.dtype;

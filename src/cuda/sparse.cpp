@@ -86,7 +86,7 @@ void keep_routes(const RoutedWorkspace& work, const detail::SparseArgs& to, cuda
 RoutedWorkspace loop_workspace(const Problem& problem, const Family& family, void* prepared,
                                void* scratch) {
   RoutedWorkspace work(problem, prepared, scratch);
-  const Kernel kernel = kernel_for(work.slotted);
+  const Kernel kernel = family.kernel_for(work.slotted);
   const int step_blocks = problem.sparse.routes_only ? 0 : family.shared_step_blocks(kernel);
   if (step_blocks > 0)
     carve_itineraries(work, family.tile_rows(kernel) / kBlock, step_blocks, scratch);
@@ -109,9 +109,9 @@ void prepare(const Task& task, cudaStream_t stream) {
     return pool_q(work.slotted, task.args.q, work.scratch.order, queries, stream);
   }
   combine_summaries(format, work.kv, stream);
-  quantize_kv(format, task.keys, work.kv.keys, work.kv.quantized, stream);
+  quantize_kv(format, task.keys, work.kv.keys, work.kv.quantized, {}, stream);
   quantize_kv(format, {.k = routing.k_means, .v = routing.v_means}, routing.proxies.keys,
-              routing.proxies.quantized, stream);
+              routing.proxies.quantized, {}, stream);
   quantize_q(work.slotted, task.args, work.kv, work.scratch, stream, queries);
 }
 

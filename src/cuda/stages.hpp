@@ -12,6 +12,13 @@ namespace fovea::cuda {
 /// Fills `keys` from the lengths and the key mask. A bad length or page makes a span invalid.
 void route_keys(const Keys& keys, int batch, const detail::PrepareArgs& args, cudaStream_t stream);
 
+/// Fills `shelf` from the requests' spans. A request that finds no room becomes invalid.
+void shelve_keys(const Shelf& shelf, KeySpan* spans, cudaStream_t stream);
+
+/// Fills `blocks` from the problem's dense mask.
+void classify_mask(const detail::Problem& problem, const detail::MaskView& mask,
+                   const MaskBlocks& blocks, cudaStream_t stream);
+
 /// Fills `requests`, and the rows of `args.result` that belong to no request or to a bad one.
 void route_requests(const detail::Problem& problem, const detail::AttendArgs& args,
                     const Division& division, const Requests& requests, cudaStream_t stream);
@@ -27,10 +34,10 @@ void write_header(const KvFormat& format, void* prepared, cudaStream_t stream);
 void check_header(const KvFormat& format, const void* prepared, const Keys& keys, KeySpan* checked,
                   cudaStream_t stream);
 
-/// Copies a tensor of any strides into a 16-bit one whose rows are aligned to 16 bytes. With
-/// `spans`, it copies each batch entry's keys, from where `map` says.
+/// Copies a tensor of any strides into a 16-bit one whose rows are aligned to 16 bytes. With a
+/// `shelf`, it copies each request's span of keys there, from where `map` says.
 void copy_aligned(const detail::View& from, const detail::View& to, const detail::Shape& shape,
-                  cudaStream_t stream, const detail::KeyMap& map = {},
+                  cudaStream_t stream, const detail::KeyMap& map = {}, const Shelf& shelf = {},
                   const KeySpan* spans = nullptr);
 
 /// Finds the mean of K, and the range, scale and other terms of each channel of V.
@@ -42,7 +49,7 @@ void combine_summaries(const KvFormat& format, const PreparedKv& kv, cudaStream_
 
 /// Writes the 8-bit blocks of K and V, after either of those.
 void quantize_kv(const KvFormat& format, const detail::PrepareArgs& from, const Keys& keys,
-                 const QuantizedKv& to, cudaStream_t stream);
+                 const QuantizedKv& to, const Shelf& shelf, cudaStream_t stream);
 
 /// What pooling writes: each part that is not null. The copies are in slots.
 struct QueryPooling {

@@ -81,6 +81,51 @@ TEST(GpuSchedule, GivesBothThreadBlocksOfAClusterTheSameTiles) {
   }
 }
 
+TEST(GpuSchedule, HasAWaveOfThreadBlocksForEachRoundOfALongCall) {
+  int in_waves = 0;
+  for (int seed = 0; seed < kSeeds; ++seed) {
+    Dice dice(seed);
+    detail::Problem problem{.kv = {.tokens = dice.among({100, 20000}), .heads = 1},
+                            .q = {dice.between(1, 2), dice.tokens(20000), dice.between(1, 9)},
+                            .causal = dice.one_in(4)};
+    const cuda::Schedule schedule = cuda::sm90::persistent_schedule(
+        problem, {.tile_rows = 3 * kBlock}, {},
+        cuda::sm90::tiling_of({Numbers::kBf16, 128, Variant::kPlain}), 132);
+    if (schedule.waves == 1) continue;
+    ASSERT_GT(problem.kv.tokens, 100);
+    ++in_waves;
+    for (int block = 0; block < schedule.clusters * schedule.cluster_size; ++block) {
+      ASSERT_FALSE(schedule.has_tile(block, schedule.waves)) << seed;
+    }
+  }
+  EXPECT_GE(in_waves, 100);
+}
+
+TEST(GpuSchedule, GivesEachRowOfASharedTileToOneWarp) {
+  int shared = 0;
+  for (int seed = 0; seed < kSeeds; ++seed) {
+    Dice dice(seed);
+    const int group = dice.between(1, 16);
+    const int queries = dice.between(1, dice.among({3, 40, 300}));
+    const int warps = dice.among({4, 8});
+    const detail::Problem problem{.kv = {.heads = 2}, .q = {1, queries, 2 * group}};
+    const auto division = cuda::share_tiles(problem, {.tile_rows = warps * cuda::kWarpRows});
+    const cuda::Schedule schedule = cuda::schedule_of(problem, division, {});
+    shared += division.tile_heads > 1;
+    std::vector<int> counts(2 * group * queries);
+    for (int block = 0; block < schedule.tiles; ++block) {
+      for (int row = 0; row < warps * cuda::kWarpRows; ++row) {
+        const Tile own =
+            cuda::as_seen_by(schedule.tile(block, 0), division.tile_heads, row / cuda::kWarpRows);
+        ASSERT_EQ(own.kv_head, own.head / group) << seed;
+        if (row < own.rows) ++counts.at(own.head * queries + own.first_row + row);
+      }
+    }
+    ASSERT_EQ(std::ranges::count(counts, 1), std::ssize(counts)) << seed;
+  }
+  EXPECT_GE(shared, 500);
+}
+
 detail::Problem masked_problem(int head_dim) {
   detail::Problem problem;
   problem.kv.dtype = DType::kFloat16;

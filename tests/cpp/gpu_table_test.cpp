@@ -30,26 +30,27 @@ void expect(const Row& row, const std::vector<int>& binaries, const std::vector<
 
 TEST(GpuTable, FullBuildServesEveryGpu) {
   constexpr auto kSm80 = Backend::kSm80;
+  constexpr auto kSm86 = Backend::kSm86;
   for (const Row& row : std::vector<Row>{{80, kSm80, kNative, kAbsent},
-                                         {86, kSm80, kNative, kAbsent},
+                                         {86, kSm86, kNative, kAbsent},
                                          {87, kSm80, kNative, kAbsent},
-                                         {89, kSm80, kNative, kNative},
+                                         {89, kSm86, kNative, kNative},
                                          {90, Backend::kSm90, kNative, kEmulated},
                                          {100, kSm80, kNative, kEmulated},
                                          {101, kSm80, kNative, kEmulated},
                                          {103, kSm80, kEmulated, kEmulated},
                                          {110, kSm80, kNative, kEmulated},
-                                         {120, kSm80, kNative, kNative},
-                                         {121, kSm80, kNative, kNative},
+                                         {120, kSm86, kNative, kNative},
+                                         {121, kSm86, kNative, kNative},
                                          {130, kSm80, kNative, kNative}}) {
     expect(row, {80, 87, 89, 90, 100, 120}, {90});
   }
 }
 
 TEST(GpuTable, OlderCodeHasNoFp8) {
-  expect({89, Backend::kSm80, kNative, kAbsent}, {80}, {80});
+  expect({89, Backend::kSm86, kNative, kAbsent}, {80}, {80});
   expect({90, Backend::kSm80, kNative, kAbsent}, {}, {80});
-  expect({120, Backend::kSm80, kNative, kAbsent}, {86}, {86});
+  expect({120, Backend::kSm86, kNative, kAbsent}, {86}, {86});
   expect({90, Backend::kSm80, kNative, kEmulated}, {80, 89}, {89});
 }
 

@@ -5,6 +5,7 @@
 #include <array>
 #include <numeric>
 
+#include "cuda/attend/masked_walk.hpp"
 #include "cuda/attend/routed_walk.hpp"
 #include "gpu_launch.hpp"
 
@@ -202,6 +203,59 @@ TEST(GpuWalk, ACausalWindowVisitsOnlyItsBandAndMasksOnlyItsEdges) {
   for (int index = 0; index < 9; ++index) {
     EXPECT_EQ(walk.step(index).blocks[0], (4096 - 1024) / kBlock + 2 * index);
     EXPECT_EQ((walk.step(index).flags & cuda::kMaskFlags) != 0, index == 0 || index == 8);
+  }
+}
+
+template <int Blocks>
+void check_masked_walk(Dice& dice) {
+  constexpr int kWords = 3;
+  const int keys = dice.between(1, kWords * 32 * kBlock);
+  const auto bits = [&] {
+    unsigned word = 0;
+    for (int bit = 0, odds = dice.among({1, 2, 40}); bit < 32; ++bit)
+      word |= unsigned{dice.one_in(odds)} << bit;
+    return word;
+  };
+  std::vector<cuda::MaskBlocks::Word> words(4 * kWords);
+  for (auto& word : words) word = {bits(), bits()};
+  detail::Problem problem;
+  problem.causal = dice.one_in(2);
+  if (dice.one_in(2)) problem.window.left = dice.tokens(4000);
+  const int splits = dice.between(1, 3);
+  const auto params = cuda::walk_params(problem, {.tile_rows = 128, .splits = splits},
+                                        {.tokens = keys, .blocks = detail::ceil_div(keys, kBlock)},
+                                        {}, {.words = words.data(), .query_stride = kWords});
+  const Tile tile{.first_row = kBlock * dice.between(0, 2),
+                  .rows = dice.between(1, 128),
+                  .split = static_cast<std::int16_t>(dice.between(1, splits) - 1),
+                  .queries = 256};
+  const cuda::RangeWalk<Blocks> range(params, tile);
+  cuda::MaskedWalk<Blocks> walk(params, tile);
+  int taken = 0;
+  for (int index = 0; index < range.steps(); ++index) {
+    const Step<Blocks> whole = range.step(index);
+    unsigned seen = 0, marked = 0;
+    for (int row = tile.first_row; row < tile.first_row + tile.rows; ++row) {
+      for (const int block : whole.blocks) {
+        const auto& word = words[row / kBlock * kWords + block / 32];
+        seen |= word.seen >> block % 32 & 1;
+        marked |= word.marked >> block % 32 & 1;
+      }
+    }
+    if (seen == 0) continue;
+    ASSERT_LT(taken, walk.steps());
+    const Step<Blocks> step = walk.step(taken++);
+    ASSERT_EQ(step.blocks[0], whole.blocks[0]);
+    ASSERT_EQ(step.flags, whole.flags | marked * cuda::kMarked);
+  }
+  EXPECT_EQ(taken, walk.steps());
+}
+
+TEST(GpuWalk, AMaskLeavesOutTheStepsThatItHidesAndMarksThoseThatItChanges) {
+  for (int seed = 0; seed < 600 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(seed);
+    Dice dice(seed);
+    (seed % 2 == 0 ? check_masked_walk<1> : check_masked_walk<2>)(dice);
   }
 }
 

@@ -24,6 +24,7 @@ class Backend(str, Enum):
     CPU = "cpu"
     SM90 = "sm90"
     SM80 = "sm80"
+    SM86 = "sm86"
 
 
 @dataclass(frozen=True)

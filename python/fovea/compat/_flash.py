@@ -9,7 +9,7 @@ from fovea._call import describe
 from fovea._checks import check_tensor, to_ints, to_number
 from fovea._packed import paged_attention
 from fovea.compat import _alibi
-from fovea.compat._shared import fold_learned_scale, to_host, to_int32
+from fovea.compat._shared import ANY_LENGTH, fold_learned_scale, to_host, to_int32
 
 
 def _options(
@@ -111,7 +111,7 @@ def flash_attn_varlen_func(
 ) -> Any:
     """`flash_attn_func` over packed [tokens, H, D] sequences; the LSE is [H, tokens].
 
-    With `block_table`, `k` and `v` are [pages, page size, Hkv, D].
+    With `block_table`, `k` and `v` are [pages, page size, Hkv, D]. `max_seqlen_k` is not needed.
     """
     q, softmax_scale = fold_learned_scale(q, softmax_scale)
     options = _options(dropout_p, softmax_scale, causal, window_size, softcap, return_attn_probs)
@@ -121,7 +121,7 @@ def flash_attn_varlen_func(
     if alibi_slopes is not None:
         requests = (q_offsets, k_offsets, table)
         return _with_probabilities(_alibi.packed(q, k, v, alibi_slopes, *requests, **options))
-    longest = {"max_q_len": to_host(max_seqlen_q), "max_kv_len": to_host(max_seqlen_k)}
+    longest = {"max_q_len": to_host(max_seqlen_q), "max_kv_len": ANY_LENGTH}
     if table is None:
         offsets = {"cu_seqlens_q": q_offsets, "cu_seqlens_k": k_offsets}
         return _attend({"q": q, "k": k, "v": v, **offsets, **longest}, deterministic, **options)

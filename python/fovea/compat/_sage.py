@@ -11,7 +11,7 @@ from fovea._checks import MASKS, check_layout, check_tensor
 from fovea._packed import varlen_attention
 from fovea._sage import Sage
 from fovea.compat._kernels import has_kernel
-from fovea.compat._shared import fold_learned_scale, to_host, to_int32, top_left_causal
+from fovea.compat._shared import ANY_LENGTH, fold_learned_scale, to_host, to_int32, top_left_causal
 
 # They choose among SageAttention's kernels, or ask for what is always on.
 _HINTS = ("qk_quant_gran", "pv_accum_dtype", "quantization_backend", "smooth_v", "enable_gqa")
@@ -180,7 +180,7 @@ def sageattn_varlen(
         q_offsets,
         to_int32("cu_seqlens_k", cu_seqlens_k),
         max_q_len=to_host(max_seqlen_q),
-        max_kv_len=to_host(max_seqlen_k),
+        max_kv_len=ANY_LENGTH,
         quant=_recipe(q, "16bit", smooth_k),
         scale=scale,
         causal=bool(is_causal),

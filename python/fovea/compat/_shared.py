@@ -8,6 +8,9 @@ from torch import Tensor
 from fovea._attention import attention
 from fovea._checks import check_tensor
 
+#: For `max_kv_len`, in place of a caller's bound, which may be too small: the tensors set one.
+ANY_LENGTH = 2**30
+
 
 def refuse(instead: str, **arguments: object) -> None:
     """Raises for the first of these arguments that is in use."""

@@ -20,7 +20,7 @@ Allowed = str | Sage
 
 EXACT_METHODS = ("sdpa", "exact")
 
-_BACKENDS = {"cpu": ("cpu",), "cuda": ("sm90", "sm80")}
+_BACKENDS = {"cpu": ("cpu",), "cuda": ("sm90", "sm80", "sm86")}
 
 
 @dataclass(frozen=True)

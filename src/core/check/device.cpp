@@ -139,9 +139,14 @@ void check_requests(const Engine& engine, const Problem& problem, const Requests
       requests.pages && entries.read(engine, requests.pages->block_table, queue)) {
     const Tensor& table = requests.pages->block_table;
     const std::int64_t room = std::min(shape_of(table).back(), kMaxTokens) * pool.tokens;
+    std::int64_t total = 0;
     for (std::int64_t i = 0; i < batch; ++i) {
       check_length(i, (*lengths)[i], requests.max_kv_len, "row of block_table", room);
       check_pages(table, entries, i, (*lengths)[i], pool);
+      total += (*lengths)[i];
+    }
+    if (const std::int64_t most = requests.pages->total_kv_len.value_or(total); total > most) {
+      fail("kv_lengths adds up to ", total, " but total_kv_len is ", most, "; it must cover them");
     }
   }
 }

@@ -60,7 +60,7 @@ inline std::ostream& operator<<(std::ostream& os, Layout layout) {
 }
 
 inline std::ostream& operator<<(std::ostream& os, Backend backend) {
-  return spell(os, backend, {"auto", "cpu", "sm90", "sm80"});
+  return spell(os, backend, {"auto", "cpu", "sm90", "sm80", "sm86"});
 }
 
 inline std::ostream& operator<<(std::ostream& os, Exact number) {

@@ -97,7 +97,7 @@ void check_format(const KvFormat& format) {
   require(!format.in_place, "in_place", format.in_place);
   for (const int byte : format.reserved) require(byte == 0, "reserved byte", byte);
 
-  require(format.backend != Backend::kAuto && format.backend <= Backend::kSm80, "backend",
+  require(format.backend != Backend::kAuto && format.backend <= Backend::kSm86, "backend",
           format.backend);
   require(is_float(format.dtype) &&
               (format.dtype != DType::kFloat32 || format.backend == Backend::kCpu),
@@ -130,7 +130,9 @@ const char* name_of(PvFormat pv) {
 }
 
 const Engine& engine_for(Backend backend, Device device) {
-  if (backend > Backend::kSm80) fail("backend is ", backend, "; expected auto, cpu, sm90 or sm80");
+  if (backend > Backend::kSm86) {
+    fail("backend is ", backend, "; expected auto, cpu, sm90, sm80 or sm86");
+  }
   if (!runs_on(backend, device)) {
     fail("backend is ", backend, " but the tensors are on ", device,
          "; use backend auto, or move the tensors");

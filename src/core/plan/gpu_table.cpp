@@ -8,6 +8,7 @@ namespace fovea::detail {
 namespace {
 
 constexpr int kOldest = 80;
+constexpr int kGeForceAmpere = 86;
 constexpr int kOrin = 87;
 constexpr int kFirstWithFp8 = 89;
 constexpr int kHopper = 90;
@@ -42,7 +43,10 @@ std::optional<GpuSupport> gpu_support(int capability, const GpuBuild& build) {
   const bool hopper = capability == kHopper && std::ranges::count(build.binaries, kHopper) != 0;
   const bool emulates_fp8 = capability >= kHopper && capability < kFirstGeForceBlackwell;
   const Products fp8 = emulates_fp8 ? Products::kEmulated : Products::kNative;
-  return GpuSupport{.backend = hopper ? Backend::kSm90 : Backend::kSm80,
+  const bool desktop = capability == kGeForceAmpere || capability == kFirstWithFp8 ||
+                       capability / 10 == kFirstGeForceBlackwell / 10;
+  const Backend mma_sync = desktop ? Backend::kSm86 : Backend::kSm80;
+  return GpuSupport{.backend = hopper ? Backend::kSm90 : mma_sync,
                     .int8 = capability == kWithoutInt8 ? Products::kEmulated : Products::kNative,
                     .fp8 = loaded < kFirstWithFp8 ? Products::kAbsent : fp8};
 }

@@ -33,6 +33,13 @@ void check_value_size(const Inputs& inputs) {
 /// A mask with no elements has no address to read, and nothing to say.
 bool has_mask(const Inputs& inputs) { return inputs.mask && !is_empty(*inputs.mask); }
 
+MaskAxes axes_of(const std::optional<Tensor>& mask) {
+  const auto varies = [&](int from_end) {
+    return mask && stride_of(*mask, mask->rank - from_end) != 0;
+  };
+  return {.batch = varies(4), .heads = varies(3), .queries = varies(2)};
+}
+
 KeyMask key_mask_of(const Inputs& inputs) {
   if (!inputs.mask || is_empty(*inputs.mask) || !is_key_mask(*inputs.mask)) return KeyMask::kNone;
   return inputs.mask->dtype == DType::kBool ? KeyMask::kBoolean : KeyMask::kAdditive;
@@ -80,10 +87,7 @@ bool reads_queries_in_place(const Engine& engine, const Problem& problem, const 
 bool reads_keys_in_place(const Engine& engine, const Problem& problem, const Call& call) {
   const Shape shape = stored_keys(problem);
   if (problem.sequences.ragged() && problem.kv.tokens == 0) return false;
-  if (problem.sequences.kind == Sequences::Kind::kPaged && shape.tokens % kPageRun != 0)
-    return false;
-  return !problem.kv.quantized && has_rows(problem.q) && call.inputs.k.dtype == problem.kv.dtype &&
-         problem.sparse.order.is_native() &&
+  return !problem.kv.quantized && has_rows(problem.q) && problem.sparse.order.is_native() &&
          engine.reads_in_place(view_of(call.inputs.k, call.layout), shape) &&
          engine.reads_in_place(view_of(call.inputs.v, call.layout), shape);
 }
@@ -144,6 +148,7 @@ Problem check_call(const Call& call, const Options& options) {
     kv.key_mask = KeyMask::kNone;
   }
   problem.dense_mask = has_mask(inputs) && kv.key_mask == KeyMask::kNone;
+  problem.mask_axes = axes_of(inputs.mask);
   // V's mean would take in values that such a mask hides, and round the visible ones coarsely.
   if (problem.dense_mask) kv.smooth_v = false;
   problem.sparse = plan_sparsity(problem, call, options);
@@ -300,18 +305,23 @@ Plan plan_attend(const KvFormat& format, const Inputs& inputs, const Options& op
   check_stage_is_dense("attend", inputs, options);
   const Place place = place_of(inputs);
   const Shape q = check_input({"q"}, inputs.q, options.layout, place);
-  const Engine& engine = engine_for(format, place.device);
-  if (options.backend != Backend::kAuto && options.backend != format.backend) {
+  const Engine& writer = engine_for(format, place.device);
+  const auto mma_sync = [](Backend of) { return of == Backend::kSm80 || of == Backend::kSm86; };
+  // Those two differ only in their loops, and read each other's buffers.
+  const bool sibling = mma_sync(options.backend) && mma_sync(format.backend);
+  if (options.backend != Backend::kAuto && options.backend != format.backend && !sibling) {
     fail("backend is ", options.backend, " but prepared is in the format of backend ",
          format.backend, "; use backend auto");
   }
+  const Engine& engine = sibling ? engine_for(options.backend, place.device) : writer;
   check_query(q, inputs.q.dtype, {"prepared"}, format, options.layout);
   if (inputs.kv_lengths && !format.has_lengths) {
     fail("kv_lengths is given but the keys were prepared without it; pass it to prepare");
   }
   if (inputs.mask) check_mask(*inputs.mask, q, format.tokens, place);
   const bool dense_mask = has_mask(inputs);
-  Problem problem{.kv = format, .q = q, .dense_mask = dense_mask};
+  Problem problem{
+      .kv = format, .q = q, .dense_mask = dense_mask, .mask_axes = axes_of(inputs.mask)};
   plan_modifiers(problem, inputs, options);
   // See `kPaddingBias`.
   if (format.quantized && format.key_mask == KeyMask::kAdditive &&
@@ -337,7 +347,7 @@ Plan plan_attend(const KvFormat& format, const Inputs& inputs, const Options& op
   return make_plan(engine, problem, call, options.backend, has_rows(q) ? 1 : 0);
 }
 
-Backend Plan::backend() const { return data_->problem.kv.backend; }
+Backend Plan::backend() const { return data_->engine->backend(); }
 
 std::string Plan::kernel() const { return data_->kernel.name; }
 

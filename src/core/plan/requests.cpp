@@ -97,7 +97,11 @@ std::int64_t check_paged_keys(const Inputs& inputs, const Pages& pages, Layout l
   check_scale({"v_scale"}, pages.v_scale, place);
   problem.sequences.kind = Sequences::Kind::kPaged;
   problem.sequences.pool = pool;
+  problem.sequences.fp8_keys = inputs.k.dtype == kFp8;
   problem.fp8_output = pages.fp8_output;
+  if (pages.total_kv_len && *pages.total_kv_len < 0) {
+    fail("total_kv_len is ", *pages.total_kv_len, "; it must be at least 0");
+  }
   return pool.batch == 0 ? 0 : std::min(columns, kMaxTokens) * pool.tokens;
 }
 
@@ -155,7 +159,13 @@ Problem check_requests(const Inputs& inputs, const Requests& requests, const Opt
   const Shape& pool = problem.sequences.pool;
   const Shape keys{problem.q.batch, std::min(room, requests.max_kv_len), pool.heads, pool.head_dim};
   check_limits({"q, with every request at max_q_len,"}, problem.q);
-  check_limits({"k, with every request at max_kv_len,"}, keys);
+  if (requests.pages) {
+    check_limits({"k, with every request at max_kv_len,"}, keys);
+    const std::int64_t all = keys.batch * keys.tokens;
+    problem.sequences.key_tokens = std::min(all, requests.pages->total_kv_len.value_or(all));
+  } else {
+    problem.sequences.key_tokens = pool.tokens;
+  }
   problem.kv = format_of(keys, working_type(inputs));
   problem.kv.has_lengths = true;
   return problem;

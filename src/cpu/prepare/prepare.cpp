@@ -26,7 +26,7 @@ class Packer {
         head_dim_(static_cast<int>(format_.head_dim)),
         first_proxy_(storage_.key_blocks * kBlock) {}
 
-  /// Only offsets that descend can ask for more than the room. Who finds none gets no blocks.
+  /// Only bad offsets or lengths ask for more than the room. Who finds none gets no blocks.
   void write_shares() const {
     std::int64_t first = 0;
     for (int request = 0; request < format_.batch; ++request) {

@@ -101,12 +101,8 @@ struct KvStorage {
         key_blocks(detail::ceil_div<std::int64_t>(sparse.order.slots(format.tokens), kBlock)),
         proxies(sparse.routes_only ? 0 : sparse.proxy_count(format.tokens)),
         blocks(key_blocks + detail::ceil_div<std::int64_t>(proxies, kBlock)),
-        room(format.batch * blocks),
+        room(sequences.ragged() ? key_runs(format, sequences, kBlock) : format.batch * blocks),
         ragged(sequences.ragged()) {
-    // A pool of pages is no such bound, since requests may have pages in common.
-    if (sequences.kind == detail::Sequences::Kind::kPacked) {
-      room = std::min(room, (sequences.pool.tokens + format.batch * (kBlock - 1)) / kBlock);
-    }
     if (format.quantized) {
       key_coding = coding_of(format.qk);
       value_coding = coding_of(format.pv, format.dtype);

@@ -20,6 +20,18 @@ struct Tile {
   int origin, queries;
 };
 
+/// Where a tile has several `heads`, its warps take them in turn. So a warp's rows lie this many
+/// further into the thread block than into the tile's queries.
+FOVEA_INLINE int row_shift(int heads, int warp) { return (warp - warp / heads) * kWarpRows; }
+
+/// Such a tile as one warp sees it: a tile of the warp's head alone, which starts so much earlier.
+FOVEA_INLINE Tile as_seen_by(Tile tile, int heads, int warp) {
+  tile.head += warp % heads;
+  tile.first_row -= row_shift(heads, warp);
+  tile.rows += row_shift(heads, warp);
+  return tile;
+}
+
 // A step's flags are those of its blocks, and these.
 /// Some row's keys end in this step.
 constexpr unsigned kCut = 4;
@@ -33,6 +45,8 @@ constexpr unsigned kChecksStretch = 32;
 constexpr unsigned kLastStep = 64;
 /// The step's blocks are those of the proxies.
 constexpr unsigned kProxies = 128;
+/// The dense mask hides or changes some score of the step. No walk has both that and proxies.
+constexpr unsigned kMarked = kProxies;
 /// Some row's keys start after this step's first. It comes with kCut.
 constexpr unsigned kLateStart = 256;
 /// In place of all flags: the step belongs to other routes.
@@ -81,6 +95,7 @@ struct WalkParams {
   Division division;
   /// Keys seen before and after a query's own position; negative for no limit.
   int left, right;
+  MaskBlocks mask;
   /// Only a walk along routes has these.
   Routes routes;
   Keys proxies;
@@ -120,12 +135,14 @@ struct WalkParams {
 };
 
 inline WalkParams walk_params(const detail::Problem& problem, const Division& division,
-                              const Keys& keys, const Routing& routing) {
+                              const Keys& keys, const Routing& routing,
+                              const MaskBlocks& mask = {}) {
   return {.keys = keys,
           .heads = static_cast<int>(problem.q.heads),
           .division = division,
           .left = static_cast<int>(problem.window.left),
           .right = problem.causal ? 0 : static_cast<int>(problem.window.right),
+          .mask = mask,
           .routes = routing.routes,
           .proxies = routing.proxies.keys,
           .proxy_biases = routing.proxies.biases,
@@ -176,6 +193,7 @@ class RangeWalk {
 
   [[nodiscard]] FOVEA_INLINE bool valid() const { return valid_; }
   [[nodiscard]] FOVEA_INLINE int steps() const { return steps_; }
+  [[nodiscard]] FOVEA_INLINE int first_block() const { return first_block_; }
 
   [[nodiscard]] FOVEA_INLINE Step<Blocks> step(int index) const {
     Step<Blocks> step{.flags = 0, .end = end_, .diagonal = diagonal_};

@@ -83,7 +83,7 @@ struct ModifierParams {
   /// Skip-softmax: its factor and, if not null, [head][query block][key block] to mark its visits.
   float skip_factor;
   std::uint8_t* visited;
-  int heads, query_blocks;
+  int heads, query_blocks, tile_heads;
 };
 
 inline ModifierParams modifier_params(const LoopInput& in) {
@@ -97,13 +97,15 @@ inline ModifierParams modifier_params(const LoopInput& in) {
           .skip_factor = problem.sparse.skip_factor,
           .visited = in.visited,
           .heads = static_cast<int>(problem.q.heads),
-          .query_blocks = ceil_div(static_cast<int>(problem.q.tokens), kBlock)};
+          .query_blocks = ceil_div(static_cast<int>(problem.q.tokens), kBlock),
+          .tile_heads = in.division.tile_heads};
 }
 
 /// A modifier may also leave a step out, once it has seen each row's peak.
 struct NeverSkips {
   /// Of static shared memory.
   static constexpr int kSharedBytes = 0;
+  static constexpr bool kSkips = false;
 
   template <int Blocks>
   static FOVEA_INLINE bool skips(const PerRow& /*peak*/, const Step<Blocks>& /*step*/) {
@@ -114,6 +116,7 @@ struct NeverSkips {
 /// The score modifier of the tuned kernels.
 struct Unmodified : NeverSkips {
   static constexpr bool kActive = false;
+  static FOVEA_INLINE constexpr bool changes(unsigned /*flags*/) { return false; }
 
   FOVEA_INLINE Unmodified(const ModifierParams& /*p*/, const Tile& /*tile*/) {}
 };
@@ -132,13 +135,22 @@ class General : public NeverSkips {
     }
   }
 
+  /// Whether `apply` has anything to do in a step with these flags.
+  [[nodiscard]] FOVEA_INLINE bool changes(unsigned flags) const {
+    return p_.softcap != 0 || (flags & kMarked) != 0;
+  }
+
+  [[nodiscard]] FOVEA_INLINE int shift() const {
+    return row_shift(p_.tile_heads, static_cast<int>(thread_index() / kWarp));
+  }
+
   template <class Order, int Blocks>
   FOVEA_INLINE void apply(float (&scores)[Blocks * kPerBlock], const Step<Blocks>& step) const {
     if (p_.softcap != 0) {
 #pragma unroll
       for (float& score : scores) score = __fmul_rn(p_.softcap, tanhf(score * p_.inverse_softcap));
     }
-    if (p_.mask.data == nullptr) return;
+    if ((step.flags & kMarked) == 0) return;
     const int first = Order::first();
 #pragma unroll
     for (int block = 0; block < Blocks; ++block) {
@@ -195,7 +207,8 @@ FOVEA_INLINE PerRow modify(float (&scores)[Blocks * kPerBlock], PerRow (&factors
 #pragma unroll
     for (PerRow& factor : factors) factor = {1, 1};
   };
-  if (Modifier::kActive || !plain) {
+  const bool changes = Modifier::kActive && modifier.changes(notes.step.flags);
+  if (changes || !plain) {
     apply_factors();
     const unsigned flags = notes.step.flags;
     if constexpr (Modifier::kActive) modifier.template apply<Order>(scores, notes.step);
@@ -208,10 +221,13 @@ FOVEA_INLINE PerRow modify(float (&scores)[Blocks * kPerBlock], PerRow (&factors
     if constexpr (Sharers > 0) {
       if ((flags & kProxies) != 0) hide<Order, Blocks>(scores, notes.hidden.data());
     }
-    if ((flags & kCut) != 0) cut<Order>(scores, notes.step, first_row);
+    if ((flags & kCut) != 0) {
+      if constexpr (Modifier::kActive) first_row -= modifier.shift();
+      cut<Order>(scores, notes.step, first_row);
+    }
   }
   const PerRow peak = peak_of(scores, factors);
-  if (!Modifier::kActive && is_huge(peak)) apply_factors();
+  if (!changes && is_huge(peak)) apply_factors();
   return peak;
 }
 

@@ -1,6 +1,7 @@
 // What an attention loop of any family is launched with.
 #pragma once
 
+#include "cuda/attend/masked_walk.hpp"
 #include "cuda/attend/modifiers.cuh"
 #include "cuda/attend/routed_walk.hpp"
 #include "cuda/attend/schedule.hpp"
@@ -39,11 +40,12 @@ inline StoreParams store_params(const LoopInput& in) {
 template <class Operands>
 Params<Operands> loop_params(const LoopInput& in, const Operands& operands,
                              const Schedule& schedule) {
-  return {.operands = operands,
-          .schedule = schedule,
-          .walk = walk_params(in.problem, schedule.division, in.kv.keys, in.routing),
-          .modifier = modifier_params(in),
-          .store = store_params(in)};
+  return {
+      .operands = operands,
+      .schedule = schedule,
+      .walk = walk_params(in.problem, schedule.division, in.kv.keys, in.routing, in.scratch.mask),
+      .modifier = modifier_params(in),
+      .store = store_params(in)};
 }
 
 template <Variant V>
@@ -59,12 +61,13 @@ void launch_loop_kernel(void (*kernel)(P), int threads, int shared_bytes, cudaSt
   reserve_shared_memory(reinterpret_cast<const void*>(kernel), shared_bytes);
   cudaLaunchAttribute cluster{.id = cudaLaunchAttributeClusterDimension};
   cluster.val.clusterDim = {cluster_size, 1, 1};
-  const cudaLaunchConfig_t config{.gridDim = params.schedule.clusters * cluster_size,
-                                  .blockDim = threads,
-                                  .dynamicSmemBytes = static_cast<std::size_t>(shared_bytes),
-                                  .stream = stream,
-                                  .attrs = &cluster,
-                                  .numAttrs = cluster_size > 1 ? 1U : 0U};
+  const cudaLaunchConfig_t config{
+      .gridDim = dim3(params.schedule.clusters * cluster_size, params.schedule.waves),
+      .blockDim = threads,
+      .dynamicSmemBytes = static_cast<std::size_t>(shared_bytes),
+      .stream = stream,
+      .attrs = &cluster,
+      .numAttrs = cluster_size > 1 ? 1U : 0U};
   check(cudaLaunchKernelEx(&config, kernel, params), "launching a kernel");
 }
 

@@ -10,6 +10,9 @@ struct QuantizedOperands {
   const float* shifts;
   QuantizedKv kv, proxies;
   int kv_heads;
+  Shelf shelf;
+  /// How many of Q's blocks apart its batch entries and its heads lie.
+  int q_batch_stride, q_head_stride;
   /// A thread's 16 keys of a block share a scale, which ByteWeights need.
   bool shared_scales;
 };
@@ -28,12 +31,18 @@ struct PreparedBlocks {
   };
 
   static QuantizedOperands operands(const LoopInput& in) {
-    return {.q = in.scratch.quantized,
-            .shifts = in.scratch.shifts,
-            .kv = in.kv.quantized,
-            .proxies = in.routing.proxies.quantized,
-            .kv_heads = static_cast<int>(in.problem.kv.heads),
-            .shared_scales = has_shared_scales(in.problem.kv)};
+    const detail::Shape q = quantized_queries(in.problem);
+    const auto blocks = static_cast<int>(ceil_div<std::int64_t>(q.tokens, kBlock));
+    return {
+        .q = in.scratch.quantized,
+        .shifts = in.scratch.shifts,
+        .kv = in.kv.quantized,
+        .proxies = in.routing.proxies.quantized,
+        .kv_heads = static_cast<int>(in.problem.kv.heads),
+        .shelf = in.kv.shelf,
+        .q_batch_stride = in.problem.sequences.ragged() ? 1 : static_cast<int>(q.heads) * blocks,
+        .q_head_stride = blocks,
+        .shared_scales = has_shared_scales(in.problem.kv)};
   }
 
   /// The tile's `part`th block of queries.
@@ -41,18 +50,32 @@ struct PreparedBlocks {
     return p.operands.q.blocks + query_block(p, tile, part) * kBlock * D;
   }
 
+  /// A tile, with the first blocks of its keys and of its values. Loads find them once for each.
+  struct Placed : Tile {
+    int first_keys, first_values;
+  };
+
+  static FOVEA_INLINE Placed place(const P& p, const Tile& tile) {
+    const Shelf& shelf = p.operands.shelf;
+    const bool shelved = !Routed && shelf.exists();
+    const int head = shelved ? tile.kv_head : kv_head(p, tile);
+    const int first = shelved ? shelf.firsts[tile.batch] / kBlock : 0;
+    return {tile, head * shelf.blocks + first,
+            (head * kSlices + (kSlices > 1 ? tile.slice : 0)) * shelf.blocks + first};
+  }
+
   /// One of the step's blocks.
-  static FOVEA_INLINE QuantizedRows keys(const P& p, const Tile& tile, const KeyStep& step,
+  static FOVEA_INLINE QuantizedRows keys(const P& p, const Placed& tile, const KeyStep& step,
                                          int block) {
     const QuantizedRows& k = source(p, step).k;
-    const std::int64_t row = key_block(p, kv_head(p, tile), step, block) * kBlock;
+    const std::int64_t row = key_block(p, tile, tile.first_keys, step, block) * kBlock;
     return {.blocks = k.blocks + row * D, .scales = k.scales + row};
   }
 
-  static FOVEA_INLINE const std::uint8_t* value_block(const P& p, const Tile& tile,
+  static FOVEA_INLINE const std::uint8_t* value_block(const P& p, const Placed& tile,
                                                       const KeyStep& step, int block) {
-    const auto index = key_block(p, kv_head(p, tile) * kSlices + tile.slice, step, block);
-    return source(p, step).v + index * kValueBlockBytes;
+    return source(p, step).v +
+           key_block(p, tile, tile.first_values, step, block) * kValueBlockBytes;
   }
 
   /// The index of the first channel of the tile's head, in the arrays with one entry for each.
@@ -69,14 +92,16 @@ struct PreparedBlocks {
   }
 
   // A block past the last stands in as the last one: its keys are hidden, its rows not stored.
-  static FOVEA_INLINE std::int64_t key_block(const P& p, int head, const KeyStep& step, int block) {
+  static FOVEA_INLINE std::int64_t key_block(const P& p, const Tile& tile, int first,
+                                             const KeyStep& step, int block) {
+    if (!Routed) return first + min(block, p.operands.shelf.blocks - 1);
     const int blocks = of_proxies<Routed>(step) ? p.walk.proxies.blocks : p.walk.keys.blocks;
-    return head * blocks + min(block, blocks - 1);
+    return kv_head(p, tile) * blocks + min(block, blocks - 1);
   }
   static FOVEA_INLINE std::int64_t query_block(const P& p, const Tile& tile, int group) {
-    const int blocks = ceil_div(p.schedule.queries, kBlock);
-    return (tile.batch * p.schedule.heads + tile.head) * blocks +
-           min(tile.first_row / kBlock + group, blocks - 1);
+    const int first = tile.batch * p.operands.q_batch_stride + tile.head * p.operands.q_head_stride;
+    const int last = ((Routed ? p.schedule.queries : tile.queries) - 1) / kBlock;
+    return first + (Routed ? 0 : tile.origin / kBlock) + min(tile.first_row / kBlock + group, last);
   }
 };
 

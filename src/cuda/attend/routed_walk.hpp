@@ -70,7 +70,4 @@ class RoutedWalk {
   std::uint32_t unvisited_ = 0;
 };
 
-template <bool Routed, int Blocks>
-using WalkOf = std::conditional_t<Routed, RoutedWalk<Blocks>, RangeWalk<Blocks>>;
-
 }  // namespace fovea::cuda

@@ -23,6 +23,8 @@ struct Schedule {
   int cluster_size = 1, clusters = tiles;
   /// From this tile on, `last_sharers` clusters share each: the last round has too few for all.
   int first_shared = tiles, last_sharers = 1;
+  /// If more than 1, the grid has a row of thread blocks for each round, and each takes one tile.
+  int waves = 1;
 
   /// The tile of thread block `block` in a round. Unpaired, odd rounds are dealt backwards.
   [[nodiscard]] FOVEA_INLINE unsigned tile_number(unsigned block, int round) const {
@@ -50,6 +52,8 @@ struct Schedule {
 
   /// A head's tiles are neighbours, so that they share its keys in L2; the last rows come first.
   /// Only the first rows may leave whole blocks of a tile empty: they see the fewest causal keys.
+  /// A kernel whose tiles never have several heads saves time by saying so.
+  template <bool Shared = true>
   [[nodiscard]] FOVEA_INLINE Tile tile(unsigned block, int round) const {
     unsigned number = tile_number(block, round);
     const unsigned position = number / siblings;
@@ -67,7 +71,11 @@ struct Schedule {
     if (paired) from_end = from_end % 2 == 0 ? from_end / 2 : request.tiles - 1 - from_end / 2;
     const auto slice = static_cast<std::int16_t>(digit(division.slices));
     const auto split = static_cast<std::int16_t>(digit(division.splits));
-    const int end = detail::round_up(request.queries, kBlock) - from_end * division.tile_rows;
+    const bool shared = Shared && division.tile_heads > 1;
+    if (shared) number *= division.tile_heads;
+    const int end = (shared ? detail::round_up(request.queries, kWarpRows)
+                            : detail::round_up(request.queries, kBlock)) -
+                    from_end * division.tile_rows;
     const int first_row = max(end - division.tile_rows, 0);
     return {.batch = batch,
             .head = static_cast<int>(number),
@@ -108,7 +116,7 @@ inline Schedule schedule_of(const detail::Problem& problem, const Division& divi
           .heads_per_kv = static_cast<int>(heads / problem.kv.heads),
           .division = division,
           .row_tiles = ceil_div(queries, division.tile_rows),
-          .siblings = heads * division.slices * division.splits,
+          .siblings = heads / division.tile_heads * division.slices * division.splits,
           .tiles = static_cast<int>(division.tiles(problem)),
           .requests = requests};
 }

@@ -10,6 +10,8 @@ class SkipVote {
  public:
   static constexpr bool kActive = false;
   static constexpr int kSharedBytes = 1024;
+  static constexpr bool kSkips = true;
+  static FOVEA_INLINE constexpr bool changes(unsigned /*flags*/) { return false; }
 
   FOVEA_INLINE SkipVote(const ModifierParams& p, const Tile& tile) : p_(p), tile_(tile) {
     const auto length = static_cast<float>(p.keys.span(tile.batch).length);

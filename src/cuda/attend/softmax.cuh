@@ -39,6 +39,21 @@ FOVEA_INLINE PerRow peak_of(const float (&scores)[Blocks * kPerBlock],
   return peak;
 }
 
+/// A row's largest score in this thread, or 0 if that is more. The scores are floats or their bits:
+/// those that are not negative are ordered like integers, which have a three-way maximum.
+template <class Score, int N>
+FOVEA_INLINE float largest_by_bits(const Score (&scores)[N], int row) {
+  const auto at = [&](int column) {
+    return __builtin_bit_cast(int, scores[value_at(row, column)]);
+  };
+  int most = 0;
+#pragma unroll
+  for (int column = 0; column < N / 2; column += 2) {
+    most = __vimax3_s32(most, at(column), at(column + 1));
+  }
+  return __int_as_float(most);
+}
+
 /// exp2 is fed `score * factor - reference` from one FMA, whose product is not rounded as the
 /// reference was. The two differ by enough to matter only in scores beyond this.
 constexpr float kHuge = 1024;

@@ -6,10 +6,11 @@
 
 namespace fovea::cuda {
 
-template <class T, int Channels, int Keys>
+/// `High` weights lie at the top of fp16's range, which keeps smaller ones but rescales more often.
+template <class T, int Channels, int Keys, bool High = false>
 class WideSoftmax : public RunningSum<Channels / 2> {
  public:
-  static constexpr WeightRange kRange{.fresh = 0, .most = 8};
+  static constexpr WeightRange kRange{.fresh = High ? 11 : 0, .most = High ? 15.5F : 8};
   using Weights = std::uint32_t[Keys / 4];
 
   FOVEA_INLINE void make_room(const PerRow& peak, unsigned flags) {
@@ -18,6 +19,19 @@ class WideSoftmax : public RunningSum<Channels / 2> {
     } else {
       this->admit(peak, kRange);
     }
+  }
+
+  /// Whether this thread's scores, times positive factors, fit under the reference as it is.
+  [[nodiscard]] FOVEA_INLINE bool has_room(const float (&scores)[Keys / 2],
+                                           const PerRow& factors) const {
+    bool fits = true;
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const float reference = this->reference[row];
+      fits &= fmaf(largest_by_bits(scores, row), factors[row], -reference) <= kRange.most;
+      fits &= reference <= kHuge;
+    }
+    return fits;
   }
 
   /// `less(i, reference)` is the thread's score `i`, less its row's reference.

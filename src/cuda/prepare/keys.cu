@@ -1,5 +1,6 @@
 // Turns lengths and a key mask into what a key walk reads: a span, biases and block flags.
 #include <cub/block/block_reduce.cuh>
+#include <cub/block/block_scan.cuh>
 
 #include "cuda/device.cuh"
 #include "cuda/stages.hpp"
@@ -114,7 +115,32 @@ __global__ void __launch_bounds__(kThreads)
   if (threadIdx.x == 0) keys.spans[batch].counted = counted;
 }
 
+/// One thread block.
+__global__ void __launch_bounds__(kThreads) shelve_kernel(Shelf shelf, KeySpan* spans) {
+  using Scan = cub::BlockScan<std::int64_t, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+  __shared__ Scan::TempStorage storage;
+  const std::int64_t room = std::int64_t{shelf.blocks} * kBlock;
+  std::int64_t taken = 0;
+  for (int start = 0; start < shelf.requests; start += kThreads) {
+    const int index = start + static_cast<int>(threadIdx.x);
+    const bool real = index < shelf.requests;
+    const std::int64_t tokens = real ? detail::round_up(spans[index].end, Shelf::kStepKeys) : 0;
+    std::int64_t first = 0;
+    std::int64_t total = 0;
+    Scan(storage).ExclusiveSum(tokens, first, total);
+    first += taken;
+    taken += total;
+    if (real) shelf.firsts[index] = static_cast<int>(min(first, room));
+    if (tokens > 0 && first + tokens > room) spans[index] = {.length = KeySpan::kInvalid};
+    __syncthreads();
+  }
+}
+
 }  // namespace
+
+void shelve_keys(const Shelf& shelf, KeySpan* spans, cudaStream_t stream) {
+  launch(shelve_kernel, 1, kThreads, 0, stream, shelf, spans);
+}
 
 void route_keys(const Keys& keys, int batch, const detail::PrepareArgs& args, cudaStream_t stream) {
   launch(route_kernel, batch, kThreads, 0, stream, keys, args);

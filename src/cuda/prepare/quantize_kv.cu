@@ -15,11 +15,20 @@ struct Params {
   Source k, v;
   Keys keys;
   QuantizedKv out;
+  Shelf shelf;
   int heads;
   int k_block;
   QkFormat format;
-  bool rotate, ragged;
+  bool rotate;
 };
+
+/// Where this thread block's keys are stored, or one of the `slices` of their values.
+FOVEA_INLINE std::int64_t stored_block(const Params& p, const GridPosition& at, int slices = 1,
+                                       int slice = 0) {
+  const bool shelved = p.shelf.exists();
+  const int first = shelved ? p.shelf.firsts[at.batch] / kBlock : 0;
+  return ((shelved ? at.head : at.flat_head) * slices + slice) * p.shelf.blocks + first + at.part;
+}
 
 /// The key of the block that is stored in place of `index`, or a negative number for none.
 FOVEA_INLINE int stored_key(const KeyBits& bits, int index) {
@@ -54,7 +63,7 @@ FOVEA_INLINE void quantize_keys(const Params& p, const GridPosition& at, const K
                           p.format);
   };
 
-  const std::int64_t first_row = (at.flat_head * p.keys.blocks + at.part) * kBlock;
+  const std::int64_t first_row = stored_block(p, at) * kBlock;
   key.store(p.out.k.blocks + first_row * D, key_row(index), scale_of(index), p.format);
   float listed = scale_of(key_of_scale(index, p.k_block));
   if (threadIdx.x < kWarp) {
@@ -120,7 +129,7 @@ FOVEA_INLINE void quantize_values(const Params& p, const GridPosition& at, const
 #pragma unroll
     for (int slice = 0; slice < D / kSlice; ++slice) {
       const int channel = slice * kSlice + 2 * pair;
-      const std::int64_t index = (at.flat_head * (D / kSlice) + slice) * p.keys.blocks + at.part;
+      const std::int64_t index = stored_block(p, at, D / kSlice, slice);
       std::uint8_t* block = p.out.v + index * value_block_bytes(D, PvFormat::kFp8);
       const auto store = [&](int row, auto word) {
         *reinterpret_cast<uint4*>(block + core_matrix_offset(row, unit, kBlock)) = {
@@ -180,8 +189,7 @@ FOVEA_INLINE void scale_values(const Params& p, const GridPosition& at, const Ke
           pack_finite_halves((x.x - offset.x) * inverse.x, (x.y - offset.y) * inverse.y);
     }
   }
-  const std::int64_t block =
-      (at.flat_head * (D / kSlice) + channel / kSlice) * p.keys.blocks + at.part;
+  const std::int64_t block = stored_block(p, at, D / kSlice, channel / kSlice);
   auto* panel =
       reinterpret_cast<Channels<8>*>(p.out.v + block * value_block_bytes(D, PvFormat::k16Bit)) +
       channel % kSlice / 64 * kBlock * 8;
@@ -195,11 +203,11 @@ FOVEA_INLINE void scale_values(const Params& p, const GridPosition& at, const Ke
 template <class T, int D, PvFormat Pv>
 __global__ void __launch_bounds__(kTokenThreads) quantize_kv_kernel(const Params p) {
   // Backwards, because what the first pass read last is still in the L2 cache.
-  const GridPosition at(gridDim.x - 1 - blockIdx.x, p.keys.blocks, p.heads);
-  const KeySpan span = p.keys.span(at.batch);
-  // No step reaches more than a block past a request's keys.
-  const int blocks = p.ragged ? min(ceil_div(span.end, kBlock) + 1, p.keys.blocks) : p.keys.blocks;
-  if (at.part >= blocks) return;
+  GridPosition at(gridDim.x - 1 - blockIdx.x, p.shelf.blocks, p.heads);
+  if (p.shelf.exists()) {
+    at.find_request(p.shelf, p.heads);
+    if (at.part * kBlock >= detail::round_up(p.keys.span(at.batch).end, Shelf::kStepKeys)) return;
+  }
   const KeyBits bits(p.keys, at.batch, at.part);
   if constexpr (Pv == PvFormat::kFp8) {
     __shared__ Sizes sizes;
@@ -221,21 +229,21 @@ __global__ void __launch_bounds__(kTokenThreads) quantize_kv_kernel(const Params
 }  // namespace
 
 void quantize_kv(const KvFormat& format, const detail::PrepareArgs& from, const Keys& keys,
-                 const QuantizedKv& to, cudaStream_t stream) {
+                 const QuantizedKv& to, const Shelf& shelf, cudaStream_t stream) {
   const Params params{
       .k = Source(from.k, shape_of(format), keys.order).through(from.k_map, format.dtype),
       .v = Source(from.v, shape_of(format), keys.order).through(from.v_map, format.dtype),
       .keys = keys,
       .out = to,
+      .shelf = shelf.exists() ? shelf : Shelf{.blocks = keys.blocks},
       .heads = static_cast<int>(format.heads),
       .k_block = format.k_block,
       .format = format.qk,
-      .rotate = format.rotate,
-      .ragged = from.sequences.ragged()};
-  const std::int64_t heads = format.batch * format.heads;
+      .rotate = format.rotate};
+  const std::int64_t heads = (shelf.exists() ? 1 : format.batch) * format.heads;
   with_type_and_head_dim(format, [&]<class T, int D>() {
     const auto run = [&](auto kernel) {
-      launch(kernel, heads * keys.blocks, kTokenThreads, 0, stream, params);
+      launch(kernel, heads * params.shelf.blocks, kTokenThreads, 0, stream, params);
     };
     switch (format.pv) {
       case PvFormat::kFp8:

@@ -13,7 +13,8 @@ struct Params {
   float* shifts;
   const float* key_mean;
   Requests requests;
-  int tokens, heads, heads_per_kv;
+  /// `blocks` are those of a head, in `quantized_queries`.
+  int batch, tokens, blocks, heads, heads_per_kv;
   Factor scale;
   QkFormat format;
   bool rotate, wants_lse;
@@ -52,15 +53,16 @@ FOVEA_INLINE void store_means(const Params& p, const GridPosition& at, const Hel
 template <class T, int D, bool Pools>
 __global__ void __launch_bounds__(kTokenThreads) quantize_q_kernel(const Params p) {
   using Query = Token<T, D>;
-  const int blocks = ceil_div(p.tokens, kBlock);
-  const GridPosition at(blockIdx.x, blocks, p.heads);
+  GridPosition at(blockIdx.x, p.blocks, p.heads);
+  const std::int64_t first_row = (at.flat_head * p.blocks + at.part) * kBlock;
+  if (p.requests.exist()) {
+    at.find_request(p.batch, p.heads, [&](int i) { return p.requests.at[i].origin / kBlock + i; });
+  }
   const int token = at.part * kBlock + Query::index();
-  const std::int64_t first_row = (at.flat_head * blocks + at.part) * kBlock;
   const std::int64_t row = first_row + Query::index();
   const bool writer = lane() % 4 == 0;
   const int queries = p.requests.exist() ? p.requests.at[at.batch].queries : p.tokens;
-  // No tile reaches more than two blocks past a request's queries.
-  if ((at.part - 2) * kBlock >= queries) return;
+  if (at.part < 0 || at.part * kBlock >= queries) return;
 
   __shared__ std::conditional_t<Pools, HeldQueries<D>, Channels<8>[1][1]> held;
   Query query(p.q, at, token < queries ? token : -1, Pools ? held[Query::index()] : nullptr);
@@ -87,13 +89,16 @@ void quantize_q(const detail::Problem& problem, const detail::AttendArgs& args,
                 const PreparedKv& kv, const Scratch& scratch, cudaStream_t stream,
                 const QueryPooling& pooling) {
   const detail::Shape& shape = problem.q;
+  const detail::Shape stored = quantized_queries(problem);
   const Params params{.q = Source(args.q, shape, scratch.order)
                                .through({.offsets = args.q_offsets}, problem.kv.dtype),
                       .out = scratch.quantized,
                       .shifts = scratch.shifts,
                       .key_mean = kv.quantized.key_mean,
                       .requests = scratch.requests,
+                      .batch = static_cast<int>(shape.batch),
                       .tokens = static_cast<int>(shape.tokens),
+                      .blocks = static_cast<int>(ceil_div<std::int64_t>(stored.tokens, kBlock)),
                       .heads = static_cast<int>(shape.heads),
                       .heads_per_kv = static_cast<int>(shape.heads / problem.kv.heads),
                       .scale = softmax_scale(problem, args),
@@ -106,8 +111,7 @@ void quantize_q(const detail::Problem& problem, const detail::AttendArgs& args,
     constexpr bool kCanPool = D <= kMaxSparseHeadDim;
     launch(pooling.means.data != nullptr ? quantize_q_kernel<T, D, kCanPool>
                                          : quantize_q_kernel<T, D, false>,
-           shape.batch * shape.heads * ceil_div(params.tokens, kBlock), kTokenThreads, 0, stream,
-           params);
+           stored.batch * stored.heads * params.blocks, kTokenThreads, 0, stream, params);
   });
 }
 

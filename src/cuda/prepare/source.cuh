@@ -142,6 +142,25 @@ struct GridPosition {
         part(static_cast<int>(index / heads % parts)),
         head(static_cast<int>(index % heads)),
         flat_head(std::int64_t{batch} * heads + head) {}
+
+  /// For a grid of one batch entry, in which each of several requests has the parts from
+  /// `first_part(request)` on. The part becomes negative if it lies before them all.
+  FOVEA_INLINE void find_request(int requests, int heads, auto first_part) {
+    for (int end = requests; end - batch > 1;) {
+      const int middle = (batch + end) / 2;
+      if (first_part(middle) <= part) {
+        batch = middle;
+      } else {
+        end = middle;
+      }
+    }
+    part -= first_part(batch);
+    flat_head = std::int64_t{batch} * heads + head;
+  }
+
+  FOVEA_INLINE void find_request(const Shelf& shelf, int heads) {
+    find_request(shelf.requests, heads, [&](int index) { return shelf.firsts[index] / kBlock; });
+  }
 };
 
 /// Calls `use.operator()<T>()` with the element type of 16-bit inputs.

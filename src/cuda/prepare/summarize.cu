@@ -14,9 +14,8 @@ constexpr int kStrip = 64;
 
 /// fp16 gets a power of two, which changes no digits and brings any bf16 channel below 2^15.
 FOVEA_INLINE float value_scale(float magnitude, PvFormat pv) {
-  constexpr unsigned kExponentBits = 0x7f800000;
   if (pv == PvFormat::kFp8) return magnitude / detail::kFp8Max;
-  return __uint_as_float(__float_as_uint(magnitude) & kExponentBits) * 0x1p-14F;
+  return power_of_two_below(magnitude) * 0x1p-14F;
 }
 
 struct Params {

@@ -61,4 +61,32 @@ FOVEA_INLINE void mma_tf32(float* d, const float (&left)[4], const float (&right
 
 #undef FOVEA_MMA
 
+#define FOVEA_MMA(kind)                                                           \
+  asm("mma.sync.aligned." kind " {%0, %1}, {%2, %3, %4, %5}, {%6, %7}, {%0, %1};" \
+      : "+r"(rows[0]), "+r"(rows[1])                                              \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+
+/// The sums of such a product in fp16: a pair for each of the thread's rows.
+struct HalfSums {
+  std::uint32_t rows[2];
+
+  template <class T>
+  FOVEA_INLINE void add(const std::uint32_t* a, const std::uint32_t* b) {
+    if constexpr (std::is_same_v<T, __half>) {
+      FOVEA_MMA("m16n8k16.row.col.f16.f16.f16.f16");
+    } else if constexpr (kHasFp8) {
+      static_assert(std::is_same_v<T, __nv_fp8_e4m3>);
+      FOVEA_MMA("m16n8k32.row.col.f16.e4m3.e4m3.f16");
+    }
+  }
+
+  /// Sum `i` of the four that `mma` has.
+  FOVEA_INLINE float operator[](int i) const {
+    const float2 pair = unpack_pair<__half>(rows[i / 2]);
+    return i % 2 == 0 ? pair.x : pair.y;
+  }
+};
+
+#undef FOVEA_MMA
+
 }  // namespace fovea::cuda

@@ -8,22 +8,23 @@ bool reads_in_place(const detail::View& view, const detail::Shape& shape) {
   return is_vectorized(view, shape.head_dim, 16);
 }
 
-void attend(const LoopInput& in) {
-  with_numbers(kernel_for(in.problem).numbers, [&]<Numbers N>() { attend_in<N>(in); });
+void launch(Kernel kernel, const LoopInput& in) {
+  with_numbers(kernel.numbers, [&]<Numbers N>() { attend_in<N>(kernel, in); });
 }
 
 }  // namespace
 
-Family family() {
-  return {.backend = Backend::kSm80,
-          .name = "sm80",
+Family family(bool desktop) {
+  return {.backend = desktop ? Backend::kSm86 : Backend::kSm80,
+          .name = desktop ? "sm86" : "sm80",
           .residents = 2,
           .byte_weights = false,
+          .desktop = desktop,
           .widest_head = widest_head,
           .tile_rows = [](Kernel kernel) { return tiling_of(kernel).parts * kBlock; },
           .shared_step_blocks = [](Kernel /*kernel*/) { return 0; },
           .reads_in_place = reads_in_place,
-          .attend = attend};
+          .launch = launch};
 }
 
 }  // namespace fovea::cuda::sm80

@@ -1,22 +1,12 @@
 // Copies of whole blocks into shared memory, shared out over a thread block.
 #pragma once
 
-#include <utility>
-
 #include "cuda/attend/fragment.cuh"
 #include "cuda/ptx/cp_async.cuh"
 
 namespace fovea::cuda::sm80 {
 
 constexpr int kThreads = 4 * kWarp;
-
-/// Calls `use.operator()<I>()` for each I below `N`.
-template <int N, class Use>
-FOVEA_INLINE void each_index(Use use) {
-  [&]<int... I>(std::integer_sequence<int, I...>) {
-    (use.template operator()<I>(), ...);
-  }(std::make_integer_sequence<int, N>{});
-}
 
 template <int Bytes>
 FOVEA_INLINE void copy_bytes(void* to, const void* from) {
@@ -29,7 +19,13 @@ FOVEA_INLINE void copy_bytes(void* to, const void* from) {
   });
 }
 
-/// Copies 64 tokens of a 16-bit tensor into swizzled panels, 16 at a time: no page is smaller.
+/// Where the thread's first unit lies in a block's panels.
+FOVEA_INLINE unsigned own_unit() {
+  const unsigned thread = thread_index();
+  return thread / 8 * 128 + (thread ^ thread / 8) % 8 * 16;
+}
+
+/// Copies 64 tokens of a 16-bit tensor into swizzled panels, 16 at a time.
 /// `offset` is that of the first, and `advance(token)` says how far on from the 16 before it a
 /// token lies. A token that is not `real`, and the channels from `channels` on, become zeros.
 template <int D, class Advance, class Real>
@@ -41,7 +37,7 @@ FOVEA_INLINE void copy_tokens(std::uint8_t* to, const View& view, std::int64_t o
   const int channel = static_cast<int>(thread % 8 * 8);
   const auto* from =
       static_cast<const std::uint16_t*>(view.data) + offset + row * view.token_stride + channel;
-  const unsigned own = shared_address(to) + thread / 8 * 128 + (thread ^ thread / 8) % 8 * 16;
+  const unsigned own = shared_address(to) + own_unit();
   each_index<kBlock / kRows>([&]<int Pass>() {
     if (Pass > 0) from += advance(Pass * kRows);
     const bool wanted = real(Pass * kRows + row);
@@ -58,6 +54,42 @@ FOVEA_INLINE void copy_tokens(std::uint8_t* to, const View& view, std::int64_t o
                               Real real) {
   const auto advance = [&](int /*token*/) { return kThreads / 8 * view.token_stride; };
   copy_tokens<D>(to, view, offset, advance, channels, real);
+}
+
+/// The same for tokens that each lie at an `offset(token)` of their own. E4M3 ones fill half of
+/// each unit, until `widen_tokens`.
+template <int D, class Offset, class Real>
+FOVEA_INLINE void gather_tokens(std::uint8_t* to, const View& view, Offset offset, int channels,
+                                Real real) {
+  constexpr int kRows = kThreads / 8;
+  const int row = static_cast<int>(thread_index() / 8);
+  const int channel = static_cast<int>(thread_index() % 8 * 8);
+  const unsigned own = shared_address(to) + own_unit();
+  each_index<kBlock / kRows>([&]<int Pass>() {
+    const std::int64_t first = offset(Pass * kRows + row) + channel;
+    const int room = real(Pass * kRows + row) ? channels - channel : 0;
+    each_index<D / 64>([&]<int Panel>() {
+      constexpr int kTo = (Panel * kBlock + Pass * kRows) * 128;
+      if (view.dtype == DType::kFloat8E4M3) {
+        copy_half_unit<kTo, Panel * 64>(own, static_cast<const std::uint8_t*>(view.data) + first,
+                                        Panel * 64 < room);
+      } else {
+        copy_unit<kTo, Panel * 128>(own, static_cast<const std::uint16_t*>(view.data) + first,
+                                    Panel * 64 < room);
+      }
+    });
+  });
+}
+
+/// Each thread widens the units that it copied itself, so it need not wait for the others.
+template <class T, int Bytes>
+FOVEA_INLINE void widen_tokens(std::uint8_t* blocks) {
+  std::uint8_t* own = blocks + own_unit();
+#pragma unroll 8
+  for (int pass = 0; pass < Bytes; pass += kThreads * 16) {
+    const uint2 bytes = *reinterpret_cast<const uint2*>(own + pass);
+    *reinterpret_cast<uint4*>(own + pass) = widen_eight<T>(bytes.x, bytes.y);
+  }
 }
 
 }  // namespace fovea::cuda::sm80

@@ -18,7 +18,13 @@ class Exact {
   using StepNotes = Source::StepNotes;
   using Scores = float[kBlocks * kPerBlock];
   using Weights = Sum::Weights;
-  static constexpr bool kRuns = true;
+  static constexpr bool kRuns = true, kShortCut = true;
+
+  /// Widens a step's keys or values, if they are E4M3.
+  static FOVEA_INLINE void widen(const P& p, std::uint8_t* blocks) {
+    if (p.operands.k.dtype != DType::kFloat8E4M3) return;
+    widen_tokens<T, kBlocks * Source::kKeyBlockBytes>(blocks);
+  }
 
   template <bool Adds = false>
   static FOVEA_INLINE void multiply(Scores (&scores)[Tiles.parts], const void* q, const void* k) {
@@ -32,6 +38,13 @@ class Exact {
 
   FOVEA_INLINE Exact(const P& p, const Tile& /*part*/) : p_(p) {}
 
+  FOVEA_INLINE bool fits(const Scores& scores, PerRow (&factors)[kBlocks],
+                         const StepNotes& /*notes*/) const {
+    const float scale = p_.operands.scale.get();
+    factors[0] = {scale, scale};
+    return sum_.has_room(scores, factors[0]) & (scale > 0);
+  }
+
   template <class Modifier>
   FOVEA_INLINE PerRow mask(Scores& scores, PerRow (&factors)[kBlocks], unsigned flags,
                            const StepNotes& notes, const Modifier& modifier, int first_row) const {
@@ -42,9 +55,10 @@ class Exact {
     return modify<TokenOrder>(scores, factors, plain, notes, modifier, first_row);
   }
 
+  FOVEA_INLINE void make_room(const PerRow& peak) { sum_.make_room(peak, 0); }
+
   FOVEA_INLINE void weigh(Weights& weights, const Scores& scores, const PerRow (&factors)[kBlocks],
-                          const PerRow& peak, const StepNotes& /*notes*/, const void* /*values*/) {
-    sum_.make_room(peak, 0);
+                          bool /*fit*/) {
     sum_.weigh(weights, [&](int i, float reference) {
       return fmaf(scores[i], factors[0][row_of(i)], -reference);
     });

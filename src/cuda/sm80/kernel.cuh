@@ -14,9 +14,10 @@ namespace fovea::cuda::sm80 {
 
 /// The whole thread block starts each load. Keys and values come as the `i`th block of a step.
 template <class S>
-concept OperandSource = requires(const LoopInput& in, const S::P& p, const Tile& tile, int i,
+concept OperandSource = requires(const LoopInput& in, const S::P& p, const S::Placed& tile, int i,
                                  S::StepNotes& notes, std::uint8_t* to) {
   S::operands(in);
+  S::place(p, tile);  // Adds what the loads of keys and values need in every step.
   S::load_queries(p, tile, to);
   S::load_keys(p, tile, notes.step, i, to, notes);
   S::load_values(p, tile, notes, i, to);
@@ -34,7 +35,8 @@ concept NumberFormat =
       F::multiply(scores, operand, operand);
       // Masks the scores, which are to be read times `factors`, and gives each row's maximum.
       peak = part.mask(scores[0], factors, flags, notes, modifier, first_row);
-      part.weigh(weights[0], scores[0], factors, peak, notes, operand);
+      // With a short cut it has `fits`, `make_room` and `weigh`; without, `weigh` does the rest.
+      bool{F::kShortCut};
       F::add_values(&part, weights, operand);
       part.finish(tile, true);  // False makes the rows NaN.
     };
@@ -47,7 +49,7 @@ struct SharedMemory {
   /// Two, because the next step's arrive while this one's are still read.
   Source::StepNotes notes[2];
   /// The loop has no registers to spare for it.
-  Tile tile;
+  Source::Placed tile;
 };
 
 /// One block of a tile's queries. It may have no rows.
@@ -58,8 +60,8 @@ FOVEA_INLINE Tile part_of(Tile tile, int part) {
 }
 
 template <OperandSource Source, KeyWalk Walk>
-FOVEA_INLINE void load_step(const typename Source::P& p, const Tile& tile, Walk& walk, int index,
-                            SharedMemory<Source>& shared) {
+FOVEA_INLINE void load_step(const typename Source::P& p, const typename Source::Placed& tile,
+                            Walk& walk, int index, SharedMemory<Source>& shared) {
   const Keys& keys = p.walk.keys;
   const Step<Walk::kBlocks> step = walk.step(index);
   auto& notes = shared.notes[index & 1];
@@ -87,9 +89,16 @@ FOVEA_INLINE void attend_tile(const typename Source::P& p, SharedMemory<Source>&
   constexpr int kParts = sizeof...(Part);
   static_assert(kParts == 1 || std::is_same_v<Modifier, Unmodified>);
   if (!p.schedule.has_tile(blockIdx.x, 0)) return;
-  if (threadIdx.x == 0) shared.tile = p.schedule.tile(blockIdx.x, 0);
+  constexpr bool kGathers = Source::kTiling.gathers;
+  if (threadIdx.x == 0)
+    shared.tile = Source::place(p, p.schedule.template tile<kGathers>(blockIdx.x, 0));
   __syncthreads();
-  const Tile& tile = shared.tile;
+  const auto& tile = shared.tile;
+  const auto await = [&](std::uint8_t* landing) {
+    await_own_copies();
+    if constexpr (kGathers) Format::widen(p, landing);
+    __syncthreads();
+  };
   Walk walk(p.walk, tile);
   const Modifier modifier(p.modifier, tile);
   Format parts[] = {Format(p, part_of(tile, Part))...};
@@ -103,7 +112,7 @@ FOVEA_INLINE void attend_tile(const typename Source::P& p, SharedMemory<Source>&
     typename Format::Scores scores[kParts];
     typename Format::Weights weights[kParts];
 
-    await_copies();
+    await(shared.keys[0]);
 #pragma unroll
     for (int i = 0; i < Walk::kBlocks; ++i)
       Source::load_values(p, tile, notes, i, shared.values[i]);
@@ -113,27 +122,42 @@ FOVEA_INLINE void attend_tile(const typename Source::P& p, SharedMemory<Source>&
       __syncthreads();
       Source::load_queries(p, tile, shared.queries[0], kMaxSlice);
       Source::load_keys(p, tile, notes.step, 0, shared.keys[0], notes, kMaxSlice);
-      await_copies();
+      await(shared.keys[0]);
       Format::template multiply<true>(scores, shared.queries, shared.keys);
       __syncthreads();
       Source::load_queries(p, tile, shared.queries[0]);
     }
 
-    await_copies();
-    if (index + 1 < walk.steps()) load_step(p, tile, walk, index + 1, shared);
     const auto flags = static_cast<unsigned>(uniform(static_cast<int>(notes.step.flags)));
-    const auto weigh = [&]<int Index>() {
-      PerRow factors[Walk::kBlocks];
-      const PerRow peak =
-          parts[Index].mask(scores[Index], factors, flags, notes, modifier, Index * kBlock);
+    PerRow factors[kParts][Walk::kBlocks];
+    // Most steps need no mask, and fit under the reference as it is.
+    bool fit = false;
+    if constexpr (Format::kShortCut && !Modifier::kSkips) {
+      const bool own = (parts[Part].fits(scores[Part], factors[Part], notes) & ...);
+      fit = !any_lane(!own || (flags & kMaskFlags) != 0 || modifier.changes(flags));
+    }
+
+    await(shared.values[0]);
+    if (index + 1 < walk.steps()) load_step(p, tile, walk, index + 1, shared);
+    const auto admit = [&]<int I>() {
+      const PerRow peak = parts[I].mask(scores[I], factors[I], flags, notes, modifier, I * kBlock);
       if (modifier.skips(peak, notes.step)) return false;
-      parts[Index].weigh(weights[Index], scores[Index], factors, peak, notes, shared.values);
+      if constexpr (Format::kShortCut) {
+        parts[I].make_room(peak);
+      } else {
+        parts[I].weigh(weights[I], scores[I], factors[I], peak, notes, shared.values);
+      }
       return true;
     };
-    if (!(weigh.template operator()<Part>() && ...)) continue;
+    if (!fit && !(admit.template operator()<Part>() && ...)) continue;
+    if constexpr (Format::kShortCut) {
+      (parts[Part].weigh(weights[Part], scores[Part], factors[Part], fit), ...);
+    }
     Format::add_values(parts, weights, shared.values);
   }
-  (parts[Part].finish(part_of(tile, Part), walk.valid()), ...);
+  const int heads = kGathers ? p.schedule.division.tile_heads : 1;
+  const Tile own = as_seen_by(tile, heads, static_cast<int>(threadIdx.x) / kWarp);
+  (parts[Part].finish(part_of(own, Part), walk.valid()), ...);
 }
 
 template <NumberFormat Format, KeyWalk Walk, class Modifier>

@@ -26,17 +26,25 @@ struct Tiling {
   /// Blocks of keys to a step.
   int blocks = 1;
   bool routed = false;
+  /// Whether it can do all that `Kernel::gathers` asks for.
+  bool gathers = false;
+  /// See `sums_in_halves`.
+  bool halves = false;
 };
 
 constexpr Tiling tiling_of(Kernel kernel) {
+  // With two blocks of queries, only one such thread block fits in a desktop GPU's 100 KB.
+  const bool narrow = kernel.desktop && is_exact(kernel.numbers) && kernel.head_dim == 128;
   return {.head_dim = kernel.head_dim,
-          .parts = kernel.variant == Variant::kPlain && kernel.head_dim < 256 ? 2 : 1,
+          .parts = kernel.variant == Variant::kPlain && kernel.head_dim < 256 && !narrow ? 2 : 1,
           .blocks = kernel.variant == Variant::kSkip ? 2 : 1,
-          .routed = kernel.variant == Variant::kRouted};
+          .routed = kernel.variant == Variant::kRouted,
+          .gathers = may_gather(kernel),
+          .halves = sums_in_halves(kernel)};
 }
 
 /// Each format is compiled in a unit of its own, from launch.cu.
 template <Numbers N>
-void attend_in(const LoopInput& in);
+void attend_in(Kernel kernel, const LoopInput& in);
 
 }  // namespace fovea::cuda::sm80

@@ -32,15 +32,17 @@ struct CoreMatrices {
 };
 
 /// Finds, or `Adds` to, the scores of the warp's 16 rows in each of `Parts` blocks of queries.
+/// Their sums begin at `start`.
 template <class T, class Layout, bool Adds = false, int Parts, int N, class Sum>
-FOVEA_INLINE void multiply_keys(Sum (&scores)[Parts][N], const void* queries, const void* keys) {
+FOVEA_INLINE void multiply_keys(Sum (&scores)[Parts][N], const void* queries, const void* keys,
+                                Sum start = 0) {
   constexpr int kBlockBytes = kBlock * Layout::kRowBytes;
   const int warp = static_cast<int>(threadIdx.x) / kWarp;
   const unsigned q = shared_address(queries) + Layout::start(warp * 16 + lane() % 16, lane() / 16);
   const unsigned k =
       shared_address(keys) + Layout::start(lane() % 8 + lane() / 16 * 8, lane() / 8 % 2);
 #pragma unroll
-  for (int i = 0; i < (Adds ? 0 : Parts * N); ++i) scores[i / N][i % N] = 0;
+  for (int i = 0; i < (Adds ? 0 : Parts * N); ++i) scores[i / N][i % N] = start;
 #pragma unroll
   for (int units = 0; units < Layout::kRowBytes / 32; ++units) {
     Matrices a[Parts];
@@ -77,6 +79,54 @@ FOVEA_INLINE void multiply_values(const std::uint32_t (&weights)[Parts][N], cons
       }
     }
   }
+}
+
+/// The same in fp16 accumulators. It gives `take(part, group, sums)` those of each 8 channels.
+template <int Channels, int Parts, int N, class Take>
+FOVEA_INLINE void multiply_values_in_halves(const std::uint32_t (&weights)[Parts][N],
+                                            const void* values, Take take) {
+  static_assert(N == kBlock / 4);
+  using Layout = Swizzled<2 * Channels>;
+  const unsigned v = shared_address(values) + Layout::start(lane() % 16, lane() / 16);
+#pragma unroll
+  for (int units = 0; units < Channels / 16; ++units) {
+    HalfSums sums[2 * Parts] = {};
+#pragma unroll
+    for (int rows = 0; rows < N / 4; ++rows) {
+      const auto b = Matrices::load_transposed(Layout::step(v, rows, units));
+#pragma unroll
+      for (int i = 0; i < 2 * Parts; ++i) {
+        sums[i].template add<__half>(weights[i / 2] + 4 * rows, b.of + i % 2 * 2);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < 2 * Parts; ++i) take(i / 2, 2 * units + i % 2, sums[i]);
+  }
+}
+
+/// Of this thread's own columns.
+FOVEA_INLINE PerRow row_sums(const float (&weights)[kPerBlock]) {
+  PerRow sums{};
+#pragma unroll
+  for (int i = 0; i < kPerBlock; ++i) sums[row_of(i)] += weights[i];
+  return sums;
+}
+
+/// Scales a step's weights by a power of two for each row, so that they add up to less than `Most`.
+/// That bounds every sum of their product. Returns what a unit of them is then worth.
+template <int Most>
+FOVEA_INLINE PerRow fit_weights(float (&weights)[kPerBlock], const PerRow& own_sums) {
+  PerRow unit;
+  PerRow inverse;
+#pragma unroll
+  for (int row = 0; row < 2; ++row) {
+    const float sum = fmaxf(quad_sum(own_sums[row]), 0x1p-100F);
+    unit[row] = power_of_two_below(sum) * (2.0F / Most);
+    inverse[row] = inverse_of_power(unit[row]);
+  }
+#pragma unroll
+  for (int i = 0; i < kPerBlock; ++i) weights[i] *= inverse[row_of(i)];
+  return unit;
 }
 
 }  // namespace fovea::cuda::sm80

@@ -1,8 +1,7 @@
-// The 8-bit number formats: INT8 or E4M3 scores, with fp16 or E4M3 weights and values.
+// The fastest number format: INT8 or E4M3 scores, with E4M3 weights and values.
 #pragma once
 
 #include "cuda/attend/eight_bit.cuh"
-#include "cuda/attend/wide_softmax.cuh"
 #include "cuda/attend/widened.cuh"
 #include "cuda/sm80/products.cuh"
 #include "cuda/sm80/sources.cuh"
@@ -10,14 +9,13 @@
 namespace fovea::cuda::sm80 {
 
 /// Sums E4M3 values a step at a time: each step's weights fill the format's range, and its product,
-/// whose accumulator is coarse, is added to the output in fp32.
-template <int Channels, int Keys>
+/// whose accumulator is coarse, is added to the output in fp32. With `Halves` that one is fp16.
+template <int Channels, int Keys, bool Halves>
 class ByteSum : public RunningSum<Channels / 2> {
  public:
   using Weights = std::uint32_t[Keys / 8];
 
-  FOVEA_INLINE void make_room(const PerRow& peak, unsigned /*flags*/) {
-    constexpr float kTop = 8;
+  FOVEA_INLINE void make_room(const PerRow& peak) {
     this->admit(peak, {.fresh = 0, .most = 8});
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
@@ -28,12 +26,20 @@ class ByteSum : public RunningSum<Channels / 2> {
 
   template <class Less>
   FOVEA_INLINE void weigh(Weights& weights, Less less) {
+    float exact[Keys / 2];
+#pragma unroll
+    for (int i = 0; i < Keys / 2; ++i) {
+      exact[i] = fast_exp2(less(i, own_[row_of(i)]));
+    }
+    if constexpr (Halves) {
+      // Rounding adds at most a sixteenth, and 136 times 448 is finite in fp16.
+      const PerRow unit = fit_weights<128>(exact, row_sums(exact));
+      share_ = {share_[0] * unit[0], share_[1] * unit[1]};
+    }
 #pragma unroll
     for (int i = 0; i < Keys / 8; ++i) {
-      const auto weight = [&](int offset) {
-        return fast_exp2(less(first_of_bytes(i) + offset, own_[i % 2]));
-      };
-      weights[i] = pack_fp8(weight(0), weight(1), weight(4), weight(5));
+      const float* x = exact + first_of_bytes(i);
+      weights[i] = pack_fp8(x[0], x[1], x[4], x[5]);
     }
   }
 
@@ -65,16 +71,24 @@ class ByteSum : public RunningSum<Channels / 2> {
   /// Adds the product for the 8 channels from `8 * group`, or for the rows of ones after them.
   FOVEA_INLINE void add(const Weights& weights, const Matrices (&values)[Keys / kBlock],
                         int group) {
-    float product[4] = {};
+    std::conditional_t<Halves, HalfSums, float[4]> product{};
 #pragma unroll
     for (int i = 0; i < Keys / 32; ++i) {
-      mma<__nv_fp8_e4m3>(product, weights + 4 * i, values[i / 2].of + i % 2 * 2);
+      const std::uint32_t* b = values[i / 2].of + i % 2 * 2;
+      if constexpr (Halves) {
+        product.template add<__nv_fp8_e4m3>(weights + 4 * i, b);
+      } else {
+        mma<__nv_fp8_e4m3>(product, weights + 4 * i, b);
+      }
     }
     take(product, group);
   }
 
  private:
-  FOVEA_INLINE void take(const float (&product)[4], int group) {
+  /// log2 of a step's largest weight.
+  static constexpr float kTop = 8;
+
+  FOVEA_INLINE void take(const auto& product, int group) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       if (group < Channels / 8) {
@@ -89,18 +103,18 @@ class ByteSum : public RunningSum<Channels / 2> {
   PerRow own_, share_;
 };
 
-template <QkFormat Kind, PvFormat Pv, Tiling Tiles>
-class Quantized : public EightBit<Kind, BlockSource<Pv, Tiles>> {
-  using Base = EightBit<Kind, BlockSource<Pv, Tiles>>;
+template <QkFormat Kind, Tiling Tiles>
+class Quantized : public EightBit<Kind, BlockSource<PvFormat::kFp8, Tiles>> {
+  using Base = EightBit<Kind, BlockSource<PvFormat::kFp8, Tiles>>;
   using Base::kBlocks, Base::kChannels, Base::kKeys;
-  using Sum = Switch<Pv, Case<PvFormat::kFp8, ByteSum<kChannels, kKeys>>,
-                     Case<PvFormat::k16Bit, WideSoftmax<__half, kChannels, kKeys>>>;
+  using Sum = ByteSum<kChannels, kKeys, Tiles.halves>;
 
  public:
   using StepNotes = Base::StepNotes;
   using Scores = Base::Scores;
   using Weights = Sum::Weights;
-  static constexpr bool kRuns = kHasFp8 || (Base::kIntegers && Pv == PvFormat::k16Bit);
+  static constexpr bool kRuns = kHasFp8;
+  static constexpr bool kShortCut = false;
 
   static FOVEA_INLINE void multiply(Scores (&scores)[Tiles.parts], const void* q, const void* k) {
     multiply_keys<typename Base::Element, CoreMatrices<Tiles.head_dim>>(scores, q, k);
@@ -108,23 +122,16 @@ class Quantized : public EightBit<Kind, BlockSource<Pv, Tiles>> {
 
   static FOVEA_INLINE void add_values(Quantized* parts, const Weights (&weights)[Tiles.parts],
                                       const void* values) {
-    if constexpr (Pv == PvFormat::kFp8) {
-      const unsigned v =
-          shared_address(values) + core_matrix_offset(lane() % 8, lane() / 8, kBlock);
+    const unsigned v = shared_address(values) + core_matrix_offset(lane() % 8, lane() / 8, kBlock);
 #pragma unroll
-      for (int group = 0; group <= kChannels / 8; ++group) {
-        Matrices b[kBlocks];
+    for (int group = 0; group <= kChannels / 8; ++group) {
+      Matrices b[kBlocks];
 #pragma unroll
-        for (int i = 0; i < kBlocks; ++i) {
-          b[i] = Matrices::load(v + i * Base::Source::kValueBlockBytes + group * 8 * kBlock);
-        }
-#pragma unroll
-        for (int part = 0; part < Tiles.parts; ++part)
-          parts[part].sum_.add(weights[part], b, group);
+      for (int i = 0; i < kBlocks; ++i) {
+        b[i] = Matrices::load(v + i * Base::Source::kValueBlockBytes + group * 8 * kBlock);
       }
-    } else {
-      multiply_values<__half, kChannels>(weights, values,
-                                         [&](int part) { return parts[part].sum_.out; });
+#pragma unroll
+      for (int part = 0; part < Tiles.parts; ++part) parts[part].sum_.add(weights[part], b, group);
     }
   }
 
@@ -140,25 +147,20 @@ class Quantized : public EightBit<Kind, BlockSource<Pv, Tiles>> {
 
   FOVEA_INLINE void weigh(Weights& weights, Scores& scores, const PerRow (&factors)[kBlocks],
                           const PerRow& peak, const StepNotes& notes, const void* values) {
-    sum_.make_room(peak, 0);
+    sum_.make_room(peak);
     const auto less = [&](int i, float reference) {
       return fmaf(__uint_as_float(scores[i]), factors[i / kPerBlock][row_of(i)], -reference);
     };
-    if constexpr (Pv == PvFormat::kFp8) {
-      const bool small = Base::has_small_value(notes);
-      if (any_lane(small) && has_sink(peak, small, {detail::kNoScore, detail::kNoScore})) {
-        const PerRow own = widened_reference(peak);
-        weigh_widened(scores, factors, own);
-        return sum_.add_widened(weights, {scores, values}, own);
-      }
+    const bool small = Base::has_small_value(notes);
+    if (any_lane(small) && has_sink(peak, small, {detail::kNoScore, detail::kNoScore})) {
+      const PerRow own = widened_reference(peak);
+      weigh_widened(scores, factors, own);
+      return sum_.add_widened(weights, {scores, values}, own);
     }
     sum_.weigh(weights, less);
   }
 
-  FOVEA_INLINE void finish(const Tile& part, bool valid) {
-    if constexpr (Pv == PvFormat::k16Bit) sum_.gather_weights();
-    this->store(sum_, part, valid);
-  }
+  FOVEA_INLINE void finish(const Tile& part, bool valid) { this->store(sum_, part, valid); }
 
  private:
   Sum sum_;

@@ -26,6 +26,9 @@ class TensorSource {
   static constexpr int kChannels = std::min(D, kMaxSlice);
   static constexpr int kKeyBlockBytes = kBlock * kChannels * 2, kValueBlockBytes = kKeyBlockBytes;
 
+  using Placed = Tile;
+  static FOVEA_INLINE Placed place(const P& /*p*/, const Tile& tile) { return tile; }
+
   static ExactOperands operands(const LoopInput& in) {
     return {.q = in.args.q,
             .k = in.args.k,
@@ -41,6 +44,14 @@ class TensorSource {
                                         int channel = 0) {
     const View& q = p.operands.q;
     const std::int64_t offset = q.offset(part.batch, part.origin + part.first_row, part.head);
+    if (const int heads = p.schedule.division.tile_heads; Tiles.gathers && heads > 1) {
+      const auto query = [&](int row) { return row - row_shift(heads, row / kWarpRows); };
+      const auto offset_of = [&](int row) {
+        return offset + q.offset(0, query(row), row / kWarpRows % heads) + channel;
+      };
+      return gather_tokens<kChannels>(to, q, offset_of, p.store.head_dim - channel,
+                                      [&](int row) { return query(row) < part.rows; });
+    }
     copy_tokens<kChannels>(to, q, offset + channel, p.store.head_dim - channel,
                            [&](int row) { return row < part.rows; });
   }
@@ -74,13 +85,17 @@ class TensorSource {
       const std::int64_t offset = view.offset(tile.batch, first, tile.kv_head) + channel;
       return copy_tokens<kChannels>(to, view, offset, channels, real);
     }
-    static_assert(detail::kPageRun % (kThreads / 8) == 0, "a pass of the copy lies in one page");
     const auto offset = [&](int key) {
       const detail::KeyPlace place = map.place(tile.batch, min(first + key, step.end - 1));
       return view.offset(place.page, place.slot, tile.kv_head) + channel;
     };
-    const auto advance = [&](int key) { return offset(key) - offset(key - kThreads / 8); };
-    copy_tokens<kChannels>(to, view, offset(0), advance, channels, real);
+    if constexpr (Tiles.gathers) {
+      gather_tokens<kChannels>(to, view, offset, channels, real);
+    } else {
+      static_assert(kPageRun % (kThreads / 8) == 0, "a pass of the copy lies in one page");
+      const auto advance = [&](int key) { return offset(key) - offset(key - kThreads / 8); };
+      copy_tokens<kChannels>(to, view, offset(0), advance, channels, real);
+    }
   }
 };
 
@@ -90,6 +105,7 @@ struct BlockSource : PreparedBlocks<Pv, Tiles.head_dim, Tiles.blocks, Tiles.rout
   using Base::kBlocks, Base::kKeyBlockBytes, Base::kValueBlockBytes;
   using P = Base::P;
   using StepNotes = Base::StepNotes;
+  using Placed = Base::Placed;
 
   static constexpr Tiling kTiling = Tiles;
 
@@ -97,15 +113,15 @@ struct BlockSource : PreparedBlocks<Pv, Tiles.head_dim, Tiles.blocks, Tiles.rout
     copy_bytes<kKeyBlockBytes>(to, Base::queries(p, part, 0));
   }
 
-  static FOVEA_INLINE void load_keys(const P& p, const Tile& tile, const Step<kBlocks>& step, int i,
-                                     std::uint8_t* to, StepNotes& notes) {
+  static FOVEA_INLINE void load_keys(const P& p, const Placed& tile, const Step<kBlocks>& step,
+                                     int i, std::uint8_t* to, StepNotes& notes) {
     const QuantizedRows keys = Base::keys(p, tile, step, step.blocks[i]);
     copy_bytes<kKeyBlockBytes>(to, keys.blocks);
     copy_bytes<kBlock * sizeof(float)>(notes.scales + i * kBlock, keys.scales);
   }
 
-  static FOVEA_INLINE void load_values(const P& p, const Tile& tile, const StepNotes& notes, int i,
-                                       std::uint8_t* to) {
+  static FOVEA_INLINE void load_values(const P& p, const Placed& tile, const StepNotes& notes,
+                                       int i, std::uint8_t* to) {
     copy_bytes<kValueBlockBytes>(to, Base::value_block(p, tile, notes.step, notes.step.blocks[i]));
   }
 };

@@ -15,6 +15,7 @@ struct BlockSource
   using Base::kKeyBlockBytes, Base::kValueBlockBytes;
   using P = Base::P;
   using KeyStep = Base::KeyStep;
+  using Placed = Base::Placed;
 
   static constexpr Tiling kTiling = Tiles;
   static constexpr int kQueryBytes = kKeyBlockBytes;
@@ -45,7 +46,7 @@ struct BlockSource
     }
   }
 
-  static FOVEA_INLINE void load_keys(const P& p, const Tile& tile, const KeyStep& step,
+  static FOVEA_INLINE void load_keys(const P& p, const Placed& tile, const KeyStep& step,
                                      std::uint8_t* to, Base::StepNotes& notes, Barrier& done) {
     Cluster<Tiles>::fetch(step.blocks, [&](int i, int block, auto... multicast) {
       const QuantizedRows k = Base::keys(p, tile, step, block);
@@ -55,7 +56,7 @@ struct BlockSource
   }
 
   /// With `has_ones`, the stage still holds the rows of ones, which are then not loaded.
-  static FOVEA_INLINE void load_values(const P& p, const Tile& tile, const KeyStep& step,
+  static FOVEA_INLINE void load_values(const P& p, const Placed& tile, const KeyStep& step,
                                        std::uint8_t* to, Barrier& done, bool has_ones = false) {
     const int bytes = kValueBlockBytes - (has_ones ? kOnesBytes : 0);
     Cluster<Tiles>::fetch(step.blocks, [&](int i, int block, auto... multicast) {

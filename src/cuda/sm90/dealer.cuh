@@ -26,6 +26,9 @@ FOVEA_INLINE void deal_tiles(const typename Source::P& p, SharedMemory<Format>& 
   }
 }
 
+/// Which of the schedule's rounds is this thread block's `round`th.
+FOVEA_INLINE int scheduled(int round) { return round + static_cast<int>(blockIdx.y); }
+
 /// Finds the tile of a round, if there is one. Each loading thread asks once for each round.
 template <NumberFormat Format>
 FOVEA_INLINE bool next_tile(const Schedule& schedule, SharedMemory<Format>& shared, int round,
@@ -41,8 +44,9 @@ FOVEA_INLINE bool next_tile(const Schedule& schedule, SharedMemory<Format>& shar
     if (number >= schedule.tiles) return false;
     tile = schedule.routed_tile(number);
   } else {
-    if (!schedule.has_tile(blockIdx.x, round)) return false;
-    tile = schedule.tile(blockIdx.x, round);
+    if (round > 0 && schedule.waves > 1) return false;
+    if (!schedule.has_tile(blockIdx.x, scheduled(round))) return false;
+    tile = schedule.tile<Format::Source::kTiling.gathers>(blockIdx.x, scheduled(round));
   }
   return true;
 }

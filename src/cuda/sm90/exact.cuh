@@ -2,13 +2,17 @@
 #pragma once
 
 #include "cuda/sm90/format.cuh"
+#include "cuda/sm90/gathered_source.cuh"
 #include "cuda/sm90/tensor_source.cuh"
 #include "cuda/sm90/wide_sum.cuh"
 
 namespace fovea::cuda::sm90 {
 
+/// The gathering fp16 kernel serves bf16 queries too, so its weights need all the range they can
+/// get.
 template <class T, Tiling Tiles>
-class Exact : public WideSum<T, TensorSource<Tiles>::kChannels, Tiles.blocks * kBlock> {
+class Exact : public WideSum<T, Panels<Tiles>::kChannels, Tiles.blocks * kBlock,
+                             Tiles.gathers && std::is_same_v<T, __half>> {
   static constexpr int D = Tiles.head_dim, kKeys = Tiles.blocks * kBlock;
   using Sum = Exact::WideSum;
 
@@ -20,13 +24,15 @@ class Exact : public WideSum<T, TensorSource<Tiles>::kChannels, Tiles.blocks * k
            gmma::MMA_64x128x16_F32F16F16_SS<kK, kK>>;
 
  public:
-  using Source = TensorSource<Tiles>;
+  using Source = std::conditional_t<Tiles.gathers, GatheredSource<T, Tiles>, TensorSource<Tiles>>;
   using P = Source::P;
   using StepNotes = Source::StepNotes;
   using Scores = float[kKeys / 2];
   struct GroupMemory {
     /// The loop has no register to spare for it.
     float scale;
+    /// What a unit of each gathered query is worth.
+    [[no_unique_address]] std::array<float, Tiles.gathers ? kBlock : 0> units;
   };
 
   /// Narrow products are too short to hide a whole softmax for each warpgroup, one after the other.
@@ -59,29 +65,20 @@ class Exact : public WideSum<T, TensorSource<Tiles>::kChannels, Tiles.blocks * k
     const float scale = memory_.scale;
     Preview preview{.plain = (flags & kMaskFlags) == 0 && scale > 0};
 #pragma unroll
-    for (PerRow& factor : preview.factors) factor = {scale, scale};
+    for (PerRow& factor : preview.factors) {
+      factor = {scale, scale};
+      if constexpr (Tiles.gathers) {
+        const int row = first_row() % kBlock;
+        factor = {scale * memory_.units[row], scale * memory_.units[row + 8]};
+      }
+    }
     return preview;
   }
 
-  /// Floats that are not negative are ordered like their bits, and integers have a three-way
-  /// maximum. That bounds a row's peak from above, in half the instructions.
   [[nodiscard]] FOVEA_INLINE bool fits(const Scores& scores, const Preview& preview,
                                        unsigned flags) const {
     if (!preview.plain || (flags & kOpensStretch) != 0) return false;
-    bool fits = true;
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      const auto at = [&](int column) { return __float_as_int(scores[value_at(row, column)]); };
-      int most = 0;
-#pragma unroll
-      for (int column = 0; column < kKeys / 4; column += 2) {
-        most = __vimax3_s32(most, at(column), at(column + 1));
-      }
-      const float reference = this->reference[row];
-      fits &= fmaf(__int_as_float(most), preview.factors[0][row], -reference) <= Sum::kRange.most;
-      fits &= reference <= kHuge;
-    }
-    return !any_lane(!fits);
+    return !any_lane(!Sum::has_room(scores, preview.factors[0]));
   }
 
   template <class Modifier>

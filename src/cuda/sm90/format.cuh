@@ -10,9 +10,10 @@ namespace fovea::cuda::sm90 {
 /// One thread starts each load, and exactly the stated bytes land on `done`.
 template <class S>
 concept OperandSource =
-    requires(const LoopInput& in, const S::P& p, const Tile& tile, int group,
+    requires(const LoopInput& in, const S::P& p, const S::Placed& tile, int group,
              const S::KeyStep& step, S::StepNotes& notes, std::uint8_t* to, Barrier& done) {
       S::operands(in);
+      S::place(p, tile);  // Adds what the loads of keys and values need in every step.
       S::load_queries(p, tile, group, to, done);     // kQueryBytes
       S::load_keys(p, tile, step, to, notes, done);  // kKeyBytes, and each block's scale_bytes(p)
       S::load_values(p, tile, step, to, done);       // kValueBytes
@@ -36,7 +37,7 @@ struct StepOrder {
 /// An object holds a thread's running sums over one tile. The loop calls it in this order.
 template <class F>
 concept NumberFormat =
-    OperandSource<typename F::Source> &&
+    (F::Source::kTiling.gathers || OperandSource<typename F::Source>) &&
     requires(const F::Source::P& p, const Tile& tile, int steps, F::GroupMemory& memory, F rows,
              F::Scores& scores, F::Preview preview, F::Weights& weights, const void* operand,
              unsigned flags, const F::Source::StepNotes& notes, const Unmodified& modifier,

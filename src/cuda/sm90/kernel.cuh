@@ -9,6 +9,7 @@
 // and a warpgroup lets the steps pass that are not its own.
 #pragma once
 
+#include "cuda/sm90/gatherer.cuh"
 #include "cuda/sm90/loader.cuh"
 
 namespace fovea::cuda::sm90 {
@@ -74,21 +75,37 @@ FOVEA_INLINE unsigned await_own_keys(SharedMemory<Format>& shared, Cursor<Stages
   }
 }
 
+template <NumberFormat Format, class Source = Format::Source>
+FOVEA_INLINE const Job& await_job(const typename Source::P& p, SharedMemory<Format>& shared,
+                                  int group, int round) {
+  if constexpr (Source::kTiling.gathers) {
+    return fetch_job(p, shared, group, round);
+  } else {
+    shared.query_slots[group].full.wait(round);
+    return shared.jobs[group][round];
+  }
+}
+
 template <NumberFormat Format, class Modifier, class Source = Format::Source>
 FOVEA_INLINE void compute(const typename Source::P& p, SharedMemory<Format>& shared, int group) {
   constexpr Tiling kTiling = Source::kTiling;
   constexpr StepOrder kOrder = Format::kOrder;
   constexpr bool kUnmodified = std::is_same_v<Modifier, Unmodified>;
+  // Releasing the keys before the weights are made would make the other kernels spill.
+  constexpr bool kReleasesEarly = kUnmodified || (kTiling.groups == 2 && kTiling.head_dim <= 128);
   Slot& query_slot = shared.query_slots[group];
+  const auto release_queries = [&](bool done) {
+    if (!kTiling.gathers) query_slot.empty.arrive_as_warp(done);
+  };
   const Turns<kTiling> turns(group);
   Cursor<kTiling.stages> at;
+  // A job that the loader hands over needs only the round's parity.
 #pragma unroll 1
-  for (unsigned parity = 0;; parity ^= 1) {
-    query_slot.full.wait(parity);
-    const Job& job = shared.jobs[group][parity];
+  for (int round = 0;; round = kTiling.gathers ? round + 1 : round ^ 1) {
+    const Job& job = await_job(p, shared, group, round);
     if (job.steps == Job::kNone) return;
     if (group * kBlock >= uniform(job.tile.rows)) {
-      query_slot.empty.arrive_as_warp();
+      release_queries(true);
       stand_by(shared, turns, at, uniform(kTiling.routed ? job.steps_after : job.steps));
       continue;
     }
@@ -99,7 +116,7 @@ FOVEA_INLINE void compute(const typename Source::P& p, SharedMemory<Format>& sha
     Format rows(p, job.tile, job.steps, shared.of_group[group]);
 
     unsigned flags = job.steps == 0 ? kLastStep : 0;
-    if (flags != 0) query_slot.empty.arrive_as_warp();
+    if (flags != 0) release_queries(true);
 #pragma unroll 1
     for (; (flags & kLastStep) == 0; at.advance()) {
       typename Format::Scores scores;
@@ -117,7 +134,7 @@ FOVEA_INLINE void compute(const typename Source::P& p, SharedMemory<Format>& sha
       auto preview = rows.preview(flags, notes);
       if (kOrder.early_values) values.full.wait(at.lap);
       await_wgmma(scores);
-      query_slot.empty.arrive_as_warp((flags & kLastStep) != 0);
+      release_queries((flags & kLastStep) != 0);
 
       const auto release_keys = [&] { keys.empty.arrive_as_warp(); };
       const auto await_values = [&] {
@@ -133,7 +150,7 @@ FOVEA_INLINE void compute(const typename Source::P& p, SharedMemory<Format>& sha
         if (!kOrder.late_turn) turns.take(scores);
         // Most steps need no mask, and fit under the reference as it is.
         bool skipped = false;
-        if (!kUnmodified || !rows.fits(scores, preview, flags)) {
+        if (Modifier::kSkips || modifier.changes(flags) || !rows.fits(scores, preview, flags)) {
           PerRow peak = rows.mask(scores, preview, flags, notes, modifier);
           skipped = modifier.skips(peak, notes.step);
           if constexpr (kOrder.sinks) {
@@ -141,12 +158,11 @@ FOVEA_INLINE void compute(const typename Source::P& p, SharedMemory<Format>& sha
           }
           if (!skipped) rows.make_room(peak, flags);
         }
-        // Releasing the keys this early would make the other kernels spill.
-        if (kUnmodified) release_keys();
+        if (kReleasesEarly) release_keys();
 
         const auto move_to_values = [&] {
           turns.pass();
-          if (!kUnmodified) release_keys();
+          if (!kReleasesEarly) release_keys();
           if (!kOrder.early_values) await_values();
         };
         if (kOrder.late_turn) turns.take(scores);
@@ -175,8 +191,10 @@ __global__ void __launch_bounds__(threads_of(Format::Source::kTiling), 1)
   constexpr Tiling kTiling = Format::Source::kTiling;
   constexpr int kGroups = kTiling.groups;
   // A multiprocessor has 512 registers for one thread of each of its warpgroups.
-  constexpr int kLoadingRegisters = kGroups == 2 ? 40 : 32;
-  constexpr int kComputingRegisters = kGroups == 2 ? 232 : 160;
+  constexpr int kGatheringRegisters = kTiling.head_dim <= 128 ? 88 : 56;
+  constexpr int kLoadingRegisters =
+      kTiling.gathers ? kGatheringRegisters : (kGroups == 2 ? 40 : 32);
+  constexpr int kComputingRegisters = kGroups == 2 ? (504 - kLoadingRegisters) / 2 : 160;
   static_assert(kLoadingRegisters + kGroups * kComputingRegisters <= 512);
   // Of its 228 KiB of shared memory, the system takes one for each thread block.
   constexpr int kStaticBytes = detail::round_up(Modifier::kSharedBytes, 1024);
@@ -200,9 +218,14 @@ __global__ void __launch_bounds__(threads_of(Format::Source::kTiling), 1)
   } else {
     lower_registers_to<kLoadingRegisters>();
     const int role = warp % kGroupWarps;
-    if (role == 0) return Loader<Format, Walk, Modifier, Operand::kKeys>(p, shared).run();
-    if (role == 2) return Loader<Format, Walk, Modifier, Operand::kValues>(p, shared).run();
-    if (role == 1 && lane() == 0) load_queries<Format, Walk>(p, shared);
+    if constexpr (kTiling.gathers) {
+      if (role < 2) return Gatherer<Format, Operand::kKeys>(p, shared, role).run();
+      Gatherer<Format, Operand::kValues>(p, shared, role - 2).run();
+    } else {
+      if (role == 0) return Loader<Format, Walk, Modifier, Operand::kKeys>(p, shared).run();
+      if (role == 2) return Loader<Format, Walk, Modifier, Operand::kValues>(p, shared).run();
+      if (role == 1 && lane() == 0) load_queries<Format, Walk>(p, shared);
+    }
     if constexpr (kTiling.routed) {
       if (role == 3) deal_tiles(p, shared);
     }

@@ -34,6 +34,8 @@ struct Tiling {
   bool clusters = false;
   /// Whether the warpgroups enter their softmax one at a time: a ping-pong schedule.
   bool take_turns = false;
+  /// See `Kernel::gathers`.
+  bool gathers = false;
 
   /// The routes whose union a thread block walks.
   [[nodiscard]] FOVEA_HOST_DEVICE constexpr int sharers() const { return routed ? groups : 0; }
@@ -44,11 +46,12 @@ constexpr Tiling tiling_of(Kernel kernel) {
   const bool general = kernel.variant == Variant::kGeneral;
   const bool routed = kernel.variant == Variant::kRouted;
   Tiling tiling{.head_dim = head_dim,
-                .groups = head_dim >= 256 || general ? 2 : 3,
+                .groups = head_dim >= 256 || general || kernel.gathers ? 2 : 3,
                 .blocks = 2,
                 .stages = head_dim == 256 ? 2 : 384 / head_dim,
                 .routed = routed,
-                .take_turns = !general && !routed};
+                .take_turns = !general && !routed,
+                .gathers = kernel.gathers};
   switch (kernel.numbers) {
     case Numbers::kBf16:
     case Numbers::kFp16:
@@ -56,6 +59,8 @@ constexpr Tiling tiling_of(Kernel kernel) {
       tiling.stages = head_dim == 64 ? 4 : (head_dim > kMaxSlice ? 1 : 2);
       // A deeper ring of shorter steps lets routes drift further apart.
       if (routed) tiling.blocks = 1, tiling.stages = 640 / head_dim;
+      // The copies in flight take stages too. Beside a vote there is no room for more.
+      if (kernel.gathers && general && head_dim <= 128) tiling.stages = 384 / head_dim;
       break;
     case Numbers::kInt8Fp8:
     case Numbers::kFp8Fp8:
@@ -72,7 +77,7 @@ constexpr Tiling tiling_of(Kernel kernel) {
 
 /// Each format is compiled in a unit of its own, from launch.cu.
 template <Numbers N>
-void attend_in(const LoopInput& in);
+void attend_in(Kernel kernel, const LoopInput& in);
 
 /// Runs the backward loop, from backward/launch.cu.
 void sweep(const cuda::backward::Sweep& sweep, const KvFormat& format, Stream stream);

@@ -20,8 +20,10 @@ template <Kernel K>
 void launch_kernel(const LoopInput& in) {
   constexpr Tiling kTiling = tiling_of(K);
   using Format = FormatOf<K.numbers, kTiling>;
-  using Walk = std::conditional_t<kTiling.routed, SharedWalk<kTiling.blocks, kTiling.groups>,
-                                  RangeWalk<kTiling.blocks>>;
+  using InOrder = std::conditional_t<K.variant == Variant::kGeneral && !K.gathers,
+                                     MaskedWalk<kTiling.blocks>, RangeWalk<kTiling.blocks>>;
+  using Walk =
+      std::conditional_t<kTiling.routed, SharedWalk<kTiling.blocks, kTiling.groups>, InOrder>;
   const Schedule schedule = persistent_schedule(in.problem, in.division, in.scratch.requests,
                                                 kTiling, in.multiprocessors);
   launch_loop_kernel(attend_kernel<Format, Walk, ModifierOf<K.variant>>, threads_of(kTiling),
@@ -30,10 +32,15 @@ void launch_kernel(const LoopInput& in) {
 }
 
 template <Numbers N>
-void attend_in(const LoopInput& in) {
-  with_kernel<N, widest_head>(kernel_for(in.problem), [&]<Kernel K>() { launch_kernel<K>(in); });
+void attend_in(Kernel kernel, const LoopInput& in) {
+  with_kernel<N, widest_head>(kernel, [&]<Kernel K>() {
+    if constexpr (may_gather(K)) {
+      if (kernel.gathers) return launch_kernel<Kernel{N, K.head_dim, K.variant, true}>(in);
+    }
+    launch_kernel<K>(in);
+  });
 }
 
-template void attend_in<Numbers::FOVEA_NUMBERS>(const LoopInput& in);
+template void attend_in<Numbers::FOVEA_NUMBERS>(Kernel kernel, const LoopInput& in);
 
 }  // namespace fovea::cuda::sm90

@@ -19,7 +19,8 @@ FOVEA_INLINE void load_queries(const typename Source::P& p, SharedMemory<Format>
       const Walk walk(p.walk, job.tile);
       job.steps = walk.steps();
       job.valid = walk.valid();
-      if (Source::kTiling.clusters) p.schedule.keep_own_rows(blockIdx.x, round, job.tile);
+      if (Source::kTiling.clusters)
+        p.schedule.keep_own_rows(blockIdx.x, scheduled(round), job.tile);
     }
 #pragma unroll 1
     for (int group = 0; group < Source::kTiling.groups; ++group) {
@@ -56,8 +57,6 @@ FOVEA_INLINE void clear_dropped(const Keys& keys, int batch, const typename Sour
   fence_async();
 }
 
-enum class Operand : std::uint8_t { kKeys, kValues };
-
 /// Fills the stages with one operand, as one warp.
 template <NumberFormat Format, KeyWalk Walk, class Modifier, Operand Own>
 class Loader {
@@ -71,6 +70,7 @@ class Loader {
 #pragma unroll 1
     for (int round = 0; next_tile(p_.schedule, shared_, round, tile); ++round) {
       Walk walk(p_.walk, tile);
+      const auto placed = Source::place(p_, tile);
       // Only the keys' notes hold the flags of stretches, and an itinerary has them ready.
       const int stretch = Own == Operand::kKeys && !kRouted ? Format::stretch(p_, tile) : 1;
 #pragma unroll 1
@@ -78,9 +78,9 @@ class Loader {
         Step<kBlocks> step = walk.step(index);
         if constexpr (!kRouted) step.flags |= position_flags(index, walk.steps(), stretch);
         if constexpr (Own == Operand::kKeys) {
-          load_keys(tile, walk, step);
+          load_keys(placed, walk, step);
         } else {
-          load_values(tile, step);
+          load_values(placed, step);
         }
       }
     }
@@ -98,7 +98,7 @@ class Loader {
       Pair::meet(shared_.peer_emptied[2 * at_.stage + static_cast<int>(Own)], at_.lap);
   }
 
-  FOVEA_INLINE void load_keys(const Tile& tile, const Walk& walk, Step<kBlocks> step) {
+  FOVEA_INLINE void load_keys(const Source::Placed& tile, const Walk& walk, Step<kBlocks> step) {
     constexpr int kBiasBytes = kBlock * sizeof(float);
     // Beside rows of ones, a dropped key has no weight, and needs no mask of its own.
     if (Source::kOnesBytes > 0 && !Modifier::kActive && (step.flags & (kBiased | kCut)) == 0) {
@@ -135,7 +135,7 @@ class Loader {
     if constexpr (Source::kInPlace) Source::load_key_box(p_, tile, box, to, slot.full);
   }
 
-  FOVEA_INLINE void load_values(const Tile& tile, const Step<kBlocks>& step) {
+  FOVEA_INLINE void load_values(const Source::Placed& tile, const Step<kBlocks>& step) {
     Slot& slot = shared_.value_slots[at_.stage];
     std::uint8_t* to = shared_.values[at_.stage];
     const auto start = [&](Barrier& landed, int bytes, auto... options) {

@@ -89,7 +89,7 @@ class Quantized : public QuantizedScores<Kind, PvFormat::kFp8, Tiles> {
                            const Modifier& modifier) const {
     const bool small = Base::has_small_value(notes);
     preview.as_bytes =
-        Base::kMakesBytes && !Modifier::kActive && !any_lane(!preview.as_bytes || small);
+        Base::kMakesBytes && !modifier.changes(flags) && !any_lane(!preview.as_bytes || small);
     return preview.as_bytes ? peak_of_products(scores, preview.factors)
                             : this->template to_floats<Base::kMakesBytes>(scores, preview.factors,
                                                                           flags, notes, modifier);

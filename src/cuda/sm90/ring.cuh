@@ -11,8 +11,8 @@ namespace fovea::cuda::sm90 {
 struct Slot {
   Barrier full, empty;
 
-  FOVEA_INLINE void init(int readers) {
-    full.init(1);
+  FOVEA_INLINE void init(int readers, int writers = 1) {
+    full.init(writers);
     empty.init(readers);
   }
 };

@@ -26,6 +26,17 @@ inline Schedule persistent_schedule(const detail::Problem& problem, Division div
     schedule.first_shared = tiles - left;
     schedule.last_sharers = std::min(schedule.clusters / left, tiling.groups);
   }
+  // A thread block that stays holds on to a fixed share. One that leaves after each tile lets the
+  // hardware deal them, around other streams' kernels and around what a mask hides. Starting it
+  // costs little beside so many keys.
+  constexpr std::int64_t kLeastKeysToLeave = 8192;
+  constexpr int kMostWaves = 65535;
+  const int rounds = ceil_div(tiles, std::max(schedule.clusters, 1));
+  if (!tiling.routed && !schedule.paired && !problem.sequences.ragged() &&
+      problem.window == Window{} && problem.kv.tokens >= kLeastKeysToLeave &&
+      rounds <= kMostWaves) {
+    schedule.waves = std::max(rounds, 1);
+  }
   return schedule;
 }
 

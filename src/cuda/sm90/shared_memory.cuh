@@ -9,6 +9,8 @@
 
 namespace fovea::cuda::sm90 {
 
+enum class Operand : std::uint8_t { kKeys, kValues };
+
 /// What a warpgroup does next.
 struct Job {
   static constexpr int kNone = -1;
@@ -39,7 +41,8 @@ struct SharedMemory {
   /// Part of the keys' slot.
   Source::StepNotes notes[kTiling.stages];
   /// Two, because the next job arrives with its queries while this one's rows are still stored.
-  Job jobs[kTiling.groups][2];
+  /// Where the keys are gathered, each warp has one instead.
+  Job jobs[kTiling.groups][kTiling.gathers ? kGroupWarps : 2];
   Slot query_slots[kTiling.groups];
   Slot key_slots[kTiling.stages];
   Slot value_slots[kTiling.stages];
@@ -52,8 +55,9 @@ struct SharedMemory {
 
   FOVEA_INLINE void init() {
     for (Slot& slot : query_slots) slot.init(kGroupWarps);
-    for (Slot& slot : key_slots) slot.init(kGroupWarps * kTiling.groups);
-    for (Slot& slot : value_slots) slot.init(kGroupWarps * kTiling.groups);
+    constexpr int kWriters = kTiling.gathers ? kGroupWarps / 2 : 1;
+    for (Slot& slot : key_slots) slot.init(kGroupWarps * kTiling.groups, kWriters);
+    for (Slot& slot : value_slots) slot.init(kGroupWarps * kTiling.groups, kWriters);
     values_landed.init(1);
     for (Barrier& barrier : peer_emptied) barrier.init(1);
     for (DealtTile& tile : dealt) tile.slot.init(DealtTile::kReaders);

@@ -7,6 +7,7 @@
 #include "cuda/ptx/tma.cuh"
 #include "cuda/ptx/wgmma.cuh"
 #include "cuda/sm90/cluster.cuh"
+#include "cuda/sm90/panels.cuh"
 #include "cuda/sm90/tensor_map.hpp"
 
 namespace fovea::cuda::sm90 {
@@ -24,8 +25,9 @@ struct ExactOperands {
 };
 
 template <Tiling Tiles>
-class TensorSource {
-  static constexpr int D = Tiles.head_dim, kKeys = Tiles.blocks * kBlock;
+class TensorSource : public Panels<Tiles> {
+  using Base = Panels<Tiles>;
+  using Base::kKeys, Base::kPanels, Base::kValuePanels, Base::first_channel;
   static_assert(!Tiles.routed || Tiles.blocks == 1, "a step's flags must be one block's");
 
  public:
@@ -33,23 +35,20 @@ class TensorSource {
   using StepNotes = Notes<Tiles.blocks, Tiles.sharers()>;
   using KeyStep = Step<Tiles.blocks>;
 
-  static constexpr Tiling kTiling = Tiles;
-  static constexpr int kChannels = std::min(D, kMaxSlice);
-  static constexpr int kPanels = D / 64, kValuePanels = kChannels / 64;
-  static constexpr int kPanelBytes = kKeys * kRowBytes;
-  static constexpr int kQueryBytes = kPanels * kBoxBytes;
-  static constexpr int kKeyBytes = kPanels * kPanelBytes;
-  static constexpr int kValueBytes = kValuePanels * kPanelBytes;
+  using Base::kPanelBytes;
   static constexpr int kOnesBytes = 0;
   /// The caller's K and V may lie in pages. V may hold anything at a dropped key, and zero times
   /// NaN is NaN. Routes lead to a copy with zeros there.
   static constexpr bool kInPlace = !Tiles.routed;
 
+  using Placed = Tile;
+  static FOVEA_INLINE Placed place(const P& /*p*/, const Tile& tile) { return tile; }
+
   static ExactOperands operands(const LoopInput& in) {
     const detail::Problem& problem = in.problem;
     const detail::Sequences& sequences = problem.sequences;
-    const bool mapped = sequences.ragged() && problem.kv.in_place;
-    const detail::Shape kv = mapped ? sequences.pool : shape_of(problem.kv);
+    const bool mapped = sequences.ragged();
+    const detail::Shape kv = mapped && problem.kv.in_place ? sequences.pool : in.kv.shape;
     const detail::Shape proxies = with_tokens(kv, in.routing.proxies.keys.tokens);
     const bool paged = in.args.k_map.table != nullptr;
     const int box_keys = paged ? std::gcd(static_cast<int>(kv.tokens), kBlock) : kBlock;
@@ -153,9 +152,6 @@ class TensorSource {
   }
 
  private:
-  static FOVEA_INLINE int first_channel(const Tile& tile) {
-    return D > kChannels ? tile.slice * kChannels : 0;
-  }
   static FOVEA_INLINE int own_key(const P& p) { return lane() * p.operands.box_keys; }
   static FOVEA_INLINE bool has_box(const P& p) { return p.operands.mapped && own_key(p) < kKeys; }
 
@@ -165,17 +161,17 @@ class TensorSource {
     return {box.slot, tile.kv_head, box.page};
   }
 
-  template <int Panels>
+  template <int Count>
   static FOVEA_INLINE void load_box(const CUtensorMap& tensor, int channel, Corner corner,
                                     std::uint8_t* to, Barrier& done, auto... multicast) {
 #pragma unroll
-    for (int panel = 0; panel < Panels; ++panel) {
+    for (int panel = 0; panel < Count; ++panel) {
       copy_box(to + panel * kPanelBytes, tensor,
                {channel + panel * 64, corner.x, corner.y, corner.z}, done, multicast...);
     }
   }
 
-  template <int Panels>
+  template <int Count>
   static FOVEA_INLINE void load_blocks(const P& p, const CUtensorMap& tensor, int channel,
                                        const Tile& tile, const KeyStep& step, std::uint8_t* to,
                                        Barrier& done) {
@@ -187,7 +183,7 @@ class TensorSource {
         corner = {trailing, (block + 1) * kBlock - trailing,
                   tile.batch * p.operands.trimmed_heads + tile.kv_head};
       }
-      load_box<Panels>(tensor, channel, corner, to + i * kBlock * kRowBytes, done, multicast...);
+      load_box<Count>(tensor, channel, corner, to + i * kBlock * kRowBytes, done, multicast...);
     });
   }
 };

@@ -6,8 +6,8 @@
 
 namespace fovea::cuda::sm90 {
 
-template <class T, int Channels, int Keys>
-class WideSum : public WideSoftmax<T, Channels, Keys> {
+template <class T, int Channels, int Keys, bool High = false>
+class WideSum : public WideSoftmax<T, Channels, Keys, High> {
   static constexpr auto kK = gmma::Major::K;
   static constexpr auto kMN = gmma::Major::MN;
   using ValueOp =
@@ -17,7 +17,7 @@ class WideSum : public WideSoftmax<T, Channels, Keys> {
            gmma::MMA_64x256x16_F32BF16BF16_RS<kK, kMN>, gmma::MMA_64x256x16_F32F16F16_RS<kK, kMN>>;
 
  public:
-  using Weights = WideSoftmax<T, Channels, Keys>::Weights;
+  using Weights = WideSoftmax<T, Channels, Keys, High>::Weights;
   static constexpr int kPanelBytes = Keys * kRowBytes;
 
   /// The fp32 accumulator needs no relief, so one stretch spans the walk.

@@ -63,7 +63,7 @@ def _check(q, k, v, quant=FP8, backend="auto", **options):
 
 @pytest.fixture
 def backends(device):
-    return ["auto", "sm80"] if device.type == "cuda" else ["auto"]
+    return ["auto", "sm80", "sm86"] if device.type == "cuda" else ["auto"]
 
 
 @pytest.mark.unsplit

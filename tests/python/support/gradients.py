@@ -19,8 +19,8 @@ _WORST_ROW = 8
 
 def skip_without_backward(device):
     x = torch.empty(1, 1, 1, 64, dtype=torch.bfloat16, device=device)
-    if fovea.explain(x, x, x).backend == "sm80":
-        pytest.skip("the sm80 backend has no backward pass")
+    if fovea.explain(x, x, x).backend in ("sm80", "sm86"):
+        pytest.skip("this GPU's backend has no backward pass")
 
 
 @contextlib.contextmanager

@@ -48,7 +48,7 @@ class _OnDevice(Random):
 def _backends(device):
     x = torch.empty(1, 1, 1, 64, dtype=torch.bfloat16, device=device)
     own = fovea.explain(x, x, x).backend
-    return [own, own, "sm80"] if own == "sm90" else [own]
+    return [own, own, own, own, "sm80", "sm86"] if own == "sm90" else [own]
 
 
 class Draw:
@@ -81,6 +81,8 @@ class Draw:
         size = self.pick("size", *["small"] * 15, *["long"] * 3, "many tiles", "many long tiles")
         batch, kv_heads, group = dice.randint(1, 3), dice.randint(1, 3), dice.choice([1, 1, 2, 3])
         queries, keys = self.length(400), self.length(700)
+        if self.chance(0.15):  # Heads share a tile.
+            group, queries = dice.choice([4, 6, 7, 8, 16]), dice.randint(1, 40)
         if "long" in size:
             batch, keys = dice.randint(1, 2), dice.randint(2049, 4700)
         if "many" in size:
@@ -139,9 +141,16 @@ class Draw:
     def mask(self, *shape):
         keep = self.random.keep(*shape, share=self.pick("kept", 0.1, 0.5, 0.95))
         dtype = self.dice.choice([torch.bool, torch.bool, self.dtype, torch.float32])
-        if dtype == torch.bool:
-            return keep
-        return additive(keep, dtype) + self.random.normal(*shape, std=0.5, dtype=dtype)
+        bias = self.random.normal(
+            *shape, std=0.5, dtype=self.dtype if dtype == torch.bool else dtype
+        )
+        if side := shape[2] > 1 and self.pick("patches", 0, 64, 150, 256):
+            # Some patches are hidden, and some left whole.
+            rows, columns = (torch.arange(n, device=self.device) // side for n in shape[2:])
+            coarse = (*shape[:2], shape[2] // side + 1, shape[3] // side + 1)
+            hidden, whole = (self.random.keep(*coarse)[:, :, rows][..., columns] for _ in "ab")
+            keep, bias = (keep | whole) & ~hidden, bias * ~whole
+        return keep if dtype == torch.bool else additive(keep, dtype) + bias
 
     def modifiers(self, heads, head_dim):
         dice, options = self.dice, {"causal": self.chance(0.4)}
@@ -246,6 +255,10 @@ def _packed(draw):
         )
     else:
         arguments = requests.varlen()
+    if draw.pick("loose", False, True):
+        arguments |= {"max_q_len": 2**30, "max_kv_len": 2**30}
+        if "block_table" in arguments:
+            arguments["total_kv_len"] = len(requests.k)
     options = draw.modifiers(heads, head_dim)
     draw.note({"requests": lengths} | options)
     return (
@@ -368,7 +381,7 @@ def _norm_rope(draw):
 
 
 def _backward(walks, draw):
-    if _backends(draw.device)[0] == "sm80":  # It has no backward pass.
+    if _backends(draw.device)[0] in ("sm80", "sm86"):  # They have no backward pass.
         return _dense(draw)
     draw.arithmetic()
     del draw.notes["backend"]

@@ -159,6 +159,18 @@ def test_flash_varlen(random):
     assert_same_result(compat.flash_attn_varlen_func(*loose, **options), result)
 
 
+@pytest.mark.parametrize("max_seqlen_k", [0, 30])
+def test_too_small_a_max_seqlen_k_changes_nothing(random, max_seqlen_k):
+    requests = Requests(random, [20, 70, 9], [20, 300, 5])
+    q, k, v, *rest = (*_packed(requests)[:-1], max_seqlen_k)
+    expected, paged = requests.expected()[0], requests.paged(16)
+    assert_matches(compat.flash_attn_varlen_func(q, k, v, *rest), expected, None)
+    assert_matches(compat.sageattn_varlen(q, k, v, *rest), expected, Sage())
+    caches, table = (paged["k_cache"], paged["v_cache"]), paged["block_table"]
+    out = compat.flash_attn_varlen_func(q, *caches, *rest, block_table=table)
+    assert_matches(out, expected, None)
+
+
 @pytest.mark.parametrize(
     "window",
     [torch.tensor([9, 30]), np.array([9, 30]), [9, 30], (torch.tensor(9), np.int32(30))],

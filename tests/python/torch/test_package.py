@@ -54,7 +54,7 @@ def test_explain(device, random):
     q, k, v = random.qkv(1, 500, 2, 64)
     exact, quantized = fovea.explain(q, k, v), fovea.explain(q, k, v, quant=fovea.Sage())
     backend = exact.backend
-    assert backend in {"cpu": ["cpu"], "cuda": ["sm90", "sm80"]}[device.type]
+    assert backend in {"cpu": ["cpu"], "cuda": ["sm90", "sm80", "sm86"]}[device.type]
     assert quantized.backend == backend
     assert exact.kernel != quantized.kernel
     assert quantized.workspace_bytes >= k.numel() + v.numel()

@@ -27,6 +27,7 @@ _VARIANTS: dict[str, str | None] = {
     "plain": None,
     "causal with key lengths": None,
     "paged": None,
+    "small pages": None,
     "dense mask": None,
     "VSA": "vsa",
     "SLA": "sla",
@@ -42,7 +43,8 @@ _QUERIES, _KEYS = 203, 901
 _LENGTHS = (838, 131)
 _GRID = (5, 9, 13)
 _SINK = (500, 570)
-_PAGE = 16
+#: The second are looked up key by key.
+_PAGE_SIZES = {"paged": 16, "small pages": 5}
 #: At 1, FP8 scores with FP8 values come so close to the 8-bit bound that chance could pass it.
 _QUERY_SPREAD = 0.5
 
@@ -63,7 +65,7 @@ class Case:
 
     def modes(self) -> list[Mode]:
         """Every arithmetic. The dtypes split the two ends of `k_block` between them."""
-        if self.head_dim == _WIDEST_HEAD:
+        if self.head_dim == _WIDEST_HEAD or self.variant == "small pages":
             return [EXACT]
         k_block = None if self.dtype == "bf16" else 1
         return [EXACT] + [
@@ -86,7 +88,7 @@ class Case:
         k, v = noise(keys, _KV_HEADS), noise(keys, _KV_HEADS)
         problem, settings, lengths, routes = Problem(q, k, v), Settings(), None, None
         match self.variant:
-            case "causal with key lengths" | "paged":
+            case "causal with key lengths" | "paged" | "small pages":
                 problem, lengths = replace(problem, causal=True), _LENGTHS
                 for item, length in enumerate(lengths):
                     k[item, length:] = v[item, length:] = math.nan
@@ -106,11 +108,11 @@ class Case:
                 settings = Settings(skip_factor=keys * math.exp(-_SKIP_GAP / 2))
                 kept = ~_is_low(torch.arange(0, keys, _BLOCK))
                 routes = kept.expand(_BATCH, _HEADS, math.ceil(queries / _BLOCK), -1)
-        return Sample(Job(problem, mode, settings), lengths, self.variant == "paged", routes)
+        return Sample(Job(problem, mode, settings), lengths, _PAGE_SIZES.get(self.variant), routes)
 
 
 CASES = [Case(*each) for each in itertools.product(DTYPES, _HEAD_DIMS, _VARIANTS)]
-CASES += [Case(dtype, _WIDEST_HEAD, "plain") for dtype in DTYPES]
+CASES += [Case(dtype, _WIDEST_HEAD, kind) for dtype in DTYPES for kind in ("plain", "small pages")]
 
 
 def _is_low(keys: Tensor) -> Tensor:
@@ -118,11 +120,11 @@ def _is_low(keys: Tensor) -> Tensor:
 
 
 def _attend_paged(
-    out: Tensor, q: Tensor, k: Tensor, v: Tensor, kv_lengths: Tensor, **options: Any
+    page: int, out: Tensor, q: Tensor, k: Tensor, v: Tensor, kv_lengths: Tensor, **options: Any
 ) -> None:
     """`fovea.attention`, with the keys and values in pages that run backwards."""
-    padding = (0, 0, 0, 0, 0, -_KEYS % _PAGE)
-    k, v = (pad(x.cpu(), padding).flatten(0, 1).unflatten(0, (-1, _PAGE)).flip(0) for x in (k, v))
+    padding = (0, 0, 0, 0, 0, -_KEYS % page)
+    k, v = (pad(x.cpu(), padding).flatten(0, 1).unflatten(0, (-1, page)).flip(0) for x in (k, v))
     table = torch.arange(len(k), dtype=torch.int32).flip(0).view(_BATCH, -1)
     offsets = _QUERIES * torch.arange(_BATCH + 1, dtype=torch.int32)
     k, v, table, offsets = (x.to(q.device) for x in (k, v, table, offsets))
@@ -136,7 +138,7 @@ class Sample:
 
     job: Job
     lengths: tuple[int, ...] | None
-    paged: bool
+    page_size: int | None
     #: Those that a sparse mode must choose, where the input decides them.
     routes: Tensor | None
     _answer: Tensor | None = field(default=None, init=False)
@@ -152,8 +154,8 @@ class Sample:
         }
 
     def attend(self, out: Tensor, **arguments: Any) -> None:
-        if self.paged:
-            _attend_paged(out, **arguments)
+        if self.page_size:
+            _attend_paged(self.page_size, out, **arguments)
         else:
             fovea.attention(**arguments, out=out)
 

@@ -27,7 +27,7 @@ from fovea._measure.self_test.norm_rope import NORM_ROPE_CASES, NormRopeCase
 _AnyCase = Case | BackwardCase | NormRopeCase
 CASES: list[_AnyCase] = [*ATTENTION_CASES, *BACKWARD_CASES, *NORM_ROPE_CASES]
 
-_GPU_BACKENDS = ("sm90", "sm80")
+_GPU_BACKENDS = ("sm90", "sm80", "sm86")
 _CPU_KERNEL = "FOVEA_CPU_KERNEL"
 #: A path in quotes, which may hold spaces, or a bare one.
 _PATH = re.compile(r"""(?<=['"])~?/[^'"]*|(?<![\w.])[~.]*/\S+""")
