@@ -33,6 +33,8 @@ _CHUNKED_TOKENS = 3300
 _MANY_TILES = 541
 #: From 4,096, thread blocks work in teams. Eight such heads leave a last round to be shared.
 _TEAM_QUERIES = 4100
+#: From 8,192, each round has thread blocks of its own.
+_WAVE_KEYS = 8200
 #: No multiple of a thread's eight, and a factor that takes three heads past a thread block's 64.
 _FEW_ANGLES, _MORE_HEADS = 21, 23
 
@@ -96,6 +98,9 @@ class Calls:
         yield from fovea.attention(many, many, many, causal=True, **options)
         teamed = self.noise(2, _TEAM_QUERIES, 4)
         yield from fovea.attention(teamed, self.k, self.v, mask=mask, **options)
+        if self.device.type == "cuda" and options["backend"] == "sm90":
+            longest = self.noise(2, _WAVE_KEYS, 1)
+            yield from fovea.attention(teamed, longest, longest, **options)
 
     def sinks(self) -> Iterator[Tensor]:
         """A leading key with a small value, before and after a window has ended."""

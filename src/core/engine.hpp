@@ -88,6 +88,11 @@ constexpr bool modifies_scores(const Problem& problem) {
   return problem.dense_mask || problem.softcap != 0;
 }
 
+/// The backend whose prepared buffers this one has. sm86 and sm80 differ only in their loops.
+FOVEA_HOST_DEVICE constexpr Backend buffers_of(Backend backend) {
+  return backend == Backend::kSm86 ? Backend::kSm80 : backend;
+}
+
 constexpr Shape shape_of(const KvFormat& format) {
   return {format.batch, format.tokens, format.heads, format.head_dim};
 }

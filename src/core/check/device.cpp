@@ -195,7 +195,9 @@ void check_device_header(const Engine& engine, const KvFormat& format, const voi
                          Queue queue) {
   std::array<std::byte, sizeof(KvFormat)> header{};
   if (!enabled() || !engine.read(header.data(), prepared, header.size(), queue)) return;
-  if (read_kv_format(header) != format) {
+  KvFormat found = read_kv_format(header);
+  if (buffers_of(found.backend) == buffers_of(format.backend)) found.backend = format.backend;
+  if (found != format) {
     fail("prepared holds another format than the plan was made for; plan with the format of ",
          "this buffer");
   }

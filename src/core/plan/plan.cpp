@@ -306,14 +306,12 @@ Plan plan_attend(const KvFormat& format, const Inputs& inputs, const Options& op
   const Place place = place_of(inputs);
   const Shape q = check_input({"q"}, inputs.q, options.layout, place);
   const Engine& writer = engine_for(format, place.device);
-  const auto mma_sync = [](Backend of) { return of == Backend::kSm80 || of == Backend::kSm86; };
-  // Those two differ only in their loops, and read each other's buffers.
-  const bool sibling = mma_sync(options.backend) && mma_sync(format.backend);
-  if (options.backend != Backend::kAuto && options.backend != format.backend && !sibling) {
+  const bool named = options.backend != Backend::kAuto;
+  if (named && buffers_of(options.backend) != buffers_of(format.backend)) {
     fail("backend is ", options.backend, " but prepared is in the format of backend ",
          format.backend, "; use backend auto");
   }
-  const Engine& engine = sibling ? engine_for(options.backend, place.device) : writer;
+  const Engine& engine = named ? engine_for(options.backend, place.device) : writer;
   check_query(q, inputs.q.dtype, {"prepared"}, format, options.layout);
   if (inputs.kv_lengths && !format.has_lengths) {
     fail("kv_lengths is given but the keys were prepared without it; pass it to prepare");

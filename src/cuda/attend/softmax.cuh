@@ -14,6 +14,12 @@ struct WeightRange {
   /// What a row's largest score gets when the reference is set.
   float fresh;
   float most;
+  /// Rounding the reference of a huge score must not raise its weight, which would overflow.
+  bool tight = false;
+
+  [[nodiscard]] FOVEA_INLINE float reference_for(float top) const {
+    return tight ? __fsub_ru(top, fresh) : top - fresh;
+  }
 };
 
 /// Each row's largest `score * factor` in this thread, for each block's factors, none negative.
@@ -81,7 +87,7 @@ struct RunningSum {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const float top = quad_max(peak[row]);
-      reference[row] = fmaxf(top - range.fresh + room(row, top), detail::kNoScore);
+      reference[row] = fmaxf(range.reference_for(top) + room(row, top), detail::kNoScore);
       weight[row] = 0;
     }
   }
@@ -92,7 +98,7 @@ struct RunningSum {
     PerRow shrink;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const float raised = fmaxf(reference[row], quad_max(peak[row]) - range.fresh);
+      const float raised = fmaxf(reference[row], range.reference_for(quad_max(peak[row])));
       shrink[row] = fast_exp2(reference[row] - raised);
       reference[row] = raised;
       weight[row] *= shrink[row];

@@ -10,7 +10,8 @@ namespace fovea::cuda {
 template <class T, int Channels, int Keys, bool High = false>
 class WideSoftmax : public RunningSum<Channels / 2> {
  public:
-  static constexpr WeightRange kRange{.fresh = High ? 11 : 0, .most = High ? 15.5F : 8};
+  static constexpr WeightRange kRange{
+      .fresh = High ? 11 : 0, .most = High ? 15.5F : 8, .tight = High};
   using Weights = std::uint32_t[Keys / 4];
 
   FOVEA_INLINE void make_room(const PerRow& peak, unsigned flags) {

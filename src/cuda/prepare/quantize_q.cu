@@ -89,6 +89,7 @@ void quantize_q(const detail::Problem& problem, const detail::AttendArgs& args,
                 const PreparedKv& kv, const Scratch& scratch, cudaStream_t stream,
                 const QueryPooling& pooling) {
   const detail::Shape& shape = problem.q;
+  if (shape.batch == 0) return;
   const detail::Shape stored = quantized_queries(problem);
   const Params params{.q = Source(args.q, shape, scratch.order)
                                .through({.offsets = args.q_offsets}, problem.kv.dtype),

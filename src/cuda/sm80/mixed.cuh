@@ -97,8 +97,8 @@ class Mixed : public EightBit<Kind, BlockSource<PvFormat::k16Bit, Tiles>> {
     if constexpr (Tiles.halves) {
       const PerRow sums = row_sums(exact);
       sum_.weight = {sum_.weight[0] + sums[0], sum_.weight[1] + sums[1]};
-      // V is scaled to below 2^15.
-      unit_ = fit_weights<1>(exact, sums);
+      // A padding key's value may be the largest in fp16.
+      unit_ = fit_weights(exact, sums, 0.5F);
     }
 #pragma unroll
     for (int i = 0; i < kKeys / 2; i += 2)

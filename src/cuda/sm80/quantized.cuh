@@ -33,7 +33,7 @@ class ByteSum : public RunningSum<Channels / 2> {
     }
     if constexpr (Halves) {
       // Rounding adds at most a sixteenth, and 136 times 448 is finite in fp16.
-      const PerRow unit = fit_weights<128>(exact, row_sums(exact));
+      const PerRow unit = fit_weights(exact, row_sums(exact), 128);
       share_ = {share_[0] * unit[0], share_[1] * unit[1]};
     }
 #pragma unroll

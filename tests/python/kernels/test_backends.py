@@ -60,7 +60,9 @@ def test_prepared_keys_stay_with_their_backend(random):
     assert fovea.attend(q, prepared)[0].to(q.dtype).equal(whole)
 
 
-def test_desktop_and_sm80_loops_read_the_same_prepared_keys(random):
+@pytest.mark.parametrize("checked", ["0", "1"])
+def test_desktop_and_sm80_loops_read_the_same_prepared_keys(random, monkeypatch, checked):
+    monkeypatch.setenv("FOVEA_CHECK", checked)
     q, k, v = random.qkv(1, 300, 2, 64)
     for writer, reader in (("sm80", "sm86"), ("sm86", "sm80")):
         prepared = fovea.prepare(k, v, quant=Sage(), backend=writer)
@@ -68,6 +70,9 @@ def test_desktop_and_sm80_loops_read_the_same_prepared_keys(random):
         # Only C++ names a backend for this stage.
         call = describe({"q": q, "layout": "NHD", "backend": reader})
         assert _launch.attend(call, prepared.buffer, prepared._header)[0].to(q.dtype).equal(whole)
+        # In a ring, a rank expects the header that it would have written itself.
+        own = fovea.prepare(k, v, quant=Sage(), backend=reader)
+        assert _launch.attend(call, prepared.buffer, own._header)[0].to(q.dtype).equal(whole)
 
 
 @pytest.mark.unsplit
@@ -94,3 +99,11 @@ def test_fp16_sums_add_next_to_no_error(random, pv, spread):
         for backend in ("sm80", "sm86")
     )
     assert halves <= 1.02 * wide
+
+
+def test_fp16_sums_hold_huge_padding(random):
+    q, k, v = random.qkv(1, 8192, 2, 64, keys=256)
+    v[:, :128] = 1000
+    mask = torch.zeros(256, device=q.device).index_fill(0, torch.arange(128, device=q.device), -1e4)
+    out = fovea.attention(q, k, v, mask=mask, quant=Sage(pv="16bit"), backend="sm86")
+    assert_matches(out, reference.attention(q, k, v, mask=mask)[0], Sage())

@@ -110,3 +110,12 @@ def test_a_sink_without_a_value_in_an_e4m3_cache(random, backend, lead):
     requests.k[0, :, 0] = 4 * lead
     requests.k, requests.v = requests.k.to(E4M3), requests.v.to(E4M3)
     _check(requests, requests.paged(), backend)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_left_padding_of_any_finite_bias(device, random, basic_quant, dtype):
+    """The first step's reference then rounds coarsely. Each batch entry has a bias of its own."""
+    q, k, v = mild(*random.qkv(64, 1, 8, 64, keys=300, kv_heads=1, dtype=dtype))
+    mask = torch.zeros(64, 1, 1, 300, device=device)
+    mask[..., :140] = -torch.logspace(16, 40, 64, base=2, device=device)[:, None, None, None]
+    check(q, k, v, basic_quant, mask=mask)

@@ -182,7 +182,19 @@ def _compare(result, expected, quant, layout, rows):
 
 def _dense(draw):
     draw.arithmetic()
-    batch, queries, keys, heads, _, head_dim = shape = draw.shape(512)
+    shape = draw.shape(512)
+    if draw.device.type == "cuda" and draw.chance(0.02):  # Each round has its own thread blocks.
+        queries, heads = draw.pick("waves", (900, 32), (4200, 8))
+        shape = (
+            1,
+            queries + draw.length(400),
+            8191 + draw.length(400),
+            heads,
+            2,
+            min(shape[-1], 128),
+        )
+        draw.notes["size"] = "long"
+    batch, queries, keys, heads, _, head_dim = shape
     q, k, v = draw.qkv(*shape)
     options = draw.modifiers(heads, head_dim)
     if draw.chance(0.3):
