@@ -73,6 +73,14 @@ def test_dense(device, backends, name):
         _check(*_inputs(INPUTS[name], device), backend=backend)
 
 
+@pytest.mark.gpu
+@pytest.mark.unsplit
+@pytest.mark.parametrize("quant", [None, Sage(pv="16bit")], ids=["exact", "pv16"])
+@pytest.mark.parametrize("name", INPUTS)
+def test_other_desktop_kernels(device, name, quant):
+    _check(*_inputs(INPUTS[name], device), quant, backend="sm86")
+
+
 @pytest.mark.unsplit
 @pytest.mark.parametrize("size", [0.1, 0.3, 0.4, 1])
 @pytest.mark.parametrize("spread", [0.1, 1])
