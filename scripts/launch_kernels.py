@@ -131,13 +131,14 @@ class Calls:
             yield from fovea.paged_attention(q, cache, cache, table, lengths, offsets, **options)
 
     def gathered(self) -> Iterator[Tensor]:
-        """Heads that share a tile, beside a key mask; and votes on an E4M3 cache."""
+        """Heads that share a tile, beside a key mask; and votes on odd pages."""
         q, mask = self.noise(2, 3, 6), self.keep(2, 1, 1, _TOKENS)
         yield fovea.attention(q, self.k, self.v, mask=mask, causal=True, **self.options)
-        cache = self.noise(3, 100, 1, dtype=torch.float8_e4m3fn)
-        paged = cache, cache, self.ints([2, 0, 1]), self.ints(299), self.ints(0, _TOKENS)
+        paged = self.ints([2, 0, 1]), self.ints(299), self.ints(0, _TOKENS)
         limits = {"max_q_len": _TOKENS, "max_kv_len": 299, "sparse": fovea.SkipSoftmax(9)}
-        yield fovea.paged_attention(self.q[0], *paged, **limits, **self.options)
+        for dtype in (self.dtype, torch.float8_e4m3fn):
+            cache = self.noise(3, 100, 1, dtype=dtype)
+            yield fovea.paged_attention(self.q[0], cache, cache, *paged, **limits, **self.options)
 
     def masks(self) -> Iterator[Tensor]:
         """Of each type, with blocks that are hidden, whole and mixed."""

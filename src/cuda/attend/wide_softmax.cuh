@@ -6,7 +6,8 @@
 
 namespace fovea::cuda {
 
-/// `High` weights lie at the top of fp16's range, which keeps smaller ones but rescales more often.
+/// `High` weights lie at the top of fp16's range, for callers whose own type has a wider one. That
+/// keeps the small weights beside a sink, and rescales a little more often.
 template <class T, int Channels, int Keys, bool High = false>
 class WideSoftmax : public RunningSum<Channels / 2> {
  public:

@@ -12,7 +12,7 @@ template <QkFormat Kind, Tiling Tiles>
 class Mixed : public EightBit<Kind, BlockSource<PvFormat::k16Bit, Tiles>> {
   using Base = EightBit<Kind, BlockSource<PvFormat::k16Bit, Tiles>>;
   using Base::kBlocks, Base::kChannels, Base::kKeys;
-  using Sum = WideSoftmax<__half, kChannels, kKeys>;
+  using Sum = WideSoftmax<__half, kChannels, kKeys, true>;
   /// An integer product comes added to this float's bits, and so needs no conversion.
   static constexpr float kShift = Base::kIntegers ? ByteWeights::kShift : 0;
 
@@ -31,26 +31,19 @@ class Mixed : public EightBit<Kind, BlockSource<PvFormat::k16Bit, Tiles>> {
   static FOVEA_INLINE void add_values(Mixed* parts, const Weights (&weights)[Tiles.parts],
                                       const void* values) {
     if constexpr (Tiles.halves) {
-      multiply_values_in_halves<kChannels>(
-          weights, values, [&](int part, int group, HalfSums sums) {
+      if (add_in_halves(parts, weights, values)) return;
+    }
+    multiply_values<__half, kChannels>(weights, values,
+                                       [&](int part) { return parts[part].sum_.out; });
+    // The tensor cores sum the weights too. Each of a row's four lanes keeps a quarter.
+    constexpr std::uint32_t kQuarters[2] = {0x34003400, 0x34003400};
 #pragma unroll
-            for (int i = 0; i < 4; ++i) {
-              parts[part].sum_.out[4 * group + i] += sums[i] * parts[part].unit_[row_of(i)];
-            }
-          });
-    } else {
-      multiply_values<__half, kChannels>(weights, values,
-                                         [&](int part) { return parts[part].sum_.out; });
-      // The tensor cores sum the weights too. Each of a row's four lanes keeps a quarter.
-      constexpr std::uint32_t kQuarters[2] = {0x34003400, 0x34003400};
+    for (int part = 0; part < Tiles.parts; ++part) {
+      float sums[4] = {};
 #pragma unroll
-      for (int part = 0; part < Tiles.parts; ++part) {
-        float sums[4] = {};
-#pragma unroll
-        for (int i = 0; i < kKeys / 4; i += 4) mma<__half>(sums, weights[part] + i, kQuarters);
-        parts[part].sum_.weight[0] += sums[0];
-        parts[part].sum_.weight[1] += sums[2];
-      }
+      for (int i = 0; i < kKeys / 4; i += 4) mma<__half>(sums, weights[part] + i, kQuarters);
+      parts[part].sum_.weight[0] += sums[0];
+      parts[part].sum_.weight[1] += sums[2];
     }
   }
 
@@ -94,12 +87,7 @@ class Mixed : public EightBit<Kind, BlockSource<PvFormat::k16Bit, Tiles>> {
       const float factor = factors[i / kPerBlock][row_of(i)];
       exact[i] = fast_exp2(fmaf(__uint_as_float(scores[i]), factor, -lead[row_of(i)]));
     }
-    if constexpr (Tiles.halves) {
-      const PerRow sums = row_sums(exact);
-      sum_.weight = {sum_.weight[0] + sums[0], sum_.weight[1] + sums[1]};
-      // A padding key's value may be the largest in fp16.
-      unit_ = fit_weights(exact, sums, 0.5F);
-    }
+    if constexpr (Tiles.halves) own_sums_ = row_sums(exact);
 #pragma unroll
     for (int i = 0; i < kKeys / 2; i += 2)
       weights[i / 2] = pack_pair<__half>(exact[i], exact[i + 1]);
@@ -114,9 +102,46 @@ class Mixed : public EightBit<Kind, BlockSource<PvFormat::k16Bit, Tiles>> {
   /// Up to this, the rounding of `kShift * factor` moves a weight by at most 0.1%.
   static constexpr float kMostFactor = 0x1p-9F;
 
+  /// Scaling a step's weights down to fit fp16 sums would lose those that lie far below its
+  /// largest, as beside a sink. If some thread has only such weights, this does nothing and returns
+  /// false.
+  static FOVEA_INLINE bool add_in_halves(Mixed* parts, const Weights (&weights)[Tiles.parts],
+                                         const void* values) {
+    constexpr float kLeastShare = 0x1p-14F;
+    PerRow units[Tiles.parts];
+    bool loses = false;
+#pragma unroll
+    for (int i = 0; i < 2 * Tiles.parts; ++i) {
+      const float own = parts[i / 2].own_sums_[i % 2];
+      const float total = quad_sum(own);
+      loses |= own < kLeastShare * total;
+      // A padding key's value may be the largest in fp16. The inverse is an fp16 number too.
+      units[i / 2][i % 2] = unit_to_fit(fmaxf(total, 0x1p-17F), 0.5F);
+    }
+    if (any_lane(loses)) return false;
+    Weights fitted[Tiles.parts];
+#pragma unroll
+    for (int i = 0; i < 2 * Tiles.parts; ++i) {
+      const int part = i / 2, row = i % 2;
+      parts[part].sum_.weight[row] += parts[part].own_sums_[row];
+      const __half2 inverse = __float2half2_rn(inverse_of_power(units[part][row]));
+#pragma unroll
+      for (int pair = row; pair < kKeys / 4; pair += 2) {
+        const __half2 scaled = reinterpret_cast<const __half2&>(weights[part][pair]) * inverse;
+        fitted[part][pair] = reinterpret_cast<const std::uint32_t&>(scaled);
+      }
+    }
+    multiply_values_in_halves<kChannels>(fitted, values, [&](int part, int group, HalfSums sums) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        parts[part].sum_.out[4 * group + i] += sums[i] * units[part][row_of(i)];
+    });
+    return true;
+  }
+
   Sum sum_;
-  /// What a unit of the latest step's weights is worth, where they are summed in fp16.
-  PerRow unit_{};
+  /// Of this thread's weights in the latest step, for `add_in_halves`.
+  PerRow own_sums_{};
 };
 
 }  // namespace fovea::cuda::sm80

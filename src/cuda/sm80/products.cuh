@@ -112,20 +112,10 @@ FOVEA_INLINE PerRow row_sums(const float (&weights)[kPerBlock]) {
   return sums;
 }
 
-/// Scales a step's weights by a power of two for each row, so that they add up to less than `most`.
-/// That bounds every sum of their product. Returns what a unit of them is then worth.
-FOVEA_INLINE PerRow fit_weights(float (&weights)[kPerBlock], const PerRow& own_sums, float most) {
-  PerRow unit;
-  PerRow inverse;
-#pragma unroll
-  for (int row = 0; row < 2; ++row) {
-    const float sum = fmaxf(quad_sum(own_sums[row]), 0x1p-100F);
-    unit[row] = power_of_two_below(sum) * (2 / most);
-    inverse[row] = inverse_of_power(unit[row]);
-  }
-#pragma unroll
-  for (int i = 0; i < kPerBlock; ++i) weights[i] *= inverse[row_of(i)];
-  return unit;
+/// The power of two in units of which a step's weights, whose sum is `total`, add up to less than
+/// `most`. That bounds every sum of their product.
+FOVEA_INLINE float unit_to_fit(float total, float most) {
+  return power_of_two_below(total) * (2 / most);
 }
 
 }  // namespace fovea::cuda::sm80

@@ -32,9 +32,17 @@ class ByteSum : public RunningSum<Channels / 2> {
       exact[i] = fast_exp2(less(i, own_[row_of(i)]));
     }
     if constexpr (Halves) {
-      // Rounding adds at most a sixteenth, and 136 times 448 is finite in fp16.
-      const PerRow unit = fit_weights(exact, row_sums(exact), 128);
-      share_ = {share_[0] * unit[0], share_[1] * unit[1]};
+      const PerRow sums = row_sums(exact);
+      PerRow inverse;
+#pragma unroll
+      for (int row = 0; row < 2; ++row) {
+        // Rounding adds at most a sixteenth, and 136 times 448 is finite in fp16.
+        const float unit = unit_to_fit(fmaxf(quad_sum(sums[row]), 0x1p-100F), 128);
+        share_[row] *= unit;
+        inverse[row] = inverse_of_power(unit);
+      }
+#pragma unroll
+      for (int i = 0; i < Keys / 2; ++i) exact[i] *= inverse[row_of(i)];
     }
 #pragma unroll
     for (int i = 0; i < Keys / 8; ++i) {

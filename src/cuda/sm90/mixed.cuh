@@ -8,7 +8,7 @@ namespace fovea::cuda::sm90 {
 
 template <QkFormat Kind, Tiling Tiles>
 class Mixed : public QuantizedScores<Kind, PvFormat::k16Bit, Tiles>,
-              public WideSum<__half, slice_channels(Tiles.head_dim), Tiles.blocks * kBlock> {
+              public WideSum<__half, slice_channels(Tiles.head_dim), Tiles.blocks * kBlock, true> {
   using Base = QuantizedScores<Kind, PvFormat::k16Bit, Tiles>;
   using Base::kBlocks;
   using Sum = Mixed::WideSum;

@@ -77,8 +77,9 @@ def test_dense(device, backends, name):
 @pytest.mark.unsplit
 @pytest.mark.parametrize("quant", [None, Sage(pv="16bit")], ids=["exact", "pv16"])
 @pytest.mark.parametrize("name", INPUTS)
-def test_other_desktop_kernels(device, name, quant):
-    _check(*_inputs(INPUTS[name], device), quant, backend="sm86")
+def test_16_bit_values(device, backends, name, quant):
+    for backend in backends:
+        _check(*_inputs(INPUTS[name], device), quant, backend=backend)
 
 
 @pytest.mark.unsplit

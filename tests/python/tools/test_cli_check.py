@@ -76,10 +76,11 @@ def test_every_kernel_passes(cli, device, monkeypatch):
     if device.type == "cpu":
         assert {f"{name}_exact" for name in instruction_sets} <= set(names)
         assert report["unavailable"] == []
-    # Two dtypes, three head sizes, nine calls and five kinds of arithmetic; and head size 512.
+    # Two dtypes, three head sizes, nine calls and five kinds of arithmetic; exact attention
+    # on small pages; and two calls at head size 512.
     tried = sum(each["cases"] for each in report["kernels"] + report["unavailable"])
-    targets = len(instruction_sets) if device.type == "cpu" else 2
-    assert tried == 2 * (3 * 9 * 5 + 1) * targets + len(BACKWARD_CASES) * targets + len(
+    targets = len(instruction_sets) if device.type == "cpu" else 3
+    assert tried == 2 * (3 * (9 * 5 + 1) + 2) * targets + len(BACKWARD_CASES) * targets + len(
         NORM_ROPE_CASES
     )
     assert {"norm_rope_interleaved", "norm_rope_split"} <= set(names)

@@ -86,8 +86,8 @@ def test_whole_run_repeats_nothing(run, script, monkeypatch, device):
     # Seven workloads, four on video, one each of offset, sink and skippable, the host's,
     # and four for the backward pass.
     assert counts["make"] == 19
-    # The CPU has no second backend, and so repeats neither exact nor 8-bit for sm80.
-    assert counts["median_time"] == 21 + 3 + 4 + 17 - 1 + 8 + 5 + 5 + 10 + 8 - 2 * (
+    # The CPU has one backend, so it repeats neither exact nor 8-bit for sm80, nor any for sm86.
+    assert counts["median_time"] == 21 + 3 + 4 + 17 - 1 + 8 + 5 + 3 + 5 + 10 + 8 - 5 * (
         device.type == "cpu"
     )
     sections = saved()["sections"]
