@@ -135,7 +135,7 @@ class Calls:
         q, mask = self.noise(2, 3, 6), self.keep(2, 1, 1, _TOKENS)
         yield fovea.attention(q, self.k, self.v, mask=mask, causal=True, **self.options)
         paged = self.ints([2, 0, 1]), self.ints(299), self.ints(0, _TOKENS)
-        options = self.options | {"max_q_len": _TOKENS, "max_kv_len": 299}
+        options: dict[str, Any] = self.options | {"max_q_len": _TOKENS, "max_kv_len": 299}
         options["sparse"] = fovea.SkipSoftmax(9)
         for dtype in (self.dtype, torch.float8_e4m3fn):
             cache = self.noise(3, 100, 1, dtype=dtype)
