@@ -111,6 +111,7 @@ class Gatherer {
         notes.bias[first_key_ + i * kWarp + lane()] = biases[i];
     }
     const auto address = [&]<int Pass>() {
+      // NOLINTNEXTLINE(performance-no-int-to-ptr): lanes can exchange only numbers.
       return reinterpret_cast<const void*>(
           __shfl_sync(kAllLanes, addresses[4 * Pass / kWarp], 4 * Pass % kWarp + lane() / 8));
     };
