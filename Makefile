@@ -40,8 +40,8 @@ TOOLKIT := $(CUDA_HOME)/lib64
 endif
 TOOLS := $(VENV)/tools $(if $(ARCHITECTURES)$(shell command -v nvidia-smi),$(TOOLKIT))
 
-.PHONY: help demo figures install toolkit wheel test test-cpp test-python test-oldest test-pip \
-	test-wheel soak sanitize kernels aarch64 lint format clean FORCE
+.PHONY: help demo figures install toolkit licenses wheel test test-cpp test-python test-oldest \
+	test-pip test-wheel soak sanitize kernels aarch64 lint format clean FORCE
 .NOTPARALLEL:
 
 help:
@@ -49,6 +49,7 @@ help:
 	@echo "make figures  measure on this GPU, and rewrite the tables and charts in docs/"
 	@echo "make install  build, and put the fovea command in $(VENV)/bin"
 	@echo "make toolkit  put nvcc in $(VENV), if this machine has none"
+	@echo "make licenses copy the terms of the third-party code in a wheel into licenses/"
 	@echo "make wheel    build one manylinux wheel for every GPU into $(DIST)/; needs no GPU"
 	@echo "make test     run the C++ and Python tests (or test-cpp, test-python)"
 	@echo "make test-oldest  run a quick subset under the oldest PyTorch and diffusers allowed"
@@ -72,8 +73,25 @@ install: $(BUILD)/installed
 
 toolkit: $(TOOLKIT)
 
+# Where Debian and Red Hat keep the GPL and GCC's exception to it.
+GCC_LICENSES ?= $(wildcard /usr/share/doc/libgomp1/copyright /usr/share/common-licenses/GPL-3 \
+	/usr/share/licenses/libgcc/COPYING*)
+SITE := $(abspath $(VENV))/lib/python*/site-packages
+# robin-map and CUB come with no file but their headers' first comment.
+FIRST_COMMENT := sed '/\*\//q'
+licenses: $(VENV)/tools
+	rm -rf $(VENV)/terms
+	$(PIP) --quiet --no-deps --target $(VENV)/terms 'nvidia-cuda-runtime==13.0.*' \
+		'nvidia-cuda-cccl==13.0.*'
+	cat $(SITE)/nanobind-*/licenses/LICENSE > $@/nanobind.txt
+	$(FIRST_COMMENT) $(SITE)/nanobind/ext/robin_map/include/tsl/robin_map.h > $@/robin-map.txt
+	cat $(VENV)/cutlass/nvidia_cutlass-*/licenses/LICENSE.txt > $@/cutlass.txt
+	$(FIRST_COMMENT) $(VENV)/terms/nvidia/cu13/include/cccl/cub/block/block_scan.cuh > $@/cub.txt
+	cat $(VENV)/terms/nvidia_cuda_runtime-*/licenses/License.txt > $@/cuda-runtime.txt
+	cat $(or $(GCC_LICENSES),$(error set GCC_LICENSES to the files of GCC's licence)) > $@/libgomp.txt
+
 # auditwheel adds the OpenMP runtime, and tags the wheel with the oldest glibc that it runs on.
-wheel: $(TOOLS) $(TOOLKIT)
+wheel: $(TOOLS) $(TOOLKIT) licenses
 	$(PIP) --quiet 'auditwheel>=6.4' patchelf
 	rm -rf $(WHEEL_BUILD)/unrepaired
 	$(BIN)/python -m pip wheel --no-deps --no-build-isolation --wheel-dir $(WHEEL_BUILD)/unrepaired \
@@ -111,8 +129,7 @@ test-pip: $(VENV)/tools $(TOOLKIT)
 
 # -S leaves out the editable install, and PYTHONPATH brings back the dependencies.
 TRIAL := $(abspath $(BUILD))/test-wheel
-FROM_WHEEL := PYTHONPATH=$(TRIAL)/site:$$(echo $(abspath $(VENV))/lib/python*/site-packages) \
-	$(BIN)/python -S
+FROM_WHEEL := PYTHONPATH=$(TRIAL)/site:$$(echo $(SITE)) $(BIN)/python -S
 test-wheel: $(BUILD)/installed
 	rm -rf $(TRIAL)/dist $(TRIAL)/site
 	$(MAKE) wheel FOVEA_CUDA=OFF WHEEL_BUILD=$(TRIAL) DIST=$(TRIAL)/dist
