@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "core/backward.hpp"
+#include "core/numerics.hpp"
 #include "core/sequences.hpp"
 #include "core/sparse/sparsity.hpp"
 #include "core/views.hpp"
@@ -109,14 +110,14 @@ constexpr Shape stored_keys(const Problem& problem) {
 /// The most runs of `run` keys that packed requests fill, if each request starts a run.
 constexpr std::int64_t key_runs(const KvFormat& format, const Sequences& sequences,
                                 std::int64_t run) {
-  return std::min(format.batch * ((format.tokens + run - 1) / run),
+  return std::min(format.batch * ceil_div(format.tokens, run),
                   (sequences.key_tokens + format.batch * (run - 1)) / run);
 }
 
 struct KernelChoice {
   std::string name;
   std::string reason;
-  /// What `prepare` writes. It is the format's size, unless the call is sparse.
+  /// What `prepare` writes. It is the format's size, unless the call is sparse or packed.
   std::size_t prepared_bytes = 0;
   /// What the later stages need besides.
   std::size_t scratch_bytes = 0;
