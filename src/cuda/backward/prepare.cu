@@ -69,6 +69,10 @@ class SheetRows : public Rows<D> {
     return Rows<D>::sum(sum);
   }
 
+  [[nodiscard]] FOVEA_INLINE Magnitudes& magnitudes() const {
+    return to_.magnitudes[(this->batch * to_.sheet.heads + this->head) / to_.group];
+  }
+
   /// Raises one of the key head's magnitudes. Those that are not finite spoil only their own rows.
   FOVEA_INLINE void raise(float Magnitudes::* which, auto magnitude) const {
     if constexpr (std::is_same_v<T, __half>) {
@@ -78,8 +82,7 @@ class SheetRows : public Rows<D> {
         if (const float each = magnitude(i); each < INFINITY) most = fmaxf(most, each);
       }
       const unsigned bits = __reduce_max_sync(kAllLanes, __float_as_uint(most));
-      auto* known = reinterpret_cast<unsigned*>(
-          &(to_.magnitudes[(this->batch * to_.sheet.heads + this->head) / to_.group].*which));
+      auto* known = reinterpret_cast<unsigned*>(&(magnitudes().*which));
       if (lane() == 0 && bits > __ldcg(known)) atomicMax(known, bits);
     }
   }
@@ -97,17 +100,17 @@ class SheetRows : public Rows<D> {
 
 template <class T, int D>
 __global__ void __launch_bounds__(kRowThreads)
-    keys_kernel(const __grid_constant__ Target to, Source k, Source v, Keys keys) {
+    keys_kernel(const __grid_constant__ Target to, Source k, Source v, Keys keys, float scale) {
   using Block = SheetRows<T, D>;
   Block rows(to, kKeys);
   if (!rows.used) return;
+  float biases[Block::Rows::kCount];
 #pragma unroll
   for (int i = 0; i < Block::Rows::kCount; ++i) {
     int& token = rows.tokens[i];
-    const float bias =
-        keys.bias != nullptr && token >= 0 ? keys.block_bias(rows.batch, 0)[token] : 0;
-    if (bias == -INFINITY) token = -1;
-    rows.write_terms(i, bias, 0);
+    biases[i] = keys.bias != nullptr && token >= 0 ? keys.block_bias(rows.batch, 0)[token] : 0;
+    if (biases[i] == -INFINITY) token = -1;
+    rows.write_terms(i, biases[i], 0);
   }
   typename Block::Values key;
   typename Block::Values value;
@@ -115,7 +118,10 @@ __global__ void __launch_bounds__(kRowThreads)
   rows.load(value, v);
   rows.write(0, key);
   rows.write(1, value);
-  rows.raise(&Magnitudes::value_square, [&](int i) { return Block::dot(value[i], value[i]); });
+  rows.raise(&Magnitudes::value_square, [&](int i) {
+    const float most = rows.magnitudes().most_weight(Block::dot(key[i], key[i]), biases[i], scale);
+    return Block::dot(value[i], value[i]) * most * most;
+  });
 }
 
 struct Queries {
@@ -175,6 +181,7 @@ __global__ void __launch_bounds__(kRowThreads)
   pass_gates(gating, rows, out, d_out);
 
   float deltas[kCount];
+  float depths[kCount];
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
     int& token = rows.tokens[i];
@@ -188,11 +195,16 @@ __global__ void __launch_bounds__(kRowThreads)
     } else if (from.d_lse.data != nullptr) {
       deltas[i] -= read(from.d_lse);
     }
+    depths[i] = -lse * detail::kLog2E;
     rows.write_terms(i, kLift - lse * detail::kLog2E, deltas[i]);
   }
   rows.write(0, q);
   rows.write(1, d_out);
-  rows.raise(&Magnitudes::d_out_square, [&](int i) { return Block::dot(d_out[i], d_out[i]); });
+  const auto d_out_square = [&](int i) { return Block::dot(d_out[i], d_out[i]); };
+  const auto if_d_out = [&](int i, float value) { return d_out_square(i) != 0 ? value : 0; };
+  rows.raise(&Magnitudes::d_out_square, d_out_square);
+  rows.raise(&Magnitudes::query_square, [&](int i) { return if_d_out(i, Block::dot(q[i], q[i])); });
+  rows.raise(&Magnitudes::lse_depth, [&](int i) { return if_d_out(i, depths[i]); });
   rows.raise(&Magnitudes::delta, [&](int i) { return fabsf(deltas[i]); });
 
   if (from.sums == nullptr || rows.index == to.sheet.void_index()) return;
@@ -228,7 +240,8 @@ void prepare(const Workspace& work, const detail::Task& task, const detail::Back
                   Destination(args.d_gate, shape.head_dim),
                   Destination(args.d_fine_gate, shape.head_dim), work.slots.tile_blocks * kBlock});
     launch(keys_kernel<T, D>, work.sheets[kKeys].void_index() + 1, kRowThreads, 0, stream,
-           target(kKeys), source(task.keys.k), source(task.keys.v), work.keys);
+           target(kKeys), source(task.keys.k), source(task.keys.v), work.keys,
+           problem.scale * detail::kLog2E);
   });
 }
 

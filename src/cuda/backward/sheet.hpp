@@ -107,8 +107,15 @@ struct Entries {
 struct Magnitudes {
   static constexpr int kWeightExponent = 10, kGradientExponent = 13;
 
-  /// The largest |dO|^2, |delta| and |v|^2 that meet in one key head.
+  /// The largest |dO|^2, |delta| and |most_weight * v|^2 that meet in one key head.
   float d_out_square, delta, value_square;
+  /// The largest |q|^2, and minus the least LSE if that is negative, of the rows that have a dO.
+  float query_square, lse_depth;
+
+  /// A bound on a key's weights, so that padding's values do not count. All is in log2 units.
+  [[nodiscard]] FOVEA_INLINE float most_weight(float key_square, float bias, float scale) const {
+    return exp2f(fminf(fabsf(scale) * sqrtf(query_square * key_square) + (bias + lse_depth), 0));
+  }
 
   /// What multiplies a score's gradient, besides the weight's own factor.
   [[nodiscard]] FOVEA_INLINE float gradient_factor() const {

@@ -110,6 +110,41 @@ def test_queries_that_see_only_padding(random, bias):
     )
 
 
+@pytest.mark.parametrize("bias", [-200, -1e4, torch.finfo(torch.float16).min])
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_huge_values_under_padding_cost_no_precision(random, bias, side):
+    """On the left, the first queries see only padding, and no loss counts them."""
+    causal = side == "left"
+    queries, keys = (3000, 3000) if causal else (200, 20_000)
+    q, k, v = random.qkv(1, queries, 1, 128, keys=keys, dtype=torch.float16)
+    tokens, d_out = torch.arange(keys, device=q.device), random.normal(*q.shape)
+    keep = tokens >= 70 if causal else tokens < keys - 70
+    v[:, ~keep] = 60_000 * v[:, ~keep].sign()
+    if causal:
+        d_out[:, ~keep] = 0
+    options = {"mask": additive(keep, torch.float16, bias), "causal": causal}
+    check(
+        lambda **x: fovea.attention(**x, **options),
+        lambda **x: gradients.attention(**x, **options),
+        {"q": q, "k": k, "v": v},
+        (d_out,),
+    )
+
+
+@pytest.mark.parametrize("bias", [-12, -20, -30])
+def test_huge_values_that_keep_some_weight_do_not_overflow(random, bias):
+    q, k, v = random.qkv(1, 100, 2, 64, keys=300, dtype=torch.float16)
+    keep = torch.arange(300, device=q.device) < 290
+    k[:, -1], v[:, ~keep] = 2 * q[:, 0], 60_000 * v[:, ~keep].sign()
+    mask = additive(keep, torch.float32, bias)
+    check(
+        lambda **x: fovea.attention(**x, mask=mask),
+        lambda **x: gradients.attention(**x, mask=mask),
+        {"q": q, "k": k, "v": v},
+        (random.normal(*q.shape) / 64,),
+    )
+
+
 @pytest.mark.parametrize("walk", ["causal", "window", "blocks", "sinks", "heads first"])
 def test_recording_changes_no_result_beside_huge_biases(random, walk):
     """Some queries see only one level of padding, and some see two."""
