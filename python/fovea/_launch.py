@@ -48,13 +48,21 @@ def _converter(call: Call) -> Callable[[Tensor], object]:
     return _maybe_fp8 if "block_table" in call.tensors else to_dlpack
 
 
+def _paged_options(call: Call) -> dict[str, object]:
+    """A plan reads no data, but lengths on the host can give it their total without a wait."""
+    lengths = call.tensors["kv_lengths"]
+    if "total_kv_len" in call.options or not lengths.is_cpu:
+        return call.options
+    return call.options | {"total_kv_len": int(lengths.clamp(min=0).sum())}
+
+
 def _to_core(call: Call) -> _core.Call:
     """It holds while the call's tensors live."""
     convert, capsules = _converter(call), {}
     for name, x in call.tensors.items():
         check_reach(name, x)
         capsules[name] = convert(x)
-    return _core.Call(capsules, call.options)
+    return _core.Call(capsules, _paged_options(call) if "block_table" in capsules else call.options)
 
 
 def _workspace(plan: _core.Plan, q: Tensor) -> object:

@@ -110,8 +110,8 @@ def paged_attention(
             slot j % N of the page in column j // N.
         kv_lengths: int32 [B]: each request's keys, those of its queries included. Table entries
             and slots past them never affect the result.
-        total_kv_len: No less than the sum of `kv_lengths`. A call that copies its keys, as in 8
-            bits, then has room for so many, and not for `max_kv_len` in every request.
+        total_kv_len: No less than the sum of `kv_lengths`. A GPU call that copies its keys, as
+            in 8 bits, then has room for so many, and not for `max_kv_len` in every request.
         causal: As in `attention`, but true by default.
         k_scale, v_scale: They multiply the scores and the output. Each is a number, or an fp32
             tensor of one element, which is read only on the device.

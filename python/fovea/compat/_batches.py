@@ -79,6 +79,8 @@ class PagedBatch(Batch):
     block_table: Tensor
     kv_lengths: Tensor
     page_size: int
+    #: None if the requests will be overwritten.
+    total_kv_len: int | None
 
     def key_counts(self) -> Tensor:
         return self.kv_lengths
@@ -91,7 +93,8 @@ class PagedBatch(Batch):
 
     def with_room(self, max_q_len: int, max_kv_len: int) -> "PagedBatch":
         table = self.block_table.new_empty(len(self.block_table), -(-max_kv_len // self.page_size))
-        return dataclasses.replace(super().with_room(max_q_len, max_kv_len), block_table=table)
+        roomy = super().with_room(max_q_len, max_kv_len)
+        return dataclasses.replace(roomy, block_table=table, total_kv_len=None)
 
 
 def _host_list(name: str, values: Tensor, count: int | None = None) -> Tensor:
@@ -163,4 +166,5 @@ def read_paged(
         table = to_int32("block_tables", block_tables).cpu()
         if table.dim() != 2 or len(table) != len(pages):
             raise ValueError(f"block_tables is {list(table.shape)}; expected [{len(pages)}, M]")
-    return PagedBatch(q_offsets, _largest(queries), _largest(lengths), table, lengths, page_size)
+    longest, total = (_largest(queries), _largest(lengths)), int(lengths.clamp(min=0).sum())
+    return PagedBatch(q_offsets, *longest, table, lengths, page_size, total)

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fovea._attention import run
@@ -128,8 +127,6 @@ def flash_attn_varlen_func(
         return _attend({"q": q, "k": k, "v": v, **offsets, **longest}, deterministic, **options)
     options.update(longest)
     lengths = k_offsets.diff()
-    if lengths.is_cpu and not torch.compiler.is_compiling():  # The CPU copies the keys.
-        options["total_kv_len"] = int(lengths.clamp(min=0).sum())
     return _with_probabilities(paged_attention(q, k, v, table, lengths, q_offsets, **options))
 
 

@@ -164,7 +164,7 @@ class BatchPrefillWithPagedKVCacheWrapper(Wrapper[PagedBatch]):
                 max_q_len=batch.max_q_len, max_kv_len=batch.max_kv_len, causal=settings.causal,
                 scale=1.0, k_scale=scale, v_scale=v_scale, out=out, out_dtype=settings.out_dtype,
                 sparse=to_sparse(skip_softmax_threshold_scale_factor, q), layout=self._layout,
-                return_lse=return_lse, **options,
+                total_kv_len=batch.total_kv_len, return_lse=return_lse, **options,
             )  # fmt: skip
 
         return with_lse(attend, q, lse, return_lse, **form)

@@ -6,6 +6,7 @@ import torch
 import fovea
 from fovea import Sage, _launch
 from fovea._call import describe
+from fovea.compat import BatchPrefillWithPagedKVCacheWrapper
 
 from ..support.modes import assert_matches
 from ..support.packed import E4M3, Requests, run
@@ -30,7 +31,7 @@ def test_a_loose_bound_costs_at_most_a_step_for_each_request(random, form, copie
     loose = tight | {"max_q_len": 2**20, "max_kv_len": 2**20}
     if form == "paged":
         loose["block_table"] = torch.nn.functional.pad(tight["block_table"], (0, 2000))
-        loose["total_kv_len"] = 16 * 512
+        loose["total_kv_len"] = None if tight["q"].is_cpu else 16 * 512
     assert (
         _workspace(loose, quant=quant) <= (1 + 128 / 512) * _workspace(tight, quant=quant) + 2**20
     )
@@ -50,6 +51,27 @@ def test_exact_attention_copies_no_cache(random, backend, page_size, fp8):
     assert _workspace(arguments, total_kv_len=64 * 64) < 64 * 100
     # Without a total, the keys may be split for so few tiles. The parts' results follow Q.
     assert _workspace(arguments) < 9 * requests.q.nbytes
+
+
+def test_flashinfer_s_plan_gives_the_total(random, monkeypatch):
+    """One long request must not get room for its length in every other."""
+    lengths, device, found = [2048] + [16] * 31, random.device, []
+    requests = Requests(random, [1] * 32, lengths, 2, 128)
+    given = requests.paged(16)
+    pages = (given["kv_lengths"] // 16).cpu()
+    used = torch.arange(given["block_table"].shape[1]) < pages[:, None]
+    lists = torch.nn.functional.pad(pages.cumsum(0), (1, 0)), given["block_table"].cpu()[used]
+    wrapper = BatchPrefillWithPagedKVCacheWrapper(torch.empty(1, device=device))
+    wrapper.plan(given["cu_seqlens_q"], *lists, torch.full((32,), 16), 2, 2, 128, 16, causal=True)
+    real = _launch._workspace
+    monkeypatch.setattr(
+        _launch, "_workspace", lambda plan, q: found.append(plan.workspace_bytes) or real(plan, q)
+    )
+    out = wrapper.run(requests.q, (_misaligned(given["k_cache"]), _misaligned(given["v_cache"])))
+    assert_matches(out, requests.expected(causal=True)[0], None)
+    # Threads on the CPU have room of their own.
+    fixed = _workspace(given, total_kv_len=0)
+    assert found[0] - fixed <= (sum(lengths) + 32 * 128) * 2 * requests.k[0].nbytes
 
 
 def test_requests_past_the_total_give_nan(random, monkeypatch):
