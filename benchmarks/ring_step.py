@@ -17,7 +17,10 @@ HELD = 16
 BUDGET = Budget(warm_up_seconds=0.5, min_seconds=0.5)
 HOLD_SECONDS = 1.5
 #: A workload, and the sizes of `ulysses` and `ring`.
-MESHES = (("wan-720p", 1, 8), ("wan-720p", 4, 2), ("wan-720p", 8, 8), ("wan-480p", 4, 2))
+MESHES = (
+    *(("wan-720p", *sizes) for sizes in ((1, 8), (4, 2), (8, 8), (1, 64))),
+    *(("wan-480p", *sizes) for sizes in ((1, 4), (1, 8), (4, 2), (4, 16))),
+)
 
 _HOLD = f"""
 extern "C" __global__ void hold(int* places) {{
@@ -55,7 +58,8 @@ def main() -> None:
         shard = Workload(heads=heads, queries=tokens, keys=tokens).make(Input.GAUSS, DEVICE)
         for label, quant in (("exact", None), ("8-bit", fovea.Sage())):
             call = partial(fovea.attend, shard.q, fovea.prepare(shard.k, shard.v, quant=quant))
-            alone, beside = median_time(call, DEVICE, BUDGET)[0], time_beside(call, hold)
+            alone = median_time(call, DEVICE, BUDGET)[0]
+            beside = time_beside(partial(call, shares_gpu=True), hold)
             print(
                 f"{name}, ulysses={ulysses}, ring={ring}, {label}: {alone * 1e3:.3f} ms alone, "
                 f"{beside * 1e3:.3f} beside, {beside / alone:.2f} times"

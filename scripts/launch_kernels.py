@@ -101,6 +101,8 @@ class Calls:
         if self.device.type == "cuda" and options["backend"] == "sm90":
             longest = self.noise(2, _WAVE_KEYS, 1)
             yield from fovea.attention(teamed, longest, longest, **options)
+            prepared = fovea.prepare(self.k, self.v, **self.options)
+            yield from fovea.attend(teamed, prepared, shares_gpu=True)
 
     def sinks(self) -> Iterator[Tensor]:
         """A leading key with a small value, before and after a window has ended."""

@@ -64,6 +64,9 @@ struct Options {
   /// Only for `plan_backward`: sum in a fixed order, so that equal inputs give equal bits. The
   /// forward pass and the CPU always do.
   bool deterministic = false;
+  /// Another stream's kernel, such as a transfer, holds some of the GPU's multiprocessors. Hopper
+  /// then deals its tiles to the others. It changes only the speed.
+  bool shares_gpu = false;
 };
 
 /// Throws ValueError unless `recipe` is one that fovea has. Returns it with `k_block` filled in.

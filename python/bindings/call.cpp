@@ -158,6 +158,7 @@ constexpr auto kOptions = std::to_array<Field>({
     {"grid", [](Call& c, V v) { c.options.grid = v.counts<Grid, 3>(); }},
     {"backend", [](Call& c, V v) { c.options.backend = kBackends.parse(v.text()); }},
     {"deterministic", [](Call& c, V v) { c.options.deterministic = v.as<bool>(); }},
+    {"shares_gpu", [](Call& c, V v) { c.options.shares_gpu = v.as<bool>(); }},
     {"max_q_len", [](Call& c, V v) { requests(c).max_q_len = v.as<std::int64_t>(); }},
     {"max_kv_len", [](Call& c, V v) { requests(c).max_kv_len = v.as<std::int64_t>(); }},
     {"total_kv_len", [](Call& c, V v) { pages(c).total_kv_len = v.as<std::int64_t>(); }},

@@ -64,6 +64,7 @@ _OPTIONS: dict[str, Callable[[str, object], object]] = {
     "grid": lambda name, value: to_ints(name, value, "frames", "rows", "columns"),
     "backend": to_str,
     "deterministic": to_bool,
+    "shares_gpu": to_bool,
     "max_q_len": to_int,
     "max_kv_len": to_int,
     "total_kv_len": to_int,

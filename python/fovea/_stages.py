@@ -133,15 +133,17 @@ def attend(
     window: tuple[int, int] | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
+    shares_gpu: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Attends to prepared keys and values. Returns the fp32 output and its LSE, ready for `merge`.
 
     The arguments are those of `attention`. `mask` applies on top of the one given to `prepare`,
     and needs values that were not smoothed: exact, or `Sage(smooth=False)`. `softcap` needs keys
-    that were not. Give `sinks` to only one of the parts that are merged.
+    that were not. Give `sinks` to only one of the parts that are merged. Set `shares_gpu` if
+    another stream's kernel, such as a transfer, runs meanwhile. It changes only the speed.
     """
     call = describe(
-        {"q": q, "layout": layout, "causal": causal},
+        {"q": q, "layout": layout, "causal": causal, "shares_gpu": shares_gpu},
         scale=scale, mask=mask, window=window, softcap=softcap, sinks=sinks,
     )  # fmt: skip
     check_type("prepared", prepared, PreparedKV)

@@ -78,6 +78,8 @@ struct Problem {
   bool fp8_output = false;
   /// A backward pass must sum in a fixed order.
   bool deterministic = false;
+  /// See `Options::shares_gpu`.
+  bool shares_gpu = false;
 };
 
 constexpr bool is_sparse(const Problem& problem) {

@@ -113,6 +113,7 @@ Scratch::Scratch(const detail::Problem& problem, void* buffer, const Division& d
             .head_stride = size.heads > 1 ? head : 0,
             .query_stride = size.tokens > 1 ? size.head_dim : 0};
   }
+  if (problem.shares_gpu) census = carver.take<Census>(1);
   bytes = carver.size();
 }
 

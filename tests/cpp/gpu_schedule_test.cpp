@@ -23,7 +23,7 @@ GpuLaunch launch_of(int seed) {
 }
 
 TEST(GpuSchedule, GivesEveryRowToExactlyOneThreadBlock) {
-  int clustered = 0, paired = 0, shared_last = 0, packed = 0, split = 0;
+  int clustered = 0, paired = 0, shared_last = 0, packed = 0, split = 0, counted = 0;
   for (int seed = 0; seed < kSeeds; ++seed) {
     SCOPED_TRACE(seed);
     const GpuLaunch launch = launch_of(seed);
@@ -60,8 +60,9 @@ TEST(GpuSchedule, GivesEveryRowToExactlyOneThreadBlock) {
     shared_last += launch.schedule.last_sharers > 1;
     packed += launch.problem.sequences.ragged();
     split += division.splits > 1;
+    counted += launch.schedule.census != nullptr;
   }
-  for (const int met : {clustered, paired, shared_last, packed, split}) EXPECT_GE(met, 20);
+  for (const int met : {clustered, paired, shared_last, packed, split, counted}) EXPECT_GE(met, 20);
 }
 
 // Each waits for the other before every load, so a difference would hang the GPU.
@@ -95,10 +96,29 @@ TEST(GpuSchedule, HasAWaveOfThreadBlocksForEachRoundOfALongCall) {
     ASSERT_GT(problem.kv.tokens, 100);
     ++in_waves;
     for (int block = 0; block < schedule.clusters * schedule.cluster_size; ++block) {
-      ASSERT_FALSE(schedule.has_tile(block, schedule.waves)) << seed;
+      ASSERT_FALSE(schedule.has_tile(schedule.tile_number(block, schedule.waves))) << seed;
     }
   }
   EXPECT_GE(in_waves, 100);
+}
+
+TEST(GpuSchedule, SharesTheLastRoundAmongTheSeatsThatWereCounted) {
+  const detail::Problem problem{
+      .kv = {.tokens = 100, .heads = 3}, .q = {1, 43 * 6 * kBlock, 3}, .shares_gpu = true};
+  cuda::Census census{};
+  const cuda::Schedule schedule = cuda::sm90::persistent_schedule(
+      problem, {.tile_rows = 3 * kBlock}, {},
+      cuda::sm90::tiling_of({Numbers::kBf16, 128, Variant::kPlain}), 132, &census);
+  ASSERT_EQ(schedule.tiles, 129);
+  // Seats; the clusters that take a whole tile; and how many share each of the other tiles.
+  for (const auto& [seats, whole, sharers] :
+       {std::tuple(132, 129, 1), std::tuple(116, 116, 3), std::tuple(104, 104, 2)}) {
+    for (int block = 0; block < 132 * schedule.waves; ++block) {
+      const cuda::Share share = schedule.counted_share(block, seats, 3);
+      ASSERT_EQ(schedule.has_tile(share.number), block / 2 < whole + (129 - whole) * sharers);
+      ASSERT_EQ(share.parts, block / 2 < whole ? 2 : 2 * sharers) << seats << " " << block;
+    }
+  }
 }
 
 TEST(GpuSchedule, GivesEachRowOfASharedTileToOneWarp) {
@@ -116,7 +136,7 @@ TEST(GpuSchedule, GivesEachRowOfASharedTileToOneWarp) {
     for (int block = 0; block < schedule.tiles; ++block) {
       for (int row = 0; row < warps * cuda::kWarpRows; ++row) {
         const Tile own =
-            cuda::as_seen_by(schedule.tile(block, 0), division.tile_heads, row / cuda::kWarpRows);
+            cuda::as_seen_by(schedule.tile(block), division.tile_heads, row / cuda::kWarpRows);
         ASSERT_EQ(own.kv_head, own.head / group) << seed;
         if (row < own.rows) ++counts.at(own.head * queries + own.first_row + row);
       }

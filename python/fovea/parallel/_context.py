@@ -104,6 +104,7 @@ class Stage:
         core = self.schedule.core
         spans = [core.kv_spans[member] for member in core.kv_sources]
         steps = [for_keys(call, [span], keys, sinks=i == 0) for i, span in enumerate(spans)]
+        steps[:-1] = [step.replace(shares_gpu=True) for step in steps[:-1]]
         if core.prepared:
             headers = ring_headers(self.schedule, k, call)
             sizes = [_launch.read_header(header).nbytes for header in headers]

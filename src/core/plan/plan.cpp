@@ -136,6 +136,7 @@ Problem check_call(const Call& call, const Options& options) {
   check_value_size(inputs);
   if (inputs.mask) check_mask(*inputs.mask, q, kv.tokens, place);
   apply_recipe(options.quant, kv);
+  problem.shares_gpu = options.shares_gpu;
   plan_modifiers(problem, inputs, options);
   if (const Pages* pages = pages_of(inputs)) fold_scales(*pages, problem);
   // Smoothing shifts a row's scores, which the softmax ignores but tanh does not.
@@ -320,6 +321,7 @@ Plan plan_attend(const KvFormat& format, const Inputs& inputs, const Options& op
   const bool dense_mask = has_mask(inputs);
   Problem problem{
       .kv = format, .q = q, .dense_mask = dense_mask, .mask_axes = axes_of(inputs.mask)};
+  problem.shares_gpu = options.shares_gpu;
   plan_modifiers(problem, inputs, options);
   // See `kPaddingBias`.
   if (format.quantized && format.key_mask == KeyMask::kAdditive &&

@@ -205,6 +205,11 @@ __global__ void __launch_bounds__(threads_of(Format::Source::kTiling), 1)
   const int address = uniform(static_cast<int>(shared_address(memory)));
   auto& shared = *static_cast<SharedMemory<Format>*>(__cvta_shared_to_generic(address));
   if (threadIdx.x == 0) shared.init();
+  if constexpr (kTiling.clusters) {
+    if (threadIdx.x == kWarp && p.schedule.census != nullptr) {
+      shared.counted[0] = take_seat(p.schedule, kGroups);
+    }
+  }
   if (Cluster<kTiling>::exists()) {
     sync_cluster();
   } else {

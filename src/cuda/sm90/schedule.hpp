@@ -8,7 +8,7 @@ namespace fovea::cuda::sm90 {
 
 inline Schedule persistent_schedule(const detail::Problem& problem, Division division,
                                     const Requests& requests, const Tiling& tiling,
-                                    int multiprocessors) {
+                                    int multiprocessors, Census* census = nullptr) {
   // With fewer, a head's partial tile would cost more than a cluster saves.
   constexpr std::int64_t kLeastClusterQueries = 4096;
   // Thread blocks that share a tile's rows must all walk the same keys.
@@ -33,9 +33,13 @@ inline Schedule persistent_schedule(const detail::Problem& problem, Division div
   constexpr int kMostWaves = 65535;
   const int rounds = ceil_div(tiles, std::max(schedule.clusters, 1));
   if (!tiling.routed && !schedule.paired && !problem.sequences.ragged() &&
-      problem.window == Window{} && problem.kv.tokens >= kLeastKeysToLeave &&
-      rounds <= kMostWaves) {
+      problem.window == Window{} &&
+      (problem.shares_gpu || problem.kv.tokens >= kLeastKeysToLeave) && rounds < kMostWaves) {
     schedule.waves = std::max(rounds, 1);
+    if (problem.shares_gpu && shares && rounds > 1) {
+      schedule.census = census;
+      ++schedule.waves;  // For the last round's sharers, however many those turn out to be.
+    }
   }
   return schedule;
 }

@@ -224,11 +224,13 @@ def _staged(draw):
     draw.note({"mask": mask, "cuts": cuts})
     (layout, inputs), rows = draw.placed(q, k, v), draw.rows(q, k)
     given = {"quant": draw.quant, "backend": draw.backend, "layout": layout}
+    shares_gpu = draw.pick("shares_gpu", False, True)
 
     def attend(start, stop):
         part = [x.narrow(layout.index("N") + 1, start, stop - start) for x in inputs[1:]]
         own_mask = None if mask is None else mask[..., start:stop]
-        return fovea.attend(inputs[0], fovea.prepare(*part, mask=own_mask, **given), layout=layout)
+        prepared = fovea.prepare(*part, mask=own_mask, **given)
+        return fovea.attend(inputs[0], prepared, layout=layout, shares_gpu=shares_gpu)
 
     def call():
         outs, lses = zip(*map(attend, [0, *cuts], [*cuts, keys]), strict=True)
