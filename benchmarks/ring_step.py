@@ -37,6 +37,7 @@ extern "C" __global__ void hold(int* places) {{
 
 def time_beside(call: Callable[[], object], hold: Callable[..., None]) -> float:
     places, other = torch.zeros(HELD, dtype=torch.int32, device=DEVICE), torch.cuda.Stream()
+    call()  # Loading a kernel would wait for the other stream.
     torch.cuda.synchronize()
     hold(grid=(HELD, 1, 1), block=(640, 1, 1), args=[places], stream=other)
     time.sleep(0.005)

@@ -86,7 +86,7 @@ class Calls:
         return torch.tensor(values, dtype=torch.int32).to(self.device)
 
     def dense(self) -> Iterator[Tensor]:
-        """Modifiers and a key mask; keys enough to be split; several rounds of tiles; teams."""
+        """Modifiers and a key mask; keys enough to be split; rounds of tiles; teams; a tail."""
         options: dict[str, Any] = {**self.options, "return_lse": True}
         sinks, mask = torch.zeros(2).to(self.device), self.keep(2, 1, 1, _TOKENS)
         yield from fovea.attention(
@@ -101,8 +101,8 @@ class Calls:
         if self.device.type == "cuda" and options["backend"] == "sm90":
             longest = self.noise(2, _WAVE_KEYS, 1)
             yield from fovea.attention(teamed, longest, longest, **options)
-            prepared = fovea.prepare(self.k, self.v, **self.options)
-            yield from fovea.attend(teamed, prepared, shares_gpu=True)
+            prepared = fovea.prepare(long, long, **self.options)
+            yield from fovea.attend(self.noise(2, _TEAM_QUERIES, 6), prepared, shares_gpu=True)
 
     def sinks(self) -> Iterator[Tensor]:
         """A leading key with a small value, before and after a window has ended."""

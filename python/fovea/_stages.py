@@ -140,7 +140,7 @@ def attend(
     The arguments are those of `attention`. `mask` applies on top of the one given to `prepare`,
     and needs values that were not smoothed: exact, or `Sage(smooth=False)`. `softcap` needs keys
     that were not. Give `sinks` to only one of the parts that are merged. Set `shares_gpu` if
-    another stream's kernel, such as a transfer, runs meanwhile. It changes only the speed.
+    another stream's kernel, such as a transfer, runs meanwhile.
     """
     call = describe(
         {"q": q, "layout": layout, "causal": causal, "shares_gpu": shares_gpu},

@@ -33,10 +33,19 @@ bool uses_fp8(const KvFormat& format) {
   return format.quantized && (format.qk == QkFormat::kFp8 || format.pv == PvFormat::kFp8);
 }
 
+/// The division of a call's only launch, or else of its tail.
+Division last_launch(const detail::Problem& problem, const Family& family, int splits,
+                     int multiprocessors) {
+  Division whole = family.divide(problem);
+  whole.splits = splits;
+  if (!family.takes_tails) return whole;
+  return choose_tail(problem, whole, multiprocessors * family.residents).value_or(whole);
+}
+
 /// Merges the splits' results into the caller's, which also rounds them to its type.
 void merge_splits(const detail::Problem& problem, const Division& division, detail::Result part,
                   const detail::Result& merged, cudaStream_t stream) {
-  const detail::Shape shape = stored_queries(problem);
+  const detail::Shape shape = with_tokens(stored_queries(problem), division.rows(problem));
   std::vector<detail::Result> parts;
   parts.reserve(division.splits);
   for (int split = 0; split < division.splits; ++split) {
@@ -67,8 +76,7 @@ void attend_in_order(const Task& task, const Family& family, int multiprocessors
                      cudaStream_t stream) {
   const detail::Problem& problem = task.problem;
   const detail::AttendArgs& given = task.args;
-  Division division = family.divide(problem);
-  division.splits = task.kernel.token;
+  const Division division = last_launch(problem, family, task.kernel.token, multiprocessors);
   // One description of the buffer serves writing and reading; this stage only reads.
   PreparedKv kv(problem.kv, problem.sequences, const_cast<void*>(given.prepared));
   const Scratch scratch(problem, given.scratch, division);
@@ -94,16 +102,19 @@ void attend_in_order(const Task& task, const Family& family, int multiprocessors
       args.k_map = args.v_map = {.offsets = {kv.shelf.firsts, 1}};
     }
   }
-  if (division.tiles(problem) > 0) {
+  const auto launch = [&](const Division& part, const detail::Result& result) {
+    args.result = result;
     family.attend({.problem = problem,
                    .args = args,
                    .kv = kv,
                    .scratch = scratch,
-                   .division = division,
+                   .division = part,
                    .multiprocessors = multiprocessors,
                    .stream = stream,
                    .visited = task.sparse.routes});
-  }
+  };
+  if (division.rows_after > 0) launch(ahead_of(problem, division), given.result);
+  if (division.tiles(problem) > 0) launch(division, merges ? scratch.partial : given.result);
   if (merges) merge_splits(problem, division, scratch.partial, given.result, stream);
 }
 
@@ -142,12 +153,13 @@ class GpuEngine final : public detail::Engine {
       return choice;
     }
     detail::KernelChoice choice = describe(problem);
-    Division division = family_.divide(problem);
-    division.splits = choose_splits(problem, division, multiprocessors_ * family_.residents);
+    choice.token =
+        choose_splits(problem, family_.divide(problem), multiprocessors_ * family_.residents);
+    const Division division = last_launch(problem, family_, choice.token, multiprocessors_);
     if (division.splits > 1) {
-      choice.reason += " The keys are split " + std::to_string(division.splits) + " ways.";
+      choice.reason += " The keys are split " + std::to_string(division.splits) + " ways";
+      choice.reason += division.rows_after > 0 ? " for the first queries." : ".";
     }
-    choice.token = division.splits;
     choice.prepared_bytes = PreparedKv(problem.kv, problem.sequences, nullptr).bytes;
     choice.scratch_bytes = Scratch(problem, nullptr, division).bytes;
     return choice;

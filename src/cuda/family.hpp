@@ -58,6 +58,8 @@ struct Family {
   /// Whether an E4M3 cache takes the fp16 kernel even beside bf16 queries, which that kernel then
   /// scales into fp16. Widening to bf16 takes four times the instructions.
   bool widens_to_fp16 = false;
+  /// Whether its launches can overlap, as `choose_tail` needs.
+  bool takes_tails = false;
   /// See `Kernel::desktop`.
   bool desktop = false;
   /// The family has a kernel for each padded head size up to this one. 0 declines the variant.

@@ -92,7 +92,7 @@ Scratch::Scratch(const detail::Problem& problem, void* buffer, const Division& d
     q = carver.aligned_copy(rows, problem.kv.dtype);
   }
   if (division.splits > 1 || problem.fp8_output) {
-    rows.tokens *= division.splits;
+    rows.tokens = division.rows(problem) * division.splits;
     partial = {.out = carver.aligned_copy(rows, DType::kFloat32),
                .lse = {.data = carver.take<float>(rows.batch * rows.heads * rows.tokens),
                        .batch_stride = rows.heads * rows.tokens,
@@ -113,7 +113,6 @@ Scratch::Scratch(const detail::Problem& problem, void* buffer, const Division& d
             .head_stride = size.heads > 1 ? head : 0,
             .query_stride = size.tokens > 1 ? size.head_dim : 0};
   }
-  if (problem.shares_gpu) census = carver.take<Census>(1);
   bytes = carver.size();
 }
 

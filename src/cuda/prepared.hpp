@@ -253,12 +253,6 @@ constexpr detail::Shape mask_words(const detail::Problem& problem) {
           .head_dim = detail::ceil_div<std::int64_t>(problem.kv.tokens, 32L * kBlock)};
 }
 
-/// How many of a launch's thread blocks run at once. Both start at zero.
-struct Census {
-  /// Those of the first wave, as they start; and that count when the first of them ended.
-  unsigned started, seats;
-};
-
 /// The parts of attend's scratch buffer.
 struct Scratch {
   /// The division counts only for packed requests and split keys.
@@ -274,8 +268,6 @@ struct Scratch {
   detail::View q;
   Requests requests;
   MaskBlocks mask;
-  /// Null unless the call shares the GPU.
-  Census* census = nullptr;
   /// fp32 results, one split's tokens after another's, if the loop does not write the caller's.
   detail::Result partial;
   std::size_t bytes = 0;

@@ -67,7 +67,7 @@ struct GpuLaunch {
                                   .splits = splits && dice.one_in(3) ? dice.between(2, 7) : 1};
     const cuda::Requests requests = list_requests(division);
     schedule = hopper ? cuda::sm90::persistent_schedule(problem, division, requests, sm90,
-                                                        dice.among({2, 7, 16, 78, 114, 132}), &census_)
+                                                        dice.among({2, 7, 16, 78, 114, 132}))
                       : cuda::schedule_of(problem, division, requests);
 
     work.resize(schedule.clusters * schedule.cluster_size);
@@ -81,22 +81,12 @@ struct GpuLaunch {
       }
       return;
     }
-    const int wave = static_cast<int>(work.size());
-    census_.seats = wave == 0 || dice.one_in(3) ? wave : dice.between(1, wave);
-    for (int block = 0; block < wave; ++block) {
-      // Only Hopper's thread blocks stay for more rounds, unless those have waves of their own.
-      for (int round = 0; hopper || round == 0; ++round) {
-        if (schedule.waves > 1 && round == schedule.waves) break;
-        cuda::Share share = schedule.share(block, round);
-        if (schedule.census != nullptr) {
-          const int number = round * wave + block;
-          const unsigned seats = schedule.needs_seats(number) ? census_.seats : wave;
-          share = schedule.counted_share(number, seats, sm90.groups);
-        }
-        if (!schedule.has_tile(share.number)) break;
-        const cuda::Tile tile = schedule.tile(share.number);
+    for (unsigned block = 0; block < work.size(); ++block) {
+      // Only Hopper's thread blocks stay for more rounds.
+      for (int round = 0; (hopper || round == 0) && schedule.has_tile(block, round); ++round) {
+        const cuda::Tile tile = schedule.tile(block, round);
         work[block].push_back({tile, tile});
-        if (hopper && sm90.clusters) share.keep_own_rows(work[block].back().own);
+        if (hopper && sm90.clusters) schedule.keep_own_rows(block, round, work[block].back().own);
       }
     }
   }
@@ -110,7 +100,6 @@ struct GpuLaunch {
                  .heads = kv_heads * dice.between(1, std::min(most_heads, 3))};
     problem.kv.heads = kv_heads;
     problem.causal = dice.one_in(4);
-    problem.shares_gpu = dice.one_in(2);
     queries.assign(batch, static_cast<int>(problem.q.tokens));
     if (routed) return;
     if (dice.one_in(4)) problem.window.left = dice.tokens(400) - 1;
@@ -140,7 +129,6 @@ struct GpuLaunch {
 
   std::vector<cuda::Request> requests_;
   std::vector<int> owners_;
-  cuda::Census census_{};
 };
 
 }  // namespace fovea::test

@@ -23,7 +23,7 @@ GpuLaunch launch_of(int seed) {
 }
 
 TEST(GpuSchedule, GivesEveryRowToExactlyOneThreadBlock) {
-  int clustered = 0, paired = 0, shared_last = 0, packed = 0, split = 0, counted = 0;
+  int clustered = 0, paired = 0, shared_last = 0, packed = 0, split = 0;
   for (int seed = 0; seed < kSeeds; ++seed) {
     SCOPED_TRACE(seed);
     const GpuLaunch launch = launch_of(seed);
@@ -60,9 +60,8 @@ TEST(GpuSchedule, GivesEveryRowToExactlyOneThreadBlock) {
     shared_last += launch.schedule.last_sharers > 1;
     packed += launch.problem.sequences.ragged();
     split += division.splits > 1;
-    counted += launch.schedule.census != nullptr;
   }
-  for (const int met : {clustered, paired, shared_last, packed, split, counted}) EXPECT_GE(met, 20);
+  for (const int met : {clustered, paired, shared_last, packed, split}) EXPECT_GE(met, 20);
 }
 
 // Each waits for the other before every load, so a difference would hang the GPU.
@@ -96,29 +95,50 @@ TEST(GpuSchedule, HasAWaveOfThreadBlocksForEachRoundOfALongCall) {
     ASSERT_GT(problem.kv.tokens, 100);
     ++in_waves;
     for (int block = 0; block < schedule.clusters * schedule.cluster_size; ++block) {
-      ASSERT_FALSE(schedule.has_tile(schedule.tile_number(block, schedule.waves))) << seed;
+      ASSERT_FALSE(schedule.has_tile(block, schedule.waves)) << seed;
     }
   }
   EXPECT_GE(in_waves, 100);
 }
 
-TEST(GpuSchedule, SharesTheLastRoundAmongTheSeatsThatWereCounted) {
-  const detail::Problem problem{
-      .kv = {.tokens = 100, .heads = 3}, .q = {1, 43 * 6 * kBlock, 3}, .shares_gpu = true};
-  cuda::Census census{};
-  const cuda::Schedule schedule = cuda::sm90::persistent_schedule(
-      problem, {.tile_rows = 3 * kBlock}, {},
-      cuda::sm90::tiling_of({Numbers::kBf16, 128, Variant::kPlain}), 132, &census);
-  ASSERT_EQ(schedule.tiles, 129);
-  // Seats; the clusters that take a whole tile; and how many share each of the other tiles.
-  for (const auto& [seats, whole, sharers] :
-       {std::tuple(132, 129, 1), std::tuple(116, 116, 3), std::tuple(104, 104, 2)}) {
-    for (int block = 0; block < 132 * schedule.waves; ++block) {
-      const cuda::Share share = schedule.counted_share(block, seats, 3);
-      ASSERT_EQ(schedule.has_tile(share.number), block / 2 < whole + (129 - whole) * sharers);
-      ASSERT_EQ(share.parts, block / 2 < whole ? 2 : 2 * sharers) << seats << " " << block;
+TEST(GpuSchedule, GivesEveryRowToTheTailOrToTheLaunchAheadOfIt) {
+  int tails = 0;
+  for (int seed = 0; seed < 4 * kSeeds; ++seed) {
+    SCOPED_TRACE(seed);
+    Dice dice(seed);
+    const detail::Problem problem{
+        .kv = {.tokens = dice.tokens(20000), .heads = 1},
+        .q = {dice.between(1, 2), dice.tokens(9000), dice.between(1, dice.among({4, 40}))},
+        .shares_gpu = true};
+    const auto tiling = cuda::sm90::tiling_of({Numbers::kBf16, dice.among({128, 256})});
+    const int seats = dice.among({16, 78, 114, 132});
+    const cuda::Division whole{.tile_rows = tiling.groups * kBlock, .slices = dice.between(1, 2)};
+    const auto tail = cuda::choose_tail(problem, whole, seats);
+    if (!tail) continue;
+    ++tails;
+    const cuda::Division ahead = cuda::ahead_of(problem, *tail);
+    ASSERT_GE(problem.kv.tokens / tail->splits, 1024);
+    ASSERT_LE(ahead.tiles(problem), detail::ceil_div<std::int64_t>(whole.tiles(problem), seats) *
+                                        (seats - seats * 3 / 16));
+    // [batch][head][query]: the slices and splits that it was computed in.
+    std::vector<int> counts(problem.q.batch * problem.q.heads * problem.q.tokens);
+    for (const cuda::Division& part : {ahead, *tail}) {
+      const auto schedule = cuda::sm90::persistent_schedule(problem, part, {}, tiling, seats);
+      for (int block = 0; block < schedule.clusters * schedule.cluster_size; ++block) {
+        for (int round = 0; round < schedule.waves && schedule.has_tile(block, round); ++round) {
+          Tile tile = schedule.tile(block, round);
+          schedule.keep_own_rows(block, round, tile);
+          const auto first = (tile.batch * problem.q.heads + tile.head) * problem.q.tokens;
+          for (int row = 0; row < tile.rows; ++row) ++counts.at(first + tile.first_row + row);
+        }
+      }
+    }
+    for (std::size_t i = 0; i < counts.size(); ++i) {
+      const bool in_tail = i % problem.q.tokens < tail->rows(problem);
+      ASSERT_EQ(counts[i], whole.slices * (in_tail ? tail->splits : 1)) << i;
     }
   }
+  EXPECT_GE(tails, 200);
 }
 
 TEST(GpuSchedule, GivesEachRowOfASharedTileToOneWarp) {
@@ -136,7 +156,7 @@ TEST(GpuSchedule, GivesEachRowOfASharedTileToOneWarp) {
     for (int block = 0; block < schedule.tiles; ++block) {
       for (int row = 0; row < warps * cuda::kWarpRows; ++row) {
         const Tile own =
-            cuda::as_seen_by(schedule.tile(block), division.tile_heads, row / cuda::kWarpRows);
+            cuda::as_seen_by(schedule.tile(block, 0), division.tile_heads, row / cuda::kWarpRows);
         ASSERT_EQ(own.kv_head, own.head / group) << seed;
         if (row < own.rows) ++counts.at(own.head * queries + own.first_row + row);
       }
@@ -144,6 +164,20 @@ TEST(GpuSchedule, GivesEachRowOfASharedTileToOneWarp) {
     ASSERT_EQ(std::ranges::count(counts, 1), std::ssize(counts)) << seed;
   }
   EXPECT_GE(shared, 500);
+}
+
+TEST(GpuSchedule, SplitsALongPagedRequestButNotALooseBound) {
+  const auto splits = [](std::int64_t requests, std::int64_t queries, std::int64_t total) {
+    const detail::Problem problem{.kv = {.tokens = 4096, .heads = 1},
+                                  .q = {requests, queries, 1},
+                                  .sequences = {.kind = detail::Sequences::Kind::kPaged,
+                                                .query_tokens = requests * queries,
+                                                .key_tokens = total}};
+    return cuda::choose_splits(problem, {.tile_rows = 2 * kBlock}, 1000);
+  };
+  EXPECT_EQ(splits(64, 64, 64 * 4096), 4);
+  EXPECT_EQ(splits(64, 1, 4096 + 63), 4);
+  EXPECT_EQ(splits(64, 64, 64 * 64), 1);
 }
 
 detail::Problem masked_problem(int head_dim) {

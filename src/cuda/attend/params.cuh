@@ -29,7 +29,7 @@ inline StoreParams store_params(const LoopInput& in) {
           .vectorized = detail::element_bytes(out.dtype) == 2 && is_vectorized(out, head_dim, 8),
           .scale = {in.problem.out_scale, in.args.out_factor},
           .sinks = in.args.sinks,
-          .split_tokens = static_cast<int>(stored_queries(in.problem).tokens),
+          .split_tokens = static_cast<int>(in.division.rows(in.problem)),
           .order = in.scratch.order,
           .gates = {.gates = gates,
                     .vectorized = is_vectorized(gates.coarse_gate, head_dim, 8) &&
@@ -52,22 +52,30 @@ template <Variant V>
 using ModifierOf = Switch<V, Case<Variant::kPlain, Unmodified>, Case<Variant::kGeneral, General>,
                           Case<Variant::kSkip, SkipVote>, Case<Variant::kRouted, Unmodified>>;
 
-/// Launches the schedule's clusters.
+/// Launches the schedule's clusters. A tail need not wait for the end of the launch ahead of it.
 template <class P>
 void launch_loop_kernel(void (*kernel)(P), int threads, int shared_bytes, cudaStream_t stream,
                         const P& params) {
   const auto cluster_size = static_cast<unsigned>(params.schedule.cluster_size);
   if (params.schedule.clusters == 0) return;
   reserve_shared_memory(reinterpret_cast<const void*>(kernel), shared_bytes);
-  cudaLaunchAttribute cluster{.id = cudaLaunchAttributeClusterDimension};
-  cluster.val.clusterDim = {cluster_size, 1, 1};
+  std::array<cudaLaunchAttribute, 2> attributes{};
+  unsigned count = 0;
+  if (cluster_size > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {cluster_size, 1, 1};
+  }
+  if (params.schedule.division.rows_after > 0) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
   const cudaLaunchConfig_t config{
       .gridDim = dim3(params.schedule.clusters * cluster_size, params.schedule.waves),
       .blockDim = threads,
       .dynamicSmemBytes = static_cast<std::size_t>(shared_bytes),
       .stream = stream,
-      .attrs = &cluster,
-      .numAttrs = cluster_size > 1 ? 1U : 0U};
+      .attrs = attributes.data(),
+      .numAttrs = count};
   check(cudaLaunchKernelEx(&config, kernel, params), "launching a kernel");
 }
 

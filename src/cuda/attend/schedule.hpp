@@ -5,19 +5,6 @@
 
 namespace fovea::cuda {
 
-/// A thread block's work in one round: one of some equal parts of a tile's rows.
-struct Share {
-  unsigned number, part, parts;
-
-  /// It may leave no rows.
-  FOVEA_INLINE void keep_own_rows(Tile& tile) const {
-    const auto size = static_cast<int>(ceil_div<unsigned>(tile.rows, parts * kBlock) * kBlock);
-    const int before = static_cast<int>(part) * size;
-    tile.first_row += before;
-    tile.rows = min(tile.rows - before, size);
-  }
-};
-
 /// Deals the tiles out to the thread blocks, in as many rounds as it takes.
 struct Schedule {
   int queries, heads, heads_per_kv;
@@ -38,8 +25,6 @@ struct Schedule {
   int first_shared = tiles, last_sharers = 1;
   /// If more than 1, the grid has a row of thread blocks for each round, and each takes one tile.
   int waves = 1;
-  /// If not null, the waves share their last round among the seats that they count here.
-  Census* census = nullptr;
 
   /// The tile of thread block `block` in a round. Unpaired, odd rounds are dealt backwards.
   [[nodiscard]] FOVEA_INLINE unsigned tile_number(unsigned block, int round) const {
@@ -50,29 +35,17 @@ struct Schedule {
     return round * clusters + (odd == 0 ? cluster : clusters - 1 - cluster);
   }
 
-  [[nodiscard]] FOVEA_INLINE Share share(unsigned block, int round) const {
-    const unsigned parts = cluster_size * (round * clusters >= first_shared ? last_sharers : 1);
-    return {tile_number(block, round), block % parts, parts};
+  /// Cuts a round's tile down to the thread block's share, which may have no rows.
+  FOVEA_INLINE void keep_own_rows(unsigned block, int round, Tile& tile) const {
+    const unsigned shares = cluster_size * (round * clusters >= first_shared ? last_sharers : 1);
+    const auto size = static_cast<int>(ceil_div<unsigned>(tile.rows, shares * kBlock) * kBlock);
+    const int before = static_cast<int>(block % shares) * size;
+    tile.first_row += before;
+    tile.rows = min(tile.rows - before, size);
   }
 
-  /// Whether `counted_share` depends on the seats. It never does while they are being counted.
-  [[nodiscard]] FOVEA_INLINE bool needs_seats(unsigned block) const {
-    const int cluster = static_cast<int>(block >> (cluster_size - 1));
-    return cluster >= max(clusters, tiles - clusters);
-  }
-
-  /// The share of the `block`th thread block of all waves, if `seats` of them run at once.
-  [[nodiscard]] FOVEA_INLINE Share counted_share(unsigned block, unsigned seats, int groups) const {
-    const int running = max(static_cast<int>(seats) >> (cluster_size - 1), 1);
-    const int first = max(tiles - tiles % running, clusters);
-    const unsigned whole = first * cluster_size;
-    unsigned parts = cluster_size;
-    if (block < whole) return {block / parts, block % parts, parts};
-    parts *= min(running / max(tiles - first, 1), groups);
-    return {first + (block - whole) / parts, (block - whole) % parts, parts};
-  }
-
-  [[nodiscard]] FOVEA_INLINE bool has_tile(unsigned number) const {
+  [[nodiscard]] FOVEA_INLINE bool has_tile(unsigned block, int round) const {
+    const unsigned number = tile_number(block, round);
     return number < tiles &&
            (!requests.exist() || requests.owners[number / siblings] != Requests::kNoOwner);
   }
@@ -81,7 +54,8 @@ struct Schedule {
   /// Only the first rows may leave whole blocks of a tile empty: they see the fewest causal keys.
   /// A kernel whose tiles never have several heads saves time by saying so.
   template <bool Shared = true>
-  [[nodiscard]] FOVEA_INLINE Tile tile(unsigned number) const {
+  [[nodiscard]] FOVEA_INLINE Tile tile(unsigned block, int round) const {
+    unsigned number = tile_number(block, round);
     const unsigned position = number / siblings;
     const int batch =
         requests.exist() ? requests.owners[position] : static_cast<int>(position / row_tiles);
@@ -100,7 +74,7 @@ struct Schedule {
     const bool shared = Shared && division.tile_heads > 1;
     if (shared) number *= division.tile_heads;
     const int end = (shared ? detail::round_up(request.queries, kWarpRows)
-                            : detail::round_up(request.queries, kBlock)) -
+                            : detail::round_up(request.queries, kBlock) - division.rows_after) -
                     from_end * division.tile_rows;
     const int first_row = max(end - division.tile_rows, 0);
     return {.batch = batch,
@@ -137,11 +111,12 @@ inline Schedule schedule_of(const detail::Problem& problem, const Division& divi
                             const Requests& requests) {
   const int queries = static_cast<int>(problem.q.tokens);
   const int heads = static_cast<int>(problem.q.heads);
+  const int own = queries - division.rows_before - division.rows_after;
   return {.queries = queries,
           .heads = heads,
           .heads_per_kv = static_cast<int>(heads / problem.kv.heads),
           .division = division,
-          .row_tiles = ceil_div(queries, division.tile_rows),
+          .row_tiles = ceil_div(own, division.tile_rows),
           .siblings = heads / division.tile_heads * division.slices * division.splits,
           .tiles = static_cast<int>(division.tiles(problem)),
           .requests = requests};

@@ -67,6 +67,12 @@ FOVEA_INLINE void sync_cluster() {
   asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
 }
 
+/// The stream's next launch may start once every thread block has said this, if it asks to.
+FOVEA_INLINE void admit_next_launch() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+/// In a launch that asked to start early, waits for the end of the one before.
+FOVEA_INLINE void await_previous_launch() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
 /// Orders this thread's ordinary shared-memory accesses before those of TMA and wgmma.
 FOVEA_INLINE void fence_async() { ptx::fence_proxy_async(ptx::space_shared); }
 

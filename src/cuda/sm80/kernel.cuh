@@ -88,10 +88,10 @@ FOVEA_INLINE void attend_tile(const typename Source::P& p, SharedMemory<Source>&
                               std::integer_sequence<int, Part...> /*parts*/) {
   constexpr int kParts = sizeof...(Part);
   static_assert(kParts == 1 || std::is_same_v<Modifier, Unmodified>);
-  const unsigned number = p.schedule.tile_number(blockIdx.x, 0);
-  if (!p.schedule.has_tile(number)) return;
+  if (!p.schedule.has_tile(blockIdx.x, 0)) return;
   constexpr bool kGathers = Source::kTiling.gathers;
-  if (threadIdx.x == 0) shared.tile = Source::place(p, p.schedule.template tile<kGathers>(number));
+  if (threadIdx.x == 0)
+    shared.tile = Source::place(p, p.schedule.template tile<kGathers>(blockIdx.x, 0));
   __syncthreads();
   const auto& tile = shared.tile;
   const auto await = [&](std::uint8_t* landing) {

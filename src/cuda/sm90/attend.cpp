@@ -23,6 +23,7 @@ Family family() {
           .residents = 1,
           .byte_weights = true,
           .widens_to_fp16 = true,
+          .takes_tails = true,
           .widest_head = widest_head,
           .tile_rows = [](Kernel kernel) { return tiling_of(kernel).groups * kBlock; },
           .shared_step_blocks = [](Kernel kernel) { return tiling_of(kernel).blocks; },

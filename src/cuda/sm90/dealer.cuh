@@ -26,15 +26,8 @@ FOVEA_INLINE void deal_tiles(const typename Source::P& p, SharedMemory<Format>& 
   }
 }
 
-/// What the thread block has of a dense tile, in its `round`th round.
-template <NumberFormat Format>
-FOVEA_INLINE Share own_share(const Schedule& schedule, const SharedMemory<Format>& shared,
-                             int round) {
-  if constexpr (Format::Source::kTiling.clusters) {
-    if (schedule.census != nullptr) return shared.counted[0];
-  }
-  return schedule.share(blockIdx.x, round + static_cast<int>(blockIdx.y));
-}
+/// Which of the schedule's rounds is this thread block's `round`th.
+FOVEA_INLINE int scheduled(int round) { return round + static_cast<int>(blockIdx.y); }
 
 /// Finds the tile of a round, if there is one. Each loading thread asks once for each round.
 template <NumberFormat Format>
@@ -52,9 +45,8 @@ FOVEA_INLINE bool next_tile(const Schedule& schedule, SharedMemory<Format>& shar
     tile = schedule.routed_tile(number);
   } else {
     if (round > 0 && schedule.waves > 1) return false;
-    const unsigned number = own_share(schedule, shared, round).number;
-    if (!schedule.has_tile(number)) return false;
-    tile = schedule.tile<Format::Source::kTiling.gathers>(number);
+    if (!schedule.has_tile(blockIdx.x, scheduled(round))) return false;
+    tile = schedule.tile<Format::Source::kTiling.gathers>(blockIdx.x, scheduled(round));
   }
   return true;
 }

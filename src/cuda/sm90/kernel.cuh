@@ -183,6 +183,13 @@ FOVEA_INLINE void compute(const typename Source::P& p, SharedMemory<Format>& sha
   }
 }
 
+/// What follows a tail may wait for the tail alone. One thread block sees to it that this is
+/// enough, since each that waits holds its multiprocessor.
+FOVEA_INLINE void outlast_launch_ahead(const Division& division) {
+  const bool last = blockIdx.x + 1 == gridDim.x && blockIdx.y + 1 == gridDim.y;
+  if (division.rows_after > 0 && last) await_previous_launch();
+}
+
 constexpr int threads_of(Tiling tiling) { return (tiling.groups + 1) * kGroupThreads; }
 
 template <NumberFormat Format, KeyWalk Walk, class Modifier>
@@ -200,16 +207,14 @@ __global__ void __launch_bounds__(threads_of(Format::Source::kTiling), 1)
   constexpr int kStaticBytes = detail::round_up(Modifier::kSharedBytes, 1024);
   static_assert(sizeof(SharedMemory<Format>) + kStaticBytes + 1024 <= 228 * 1024);
 
+  if (!kTiling.routed && !kTiling.gathers && p.schedule.division.rows_before > 0) {
+    admit_next_launch();
+  }
   extern __shared__ __align__(1024) std::uint8_t memory[];
   // The compiler would otherwise work this address out anew in every step.
   const int address = uniform(static_cast<int>(shared_address(memory)));
   auto& shared = *static_cast<SharedMemory<Format>*>(__cvta_shared_to_generic(address));
   if (threadIdx.x == 0) shared.init();
-  if constexpr (kTiling.clusters) {
-    if (threadIdx.x == kWarp && p.schedule.census != nullptr) {
-      shared.counted[0] = take_seat(p.schedule, kGroups);
-    }
-  }
   if (Cluster<kTiling>::exists()) {
     sync_cluster();
   } else {
@@ -233,6 +238,8 @@ __global__ void __launch_bounds__(threads_of(Format::Source::kTiling), 1)
     }
     if constexpr (kTiling.routed) {
       if (role == 3) deal_tiles(p, shared);
+    } else if constexpr (!kTiling.gathers) {
+      if (role == 3) outlast_launch_ahead(p.schedule.division);
     }
   }
 }

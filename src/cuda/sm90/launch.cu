@@ -25,10 +25,7 @@ void launch_kernel(const LoopInput& in) {
   using Walk =
       std::conditional_t<kTiling.routed, SharedWalk<kTiling.blocks, kTiling.groups>, InOrder>;
   const Schedule schedule = persistent_schedule(in.problem, in.division, in.scratch.requests,
-                                                kTiling, in.multiprocessors, in.scratch.census);
-  if (schedule.census != nullptr) {
-    check(cudaMemsetAsync(schedule.census, 0, sizeof(Census), in.stream), "clearing the census");
-  }
+                                                kTiling, in.multiprocessors);
   launch_loop_kernel(attend_kernel<Format, Walk, ModifierOf<K.variant>>, threads_of(kTiling),
                      sizeof(SharedMemory<Format>), in.stream,
                      loop_params(in, Format::Source::operands(in), schedule));

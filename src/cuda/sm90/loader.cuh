@@ -3,7 +3,6 @@
 #pragma once
 
 #include "cuda/ptx/tma.cuh"
-#include "cuda/sm90/census.cuh"
 #include "cuda/sm90/cluster.cuh"
 #include "cuda/sm90/dealer.cuh"
 
@@ -20,7 +19,8 @@ FOVEA_INLINE void load_queries(const typename Source::P& p, SharedMemory<Format>
       const Walk walk(p.walk, job.tile);
       job.steps = walk.steps();
       job.valid = walk.valid();
-      if (Source::kTiling.clusters) own_share(p.schedule, shared, round).keep_own_rows(job.tile);
+      if (Source::kTiling.clusters)
+        p.schedule.keep_own_rows(blockIdx.x, scheduled(round), job.tile);
     }
 #pragma unroll 1
     for (int group = 0; group < Source::kTiling.groups; ++group) {
@@ -37,9 +37,8 @@ FOVEA_INLINE void load_queries(const typename Source::P& p, SharedMemory<Format>
       slot.full.arrive_expecting(job.steps > 0 ? Source::kQueryBytes : 0);
       if (job.steps > 0) Source::load_queries(p, job.tile, group, shared.queries[group], slot.full);
     }
-    if (!more) break;
+    if (!more) return;
   }
-  if (Source::kTiling.clusters && p.schedule.census != nullptr) leave_seat(p.schedule);
 }
 
 /// Zeroes the values of a step's dropped keys, as one warp.

@@ -8,13 +8,15 @@ namespace fovea::cuda::sm90 {
 
 inline Schedule persistent_schedule(const detail::Problem& problem, Division division,
                                     const Requests& requests, const Tiling& tiling,
-                                    int multiprocessors, Census* census = nullptr) {
+                                    int multiprocessors) {
   // With fewer, a head's partial tile would cost more than a cluster saves.
   constexpr std::int64_t kLeastClusterQueries = 4096;
   // Thread blocks that share a tile's rows must all walk the same keys.
   const bool shares = tiling.clusters && !problem.causal && problem.window == Window{} &&
                       !problem.sequences.ragged() && division.splits == 1;
-  const int cluster_size = shares && problem.q.tokens >= kLeastClusterQueries ? 2 : 1;
+  // A multiprocessor that another stream holds could leave a second one without a partner.
+  const bool pairs = shares && !problem.shares_gpu && problem.q.tokens >= kLeastClusterQueries;
+  const int cluster_size = pairs ? 2 : 1;
   division.tile_rows *= cluster_size;
   Schedule schedule = schedule_of(problem, division, requests);
   const int tiles = schedule.tiles;
@@ -22,7 +24,8 @@ inline Schedule persistent_schedule(const detail::Problem& problem, Division div
   schedule.clusters = std::min(tiles, multiprocessors / cluster_size);
   schedule.backwards = problem.causal;
   schedule.paired = problem.causal && !tiling.routed && tiles >= 4 * schedule.clusters;
-  if (const int left = tiles % std::max(schedule.clusters, 1); shares && left > 0) {
+  if (const int left = tiles % std::max(schedule.clusters, 1);
+      shares && left > 0 && division.rows_before == 0) {
     schedule.first_shared = tiles - left;
     schedule.last_sharers = std::min(schedule.clusters / left, tiling.groups);
   }
@@ -34,12 +37,8 @@ inline Schedule persistent_schedule(const detail::Problem& problem, Division div
   const int rounds = ceil_div(tiles, std::max(schedule.clusters, 1));
   if (!tiling.routed && !schedule.paired && !problem.sequences.ragged() &&
       problem.window == Window{} &&
-      (problem.shares_gpu || problem.kv.tokens >= kLeastKeysToLeave) && rounds < kMostWaves) {
+      (problem.shares_gpu || problem.kv.tokens >= kLeastKeysToLeave) && rounds <= kMostWaves) {
     schedule.waves = std::max(rounds, 1);
-    if (problem.shares_gpu && shares && rounds > 1) {
-      schedule.census = census;
-      ++schedule.waves;  // For the last round's sharers, however many those turn out to be.
-    }
   }
   return schedule;
 }

@@ -3,7 +3,6 @@
 
 #include <array>
 
-#include "cuda/attend/schedule.hpp"
 #include "cuda/sm90/format.cuh"
 #include "cuda/sm90/kernels.hpp"
 #include "cuda/sm90/ring.cuh"
@@ -52,8 +51,6 @@ struct SharedMemory {
   /// Two to a stage: the other thread block of a cluster has emptied its keys, and its values.
   std::array<Barrier, kTiling.clusters ? 2 * kTiling.stages : 0> peer_emptied;
   [[no_unique_address]] std::array<DealtTile, kTiling.routed ? 1 : 0> dealt;
-  /// Only under a census.
-  [[no_unique_address]] std::array<Share, kTiling.clusters ? 1 : 0> counted;
   Format::GroupMemory of_group[kTiling.groups];
 
   FOVEA_INLINE void init() {

@@ -7,9 +7,8 @@ import torch
 
 import fovea
 
-from ..support import reference, sparse_methods
-from ..support.gradients import deterministic
-from ..support.modes import assert_matches, assert_same_bits, check, mild
+from ..support import sparse_methods
+from ..support.modes import assert_same_bits, check, mild
 
 pytestmark = pytest.mark.gpu
 
@@ -31,40 +30,6 @@ def test_bits_do_not_depend_on_the_last_round(random, basic_quant, queries):
     for heads in counts[:-1]:
         part = fovea.attention(*(x[:, :, :heads] for x in inputs), quant=basic_quant)
         assert_same_bits(part, whole[:, :, :heads])
-
-
-@pytest.mark.parametrize("queries", [190, 4100])
-@pytest.mark.parametrize("held", [0, 1, 5])
-def test_bits_do_not_depend_on_other_streams(random, basic_quant, queries, held):
-    """These heads fill one round or two, so that a held multiprocessor starts another."""
-    for heads in [133, 190, 264] if queries == 190 else [7, 9, 12]:
-        q, k, v = mild(*random.qkv(1, queries, heads, 128, keys=1500))
-        prepared = fovea.prepare(k, v, quant=basic_quant)
-        expected = fovea.attend(q, prepared)
-        assert_matches(expected[0], reference.attention(q, k, v)[0], basic_quant)
-        torch.cuda.synchronize()
-        for _ in range(held):
-            with torch.cuda.stream(torch.cuda.Stream()):
-                torch.cuda._sleep(10_000_000)
-        with deterministic():
-            found = fovea.attend(q, prepared, shares_gpu=True)
-        for result, alone in zip(found, expected, strict=True):
-            assert_same_bits(result, alone)
-
-
-def test_a_graph_counts_its_seats_at_each_replay(random):
-    q, k, v = random.qkv(1, 4100, 12, 128, keys=1500)
-    prepared, graph = fovea.prepare(k, v), torch.cuda.CUDAGraph()
-    expected = fovea.attend(q, prepared)[0]
-    with torch.cuda.graph(graph):
-        out = fovea.attend(q, prepared, shares_gpu=True)[0]
-    for cycles in (1, 10_000_000, 1):
-        out.fill_(math.nan)
-        with torch.cuda.stream(torch.cuda.Stream()):
-            torch.cuda._sleep(cycles)
-        graph.replay()
-        assert_same_bits(out, expected)
-        torch.cuda.synchronize()
 
 
 @pytest.mark.parametrize("share", [0.9, 0.995])

@@ -217,7 +217,11 @@ def _dense(draw):
 
 def _staged(draw):
     draw.arithmetic()
-    batch, _, keys, *_ = shape = draw.shape(512)
+    shape = draw.shape(512)
+    if draw.device.type == "cuda" and draw.chance(0.1):  # Enough tiles and keys for a tail.
+        queries, heads = draw.pick("tail", (1920, 11), (3840, 12))
+        shape = (1, queries + draw.length(380), draw.dice.randint(3000, 9000), heads, 1, 128)
+    batch, _, keys, *_ = shape
     q, k, v = draw.qkv(*shape)
     mask = draw.mask(batch, 1, 1, keys) if draw.chance(0.3) else None
     cuts = sorted(draw.dice.randint(0, keys) for _ in range(draw.dice.choice([0, 1, 2, 3, 9])))
