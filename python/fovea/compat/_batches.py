@@ -79,7 +79,7 @@ class PagedBatch(Batch):
     block_table: Tensor
     kv_lengths: Tensor
     page_size: int
-    #: None if the requests will be overwritten.
+    #: None if the requests will be overwritten, or if an int32 cannot hold it.
     total_kv_len: int | None
 
     def key_counts(self) -> Tensor:
@@ -167,4 +167,6 @@ def read_paged(
         if table.dim() != 2 or len(table) != len(pages):
             raise ValueError(f"block_tables is {list(table.shape)}; expected [{len(pages)}, M]")
     longest, total = (_largest(queries), _largest(lengths)), int(lengths.clamp(min=0).sum())
-    return PagedBatch(q_offsets, *longest, table, lengths, page_size, total)
+    return PagedBatch(
+        q_offsets, *longest, table, lengths, page_size, total if total < 2**31 else None
+    )

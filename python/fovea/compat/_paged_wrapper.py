@@ -159,12 +159,14 @@ class BatchPrefillWithPagedKVCacheWrapper(Wrapper[PagedBatch]):
                 return plan.masked.attend(
                     q, *caches, output, return_lse, scale=to_host(scale), **options
                 )
+            # A graph that held the total would be compiled again for every plan.
+            total = None if torch.compiler.is_compiling() else batch.total_kv_len
             return paged_attention(
                 q, k, v, batch.block_table, batch.kv_lengths, batch.cu_seqlens_q,
                 max_q_len=batch.max_q_len, max_kv_len=batch.max_kv_len, causal=settings.causal,
                 scale=1.0, k_scale=scale, v_scale=v_scale, out=out, out_dtype=settings.out_dtype,
                 sparse=to_sparse(skip_softmax_threshold_scale_factor, q), layout=self._layout,
-                total_kv_len=batch.total_kv_len, return_lse=return_lse, **options,
+                total_kv_len=total, return_lse=return_lse, **options,
             )  # fmt: skip
 
         return with_lse(attend, q, lse, return_lse, **form)

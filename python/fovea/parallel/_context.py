@@ -124,7 +124,7 @@ class Stage:
                 parts.append(_partial(q, _wire.split(block, [k.shape[2]] * 2), own))
             if step == 0 and self.replicated:
                 text = for_keys(call, [core.replicated], keys, sinks=False)
-                parts.append(_partial(q, self.replicated, text))
+                parts.append(_partial(q, self.replicated, text.replace(shares_gpu=True)))
             if transfer:
                 block = transfer.wait()
         return self._finish(parts, q.dtype)

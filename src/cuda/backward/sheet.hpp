@@ -105,7 +105,7 @@ struct Entries {
 /// fp16 has too few exponents for small weights and for the gradients of scores. So both are
 /// multiplied by powers of two, which bring the largest that they could be near its limit.
 struct Magnitudes {
-  static constexpr int kWeightExponent = 10, kGradientExponent = 13;
+  static constexpr int kWeightExponent = 10, kGradientExponent = 15;
 
   /// The largest |dO|^2, |delta| and |most_weight * v|^2 that meet in one key head.
   float d_out_square, delta, value_square;
@@ -114,7 +114,10 @@ struct Magnitudes {
 
   /// A bound on a key's weights, so that padding's values do not count. All is in log2 units.
   [[nodiscard]] FOVEA_INLINE float most_weight(float key_square, float bias, float scale) const {
-    return exp2f(fminf(fabsf(scale) * sqrtf(query_square * key_square) + (bias + lse_depth), 0));
+    // A smaller weight is subnormal, and may be rounded far up.
+    constexpr float kLeast = -14 - kWeightExponent;
+    const float score = fabsf(scale) * sqrtf(query_square * key_square);
+    return exp2f(fmaxf(fminf(score + (bias + lse_depth), 0), kLeast));
   }
 
   /// What multiplies a score's gradient, besides the weight's own factor.

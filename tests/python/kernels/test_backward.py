@@ -131,6 +131,21 @@ def test_huge_values_under_padding_cost_no_precision(random, bias, side):
     )
 
 
+def test_huge_keys_and_values_under_padding(random):
+    """Keys this long might have outweighed the bias, so their values do count."""
+    q, k, v = random.qkv(1, 200, 1, 128, keys=10_000, dtype=torch.float16)
+    keep = torch.arange(10_000, device=q.device) >= 70
+    k[:, ~keep], v[:, ~keep] = 1000 * k[:, ~keep].sign(), 60_000 * v[:, ~keep].sign()
+    check_dense(random, q, k, v, mask=additive(keep, torch.float16, -60_000))
+
+
+def test_the_largest_gradient_of_a_score_fits_fp16(random):
+    """Two keys with opposite values share the weight, and dO points along them."""
+    q, k, v = (x / 64 for x in random.qkv(1, 64, 1, 64, keys=2, dtype=torch.float16))
+    v[:, 0], v[:, 1] = 0.99, -0.99
+    check(fovea.attention, gradients.attention, {"q": q, "k": k, "v": v}, (torch.ones_like(q),))
+
+
 @pytest.mark.parametrize("bias", [-12, -20, -30])
 def test_huge_values_that_keep_some_weight_do_not_overflow(random, bias):
     q, k, v = random.qkv(1, 100, 2, 64, keys=300, dtype=torch.float16)

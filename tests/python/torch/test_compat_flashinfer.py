@@ -182,6 +182,22 @@ def test_compile_without_a_break(requests, fresh_compiler):
         assert_same_result(result, context(**given, return_lse=True))
 
 
+@pytest.mark.cpu
+def test_a_compiled_run_serves_plans_of_another_total(random, fresh_compiler):
+    wrapper, graphs = Wrapper(torch.empty(1), "HND"), []
+    run = torch.compile(
+        lambda q, cache: wrapper.run(q, cache),
+        backend=lambda graph, _: graphs.append(graph) or graph,
+        fullgraph=True,
+    )
+    for keys in (3, 4, 5):
+        requests = Requests(random, [1, 1], [32, keys])
+        given = _arguments(requests)
+        wrapper.plan(*_lists(requests, given))
+        assert_matches(run(requests.q, given["kv_cache"]), requests.expected()[0], None)
+    assert len(graphs) == 1
+
+
 def test_wrapper_is_nhd_and_not_causal(requests):
     given = _arguments(requests, "NHD")
     wrapper = Wrapper(given["workspace_buffer"])
