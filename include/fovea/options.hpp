@@ -65,7 +65,7 @@ struct Options {
   /// forward pass and the CPU always do.
   bool deterministic = false;
   /// Another stream's kernel, such as a transfer, holds some of the GPU's multiprocessors. Hopper
-  /// then deals its tiles to the others. That may change a result's last bits.
+  /// then deals its tiles to the others. That may change the rounding.
   bool shares_gpu = false;
 };
 

@@ -166,7 +166,8 @@ def read_paged(
         table = to_int32("block_tables", block_tables).cpu()
         if table.dim() != 2 or len(table) != len(pages):
             raise ValueError(f"block_tables is {list(table.shape)}; expected [{len(pages)}, M]")
-    longest, total = (_largest(queries), _largest(lengths)), int(lengths.clamp(min=0).sum())
+    total = int(lengths.clamp(min=0).sum())
     return PagedBatch(
-        q_offsets, *longest, table, lengths, page_size, total if total < 2**31 else None
-    )
+        q_offsets, _largest(queries), _largest(lengths), table, lengths, page_size,
+        total_kv_len=total if total < 2**31 else None,
+    )  # fmt: skip
