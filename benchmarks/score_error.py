@@ -9,6 +9,7 @@ from torch import Tensor
 
 import fovea
 from fovea._measure import devices
+from fovea._measure.problem import accuracy
 
 QUERIES, HEAD_DIM = 512, 128
 RECIPES = {
@@ -52,7 +53,7 @@ def main(heads: int = 16, device: str = "auto") -> None:
         q, k, v = (x.to(target, torch.bfloat16) for x in (*spoil(q, k), v))
         right = torch.nn.functional.scaled_dot_product_attention(q.double(), k.double(), v.double())
         outputs = (fovea.attention(q, k, v, quant=each, layout="HND") for each in RECIPES.values())
-        errors = (f"{(out - right).norm() / right.norm():.3f}" for out in outputs)
+        errors = (f"{accuracy(out, right)[0]:.3f}" for out in outputs)
         rows.append([name, f"{keys:,}", *errors])
     print(markdown(["Input", "Keys", *RECIPES], rows))
 
